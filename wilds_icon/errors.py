@@ -1,0 +1,25 @@
+"""Errors that the command line reports as one message, without a traceback."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """Something that the user can put right. The message names the cause and the fix."""
+
+
+class DivergedError(UserError):
+    """Training produced an infinity or a NaN."""
+
+
+def suggestion(word: str, valid: Collection[str]) -> str:
+    """Return " Did you mean X?" if `word` looks like a misspelling of one of `valid`."""
+    close = get_close_matches(word, valid, n=1, cutoff=0.75)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def require_choice(flag: str, value: str, valid: Collection[str], advice: str = "") -> None:
+    """Refuse a flag's value unless it is one of `valid`, which the message lists."""
+    if value not in valid:
+        message = f"--{flag} {value} is not one of: {', '.join(valid)}.{suggestion(value, valid)}"
+        raise UserError(f"{message} {advice}".rstrip())

@@ -1,0 +1,139 @@
+"""The method's settings. This module imports no torch, so that flags resolve at once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from wilds_icon.errors import UserError, suggestion
+from wilds_icon.options import check_options, option, options, require_range
+
+View = Literal["plain", "weak", "strong"]
+
+# Every term of the objective, with its weight in the paper's Office-Home experiments.
+DEFAULT_WEIGHTS: Mapping[str, float] = {
+    "source": 1.0,
+    "self_training": 0.5,
+    "cluster": 1.0,
+    "consistency": 1.0,
+    "invariance": 0.1,
+    "cluster_source": 1.0,
+    "cluster_self_training": 0.5,
+    "entropy": 0.015,
+    "eqinv_cluster": 1.0,
+    "eqinv_contrast": 0.0,
+    "eqinv_variance": 0.0,
+}
+TERMS = tuple(DEFAULT_WEIGHTS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IconConfig:
+    """Which terms make up the objective, and how each is computed.
+
+    A term that `weights` leaves out is off; one that `start_epochs` leaves out starts at epoch 0.
+    Each option NAME is the flag `--icon_NAME`.
+    """
+
+    weights: Mapping[str, float] = field(default_factory=lambda: dict(DEFAULT_WEIGHTS))
+    start_epochs: Mapping[str, int] = field(default_factory=dict)
+    source_view: View = "weak"
+
+    topk: int = option("samples pair up if their k largest features coincide", 5, low=1)
+    umap_dim: int = option("rank a UMAP embedding of this size; 0 ranks the features", 0, low=0)
+    clusters: int | None = option("outputs of the cluster heads; none: one a class", None, low=2)
+    cluster_backbone_epoch: int | None = option(
+        "epoch from which `cluster` also trains the backbone; none: never", 0, low=0
+    )
+    dropout: float = option("dropout before the classifier", 0.0, low=0, high=1)
+
+    confident_pairs: Literal["rank", "cosine", "prob"] = option(
+        "where the pair labels of `consistency` come from", "rank"
+    )
+    same_ratio: float = option("share of pairs taken as the same", 0.1, low=0, high=1)
+    different_ratio: float = option("share of pairs taken as different", 0.5, low=0, high=1)
+    same_bound: float | None = option("least similarity of a same pair", None, low=-1, high=1)
+    different_bound: float | None = option(
+        "greatest similarity of a different pair", None, low=-1, high=1
+    )
+
+    self_training: Literal["fixmatch", "noisy_student", "pseudo_label"] = option(
+        "the kind of self-training", "fixmatch"
+    )
+    threshold: float = option("confidence that a pseudo-label needs", 0.97, low=0, high=1)
+    ramp: float = option("share of the steps over which Pseudo-Label sets in", 0.4, low=0, high=1)
+    relabel_every: int = option("epochs between Noisy Student's relabellings; 0: never", 1, low=0)
+    soft_labels: bool = option("Noisy Student learns probabilities, not classes", False)
+
+    entropy_temperature: float = option("temperature of `entropy`", 2.5, low=0.001)
+    entropy_q: float = option("Tsallis index of `entropy`", 1.9, low=1.001)
+    eqinv_cluster_on: Literal["target", "both"] = option(
+        "the domains that `eqinv_cluster` reads", "target"
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self, "icon_")
+        for suffix, values in (("weight", self.weights), ("start_epoch", self.start_epochs)):
+            for term, value in values.items():
+                if term not in TERMS:
+                    raise UserError(f"The objective has no term {term}.{suggestion(term, TERMS)}")
+                require_range(f"icon_{term}_{suffix}", value, 0)
+        if not self.started(0):
+            raise UserError(
+                "No term of the objective is on at epoch 0. Give --icon_source_weight a positive "
+                "value and leave --icon_source_start_epoch at 0."
+            )
+        if self.same_ratio + self.different_ratio > 1:
+            raise UserError("--icon_same_ratio and --icon_different_ratio must sum to at most 1.")
+        if 0 < self.umap_dim <= self.topk:
+            raise UserError("--icon_umap_dim must exceed --icon_topk, or every pair would match.")
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        """The terms that are on, whether or not they have started."""
+        return tuple(term for term in TERMS if self.weights.get(term, 0) > 0)
+
+    def started(self, epoch: int) -> tuple[str, ...]:
+        """The terms that count towards the total in this epoch."""
+        return tuple(term for term in self.terms if self.start_epochs.get(term, 0) <= epoch)
+
+    @property
+    def is_baseline(self) -> bool:
+        """Whether this is plain training on S, with or without self-training."""
+        return set(self.terms) <= {"source", "self_training"}
+
+    @property
+    def needs_teacher(self) -> bool:
+        return self.self_training == "noisy_student" and "self_training" in self.terms
+
+    @property
+    def source_views(self) -> tuple[View, ...]:
+        """The views of S that a step needs. A single view serves as both weak and strong."""
+        return (self.source_view,) if self.is_baseline else ("weak", "strong")
+
+    @property
+    def target_views(self) -> tuple[View, ...]:
+        """The views of T that a step needs: none if the objective never looks at T."""
+        if self.terms == ("source",):
+            return ()
+        if self.is_baseline and self.self_training != "fixmatch":
+            return (self.source_view,)
+        return ("weak", "strong")
+
+    def to_flags(self) -> dict[str, Any]:
+        """Every setting under the name of its flag."""
+        flags: dict[str, Any] = {}
+        for term in TERMS:
+            flags[f"icon_{term}_weight"] = float(self.weights.get(term, 0))
+            flags[f"icon_{term}_start_epoch"] = self.start_epochs.get(term, 0)
+        return flags | {f"icon_{item.name}": getattr(self, item.name) for item in options(self)}
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any], source_view: View) -> Self:
+        """The inverse of `to_flags`. A term with no weight among the flags is off."""
+        names = [item.name for item in options(cls)]
+        return cls(
+            weights={term: flags.get(f"icon_{term}_weight", 0) for term in TERMS},
+            start_epochs={term: flags.get(f"icon_{term}_start_epoch", 0) for term in TERMS},
+            source_view=source_view,
+            **{name: flags[f"icon_{name}"] for name in names if f"icon_{name}" in flags},
+        )

@@ -1,0 +1,209 @@
+"""The objective: a weighted sum of named terms. docs/method.md defines each."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from wilds_icon.method.config import IconConfig
+from wilds_icon.method.eqinv import Environments, supervised_contrast
+from wilds_icon.method.heads import Heads
+from wilds_icon.method.losses import cluster_fixmatch, thresholded_self_training, tsallis_entropy
+from wilds_icon.method.pairs import ConfidentPairs, pair_loss, rank_pairs
+from wilds_icon.method.task import Task
+
+
+@dataclass(frozen=True)
+class Domain:
+    """One domain's share of a batch.
+
+    `weak` and `strong` are the features of its two views, (batch, width). `labels` are S's own
+    or, under Noisy Student, T's pseudo-labels. `embedding` (batch, any) is what the rank
+    statistics read in place of `weak`.
+    """
+
+    weak: Tensor
+    strong: Tensor
+    labels: Tensor | None = None
+    embedding: Tensor | None = None
+
+
+class Loss(NamedTuple):
+    """The total, each term before weighting, the pairs' health, and the outputs on S."""
+
+    total: Tensor
+    terms: dict[str, Tensor]
+    health: dict[str, Tensor]
+    source_outputs: Tensor
+
+
+class Objective(nn.Module):
+    """ICON's loss. It has no parameters; its state is the pair pool and EqInv's memory."""
+
+    def __init__(self, config: IconConfig, task: Task) -> None:
+        super().__init__()
+        self.config = config
+        self.task = task
+        self.confident_pairs = ConfidentPairs(config)
+        self.environments = Environments(task.n_outputs, config.clusters or task.n_clusters)
+
+    def forward(
+        self,
+        heads: Heads,
+        source: Domain,
+        target: Domain | None = None,
+        *,
+        epoch: int = 0,
+        progress: float = 1.0,
+    ) -> Loss:
+        """Compute every term that is on, in float32, and sum those that have started.
+
+        `progress` is the share of all steps that is done, which Pseudo-Label's ramp reads.
+        """
+        config = self.config
+        with torch.autocast(source.weak.device.type, enabled=False):
+            batch = _Terms(self, heads, source, target, epoch)
+            terms = {name: getattr(batch, name)() for name in config.terms}
+            weights = {name: config.weights[name] for name in config.started(epoch)}
+            ramping = config.self_training == "pseudo_label" and progress < config.ramp
+            if ramping and "self_training" in weights:
+                weights["self_training"] *= progress / config.ramp
+            total = torch.stack([weight * terms[name] for name, weight in weights.items()]).sum()
+            return Loss(total, terms, batch.health(), batch.source_outputs.detach())
+
+
+class _Side:
+    """One domain's features, (2 views, batch, width), and what is derived from them once."""
+
+    def __init__(self, heads: Heads, domain: Domain) -> None:
+        self.heads, self.domain = heads, domain
+        self.features = torch.stack([domain.weak, domain.strong]).float()
+        self.dropped = heads.dropout(self.features)
+        self.outputs = heads.classifier(self.dropped)
+        self.ranked = domain.weak if domain.embedding is None else domain.embedding
+
+    @property
+    def labels(self) -> Tensor:
+        if self.domain.labels is None:
+            raise ValueError("S needs labels, and so does T under Noisy Student.")
+        return self.domain.labels
+
+
+class _Terms:
+    """One batch, with a method for each term, under the term's name."""
+
+    def __init__(
+        self, objective: Objective, heads: Heads, source: Domain, target: Domain | None, epoch: int
+    ) -> None:
+        self.objective, self.config, self.task = objective, objective.config, objective.task
+        self.heads, self.epoch = heads, epoch
+        self.s = _Side(heads, source)
+        if target is not None:
+            self.t = _Side(heads, target)
+        elif self.config.target_views:
+            raise ValueError("Every term but `source` needs a batch of T.")
+
+    def source(self) -> Tensor:
+        return self.task.loss(self.source_outputs, self.s.labels).mean()
+
+    def self_training(self) -> Tensor:
+        strong = self.t.outputs[1]
+        if self.config.self_training == "noisy_student":
+            return self.task.loss(strong, self.t.labels).mean()
+        return thresholded_self_training(self.task, self.guesses, strong, self.config.threshold)
+
+    def cluster(self) -> Tensor:
+        start = self.config.cluster_backbone_epoch
+        attached = start is not None and self.epoch >= start
+        logits = self.clusters if attached else self.heads.cluster_head(self.t.features.detach())
+        return pair_loss(logits[0], logits[1], self.rank_pairs)
+
+    def consistency(self) -> Tensor:
+        weak, strong = self.heads.classifier(self.t.dropped.detach())
+        return self.task.pair_loss(weak, strong, self.confident_pairs)
+
+    def invariance(self) -> Tensor:
+        on_source = self.task.pair_loss(self.s.outputs[0], self.s.outputs[1], self.label_pairs)
+        on_target = self.task.pair_loss(self.t.outputs[0], self.t.outputs[1], self.rank_pairs)
+        return (on_source - on_target) ** 2 / 2
+
+    def cluster_source(self) -> Tensor:
+        weak, strong = self.heads.cluster_head(self.s.features.detach())
+        return pair_loss(weak, strong, self.label_pairs)
+
+    def cluster_self_training(self) -> Tensor:
+        return cluster_fixmatch(self.clusters[0], self.clusters[1], self.config.threshold)
+
+    def entropy(self) -> Tensor:
+        config = self.config
+        return tsallis_entropy(self.t.outputs[0], config.entropy_temperature, config.entropy_q)
+
+    def eqinv_cluster(self) -> Tensor:
+        if self.config.eqinv_cluster_on == "target":
+            features, pairs = self.t.features, self.rank_pairs
+        else:
+            features = torch.cat([self.s.features, self.t.features], dim=1)
+            pairs = rank_pairs(torch.cat([self.s.ranked, self.t.ranked]), self.config.topk)
+        weak, strong = self.heads.eqinv_head(features.detach())
+        return pair_loss(weak, strong, pairs)
+
+    def eqinv_contrast(self) -> Tensor:
+        return self.contrasts[0] + self.contrasts[1]
+
+    def eqinv_variance(self) -> Tensor:
+        return (self.contrasts[0] - self.contrasts[1]) ** 2
+
+    @property
+    def source_outputs(self) -> Tensor:
+        return self.s.outputs[0 if self.config.source_view == "weak" else 1]
+
+    @property
+    def guesses(self) -> Tensor:
+        """The outputs that FixMatch or Pseudo-Label takes its labels from."""
+        return self.t.outputs[0 if self.config.self_training == "fixmatch" else 1]
+
+    @cached_property
+    def clusters(self) -> Tensor:
+        return self.heads.cluster_head(self.t.features)
+
+    @cached_property
+    def label_pairs(self) -> Tensor:
+        return self.task.label_pairs(self.s.labels)
+
+    @cached_property
+    def rank_pairs(self) -> Tensor:
+        return rank_pairs(self.t.ranked, self.config.topk)
+
+    @cached_property
+    def confident_pairs(self) -> Tensor:
+        if self.config.confident_pairs == "rank":
+            return self.rank_pairs
+        return self.objective.confident_pairs(self.clusters[0])
+
+    @cached_property
+    def contrasts(self) -> list[Tensor]:
+        features, labels = self.s.features, self.s.labels
+        halves = self.objective.environments(self.heads.eqinv_head(features[0]), labels)
+        negatives = self.t.features.flatten(0, 1)
+        return [supervised_contrast(features[:, rows], labels[rows], negatives) for rows in halves]
+
+    @torch.no_grad()
+    def health(self) -> dict[str, Tensor]:
+        """Figures that show whether the pairs and the pseudo-labels are of any use."""
+        config, shares = self.config, {}
+        if "self_training" in config.terms and not config.needs_teacher:
+            shares["pseudo_labels_kept"] = self.task.confidence(self.guesses) >= config.threshold
+        if "cluster" in config.terms:
+            shares["rank_same"] = self.rank_pairs > 0
+        if "consistency" in config.terms:
+            shares["pairs_same"] = self.confident_pairs > 0
+            shares["pairs_different"] = self.confident_pairs < 0
+            shares["pairs_ignored"] = self.confident_pairs == 0
+        health = {name: flags.float().mean() for name, flags in shares.items()}
+        if "cluster" in config.terms:
+            chosen = functional.one_hot(self.clusters[0].argmax(1), self.clusters.shape[2])
+            health["clusters_in_use"] = chosen.any(0).sum().float()
+        return health
