@@ -1,6 +1,7 @@
 """Errors that the command line reports as one message, without a traceback."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -23,3 +24,13 @@ def require_choice(flag: str, value: str, valid: Collection[str], advice: str = 
     if value not in valid:
         message = f"--{flag} {value} is not one of: {', '.join(valid)}.{suggestion(value, valid)}"
         raise UserError(f"{message} {advice}".rstrip())
+
+
+@contextmanager
+def blaming(cause: str, *also: type[Exception]) -> Iterator[None]:
+    """Report a library's refusal of arguments that came from the user, with its own words."""
+    refusals: tuple[type[Exception], ...] = (TypeError, ValueError, *also)
+    try:
+        yield
+    except refusals as error:
+        raise UserError(f"{cause}: {error}") from error

@@ -1,0 +1,110 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import settings
+
+from wilds_icon.cli.main import main
+
+REPO = Path(__file__).parent.parent
+# Read once and then removed, so that only a test that asks for the checkout gets the WILDS loop.
+WILDS_DIR = os.environ.pop("WILDS_DIR", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("upstream") and not WILDS_DIR:
+        pytest.skip("needs a WILDS checkout: set WILDS_DIR")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def wilds_dir():
+    return Path(WILDS_DIR).resolve()
+
+
+@pytest.fixture(params=["builtin", pytest.param("wilds", marks=pytest.mark.upstream)])
+def loop(request):
+    """The flags that choose each loop in turn."""
+    if request.param == "builtin":
+        return ["--loop", "builtin"]
+    return ["--wilds_dir", request.getfixturevalue("wilds_dir")]
+
+
+@pytest.fixture(scope="session")
+def miniature(tmp_path_factory):
+    """Writes a data set's miniature on first use, and returns the folder for --root_dir."""
+    root, written = tmp_path_factory.mktemp("miniatures"), set()
+
+    def write(name):
+        if name not in written:
+            script = Path(__file__).with_name("mini_wilds.py")
+            subprocess.run([sys.executable, script, root, name], check=True, capture_output=True)
+            written.add(name)
+        return root
+
+    return write
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.status == 0, self.err
+        return self
+
+    def refused(self, *words):
+        """Assert one message with these words, status 2 and no traceback."""
+        assert self.status == 2, self.err
+        assert "Traceback" not in self.err
+        (message,) = [line for line in self.err.splitlines() if "wilds-icon: error:" in line]
+        for word in words:
+            assert str(word) in message
+        return self
+
+    def json(self):
+        return json.loads(self.ok().out)
+
+
+def words_of(arguments):
+    """Strings are split at spaces; paths and numbers stay whole."""
+    for argument in arguments:
+        if isinstance(argument, list):
+            yield from words_of(argument)
+        else:
+            yield from argument.split() if isinstance(argument, str) else [str(argument)]
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs `wilds-icon` in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main(list(words_of(arguments)))
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Runs run_expt_icon.py in a process of its own, in an empty folder."""
+
+    def run(*arguments, cwd=tmp_path):
+        command = [sys.executable, REPO / "run_expt_icon.py", *words_of(arguments)]
+        done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+        return Outcome(done.returncode, done.stdout, done.stderr)
+
+    return run

@@ -1,0 +1,125 @@
+"""The flags of `train`, made from the configs' fields. They are spelt as WILDS spells them."""
+
+import argparse
+import ast
+from collections.abc import Callable, Sequence
+from types import NoneType, UnionType
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from wilds_icon.config import ALIASES, TrainConfig
+from wilds_icon.errors import UserError
+from wilds_icon.method.config import TERMS, IconConfig
+from wilds_icon.options import options
+
+# WILDS flags that we read but have no field for. In the WILDS loop they pass on.
+WILDS_FLAGS: dict[str, Any] = {
+    "loss_function": str,
+    "loss_kwargs": dict[str, Any],
+    "algo_log_metric": str,
+    "process_outputs_function": str,
+    "process_pseudolabels_function": str,
+    "eval_loader": Literal["standard"],
+    "unlabeled_n_groups_per_batch": int,
+    "noisystudent_add_dropout": bool,
+    "no_group_logging": bool,
+    "use_unlabeled_y": bool,
+    "use_wandb": bool,
+}
+# Where "none" is a value like any other.
+PATHS = ("wilds_dir", "pretrained_model_path", "teacher_model_path")
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake as one message, and takes no abbreviations."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(allow_abbrev=False, **kwargs)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. `{self.prog} --help` lists the flags.")
+
+
+class _KeyValues(argparse.Action):
+    def __call__(
+        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
+    ) -> None:
+        if bad := [word for word in values if "=" not in word]:
+            raise argparse.ArgumentError(self, f"expected KEY=VALUE, not {bad[0]}")
+        pairs = (word.split("=", 1) for word in values)
+        setattr(namespace, self.dest, {key: _literal(text) for key, text in pairs})
+
+
+def _literal(text: str) -> Any:
+    """A Python number, tuple, None or boolean where the text is one, and else the text."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"expected True or False, not {text}")
+    return text.lower() == "true"
+
+
+def _or_none(convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    def optional(text: str) -> Any:
+        return None if text.lower() == "none" else convert(text)
+
+    optional.__name__ = convert.__name__  # argparse names the type in its message
+    return optional
+
+
+def _add(group: Any, name: str, kind: Any, description: str) -> None:
+    optional = isinstance(kind, UnionType)
+    if optional:
+        (kind,) = (member for member in get_args(kind) if member is not NoneType)
+    how: dict[str, Any]
+    if kind is bool:
+        how = {"type": _boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
+    elif get_origin(kind) is Literal:
+        how = {"choices": get_args(kind)}
+    elif get_origin(kind) is dict:
+        how = {"action": _KeyValues, "nargs": "*", "metavar": "KEY=VALUE"}
+    elif get_origin(kind) is tuple:
+        how = {
+            "type": get_args(kind)[0],
+            "nargs": "+",
+            "metavar": get_args(kind)[0].__name__.upper(),
+        }
+    else:
+        convert = _or_none(kind) if optional and name not in PATHS else kind
+        how = {"type": convert, "metavar": kind.__name__.upper()}
+    names = ["-d", "--dataset"] if name == "dataset" else [f"--{name}"]
+    group.add_argument(*names, help=description, default=argparse.SUPPRESS, **how)
+
+
+def add_train_flags(parser: argparse.ArgumentParser) -> None:
+    """Add every flag. One that is not given stays out of the result, so a recipe can fill it."""
+    run = parser.add_argument_group("the run")
+    for item in options(TrainConfig):
+        _add(run, item.name, item.type, item.metadata["help"])
+
+    method = parser.add_argument_group("the method")
+    for term in TERMS:
+        _add(method, f"icon_{term}_weight", float, f"weight of `{term}`; 0 turns it off")
+        _add(method, f"icon_{term}_start_epoch", int, f"first epoch in which `{term}` counts")
+    kinds: dict[str, Any] = {"icon_self_training_weight": float}
+    for item in options(IconConfig):
+        kinds[f"icon_{item.name}"] = item.type
+        _add(method, f"icon_{item.name}", item.type, item.metadata["help"])
+
+    wilds = parser.add_argument_group(
+        "more of WILDS' flags", "In the WILDS loop, any flag not listed goes on to the checkout."
+    )
+    for alias, name in ALIASES.items():
+        _add(wilds, alias, kinds[name], f"the same as --{name}")
+    for name, kind in WILDS_FLAGS.items():
+        _add(wilds, name, kind, "as in WILDS")
+
+
+def flag_names() -> Sequence[str]:
+    parser = Parser()
+    add_train_flags(parser)
+    return [name for action in parser._actions for name in action.option_strings]

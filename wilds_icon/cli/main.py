@@ -1,0 +1,77 @@
+"""The `wilds-icon` command."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from wilds_icon import __version__
+from wilds_icon.cli.doctor import doctor
+from wilds_icon.cli.flags import Parser, add_train_flags
+from wilds_icon.cli.recipes import print_recipes
+from wilds_icon.cli.train import train
+from wilds_icon.errors import UserError
+
+USER_ERROR, INTERRUPTED = 2, 130
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="wilds-icon", description="Adapt a model to unlabelled data with ICON.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    about = "train on digits or a WILDS data set"
+    usage = "%(prog)s --algorithm ICON --dataset digits [FLAG ...]"
+    description = f"{about.capitalize()}. --dry_run shows the value of each flag."
+    add_train_flags(commands.add_parser("train", help=about, usage=usage, description=description))
+
+    recipes = commands.add_parser("recipes", help="show each default and its source")
+    recipes.add_argument("dataset", nargs="?", help="default: all")
+    recipes.add_argument("--algorithm", default="ICON")
+
+    checks = commands.add_parser("doctor", help="show what is installed, found and missing")
+    checks.add_argument("--wilds_dir", help="a WILDS checkout")
+    checks.add_argument("--root_dir", default="data", help="the folder that holds the data sets")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    try:
+        with _logging_to_stderr():
+            return _dispatch(argv)
+    except (UserError, OSError) as error:
+        print(f"wilds-icon: error: {error}", file=sys.stderr)
+        return USER_ERROR
+    except KeyboardInterrupt:
+        print("Interrupted. --resume continues from the last whole epoch.", file=sys.stderr)
+        return INTERRUPTED
+
+
+def _dispatch(argv: Sequence[str] | None) -> int:
+    parser = build_parser()
+    arguments, extras = parser.parse_known_args(argv)
+    flags = vars(arguments)
+    command = flags.pop("command")
+    if command == "train":
+        train(flags, extras)
+    elif extras:
+        parser.error(f"unrecognized arguments: {' '.join(extras)}")
+    elif command == "recipes":
+        print_recipes(**flags)
+    elif not doctor(**flags):
+        return 1
+    return 0
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    logger, console = logging.getLogger("wilds_icon"), logging.StreamHandler()
+    console.setLevel(logging.INFO)
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+    logger.addHandler(console)
+    try:
+        yield
+    finally:
+        logger.removeHandler(console)

@@ -1,0 +1,80 @@
+"""A run from start to end, in either loop: every check, the teacher, the student, the summary."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from wilds_icon.config import TrainConfig
+from wilds_icon.data.datasets import Datasets
+from wilds_icon.errors import DivergedError
+from wilds_icon.models.weights import read_checkpoint
+from wilds_icon.results.summary import describe, write_summary
+from wilds_icon.training import teacher as teachers
+from wilds_icon.training.folder import RunFolder
+from wilds_icon.training.hardware import claim_device
+
+logger = logging.getLogger(__name__)
+
+
+class Loop(Protocol):
+    def configure(self, flags: Mapping[str, Any]) -> TrainConfig:
+        """Resolve the flags that the user gave."""
+
+    def check(self, config: TrainConfig, datasets: Datasets) -> None:
+        """Raise what `run` would raise about the model and its weights. Write nothing."""
+
+    def run(self, config: TrainConfig, datasets: Datasets) -> None:
+        """Train, or with `--eval_only` evaluate, and write WILDS' files."""
+
+
+def run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None:
+    """Nothing is written or removed until every check of both stages has passed."""
+    claim_device(config)
+    folder = RunFolder(config)
+    folder.check()
+    teacher, teacher_is_ready = None, False
+    if teachers.trains_teacher(config):
+        teacher = loop.configure(teachers.teacher_flags(flags, config))
+        teacher_is_ready = teachers.teacher_is_ready(teacher)
+        if not teacher_is_ready:
+            RunFolder(teacher).check()
+            RunFolder(teacher).check_inputs_survive(teacher)
+    elif (config.teacher_model_path or config.teacher_n_epochs) and not config.needs_teacher:
+        logger.info("Note: this run has no Noisy Student term, so it uses no teacher.")
+
+    student = teachers.with_given_teacher(config)
+    if config.eval_only:
+        read_checkpoint(folder.checkpoint_to_evaluate())
+    else:
+        folder.check_inputs_survive(student)
+    datasets = Datasets(config)
+    loop.check(student, datasets)
+
+    if teacher is not None:
+        if teacher_is_ready:
+            logger.info("Reusing the teacher in %s.", teacher.log_dir)
+        else:
+            logger.info("Training the teacher: ERM for %d epochs.", teacher.n_epochs)
+            logger.info("%s", _train(loop, RunFolder(teacher), teacher, datasets))
+        student = teachers.with_trained_teacher(config, teacher)
+    if config.eval_only:
+        loop.run(student, datasets)
+    else:
+        print(_train(loop, folder, student, datasets))
+
+
+def _train(loop: Loop, folder: RunFolder, config: TrainConfig, datasets: Datasets) -> str:
+    """Train one stage. The folder records the user's settings; `config` also has the teacher."""
+    last = folder.checkpoint("last")
+    if folder.resumes:
+        folder.rewind(read_checkpoint(last)["epoch"] + 1)
+    folder.begin()
+    try:
+        loop.run(config, datasets)
+    except DivergedError as error:
+        kept = (
+            f"The last good checkpoint is {last}." if last.exists() else "No checkpoint was saved."
+        )
+        raise DivergedError(f"{error} {kept} Try a lower --lr, or --max_grad_norm.") from error
+    summary = write_summary(folder, list(datasets.labeled.split_dict))
+    return f"{describe(summary)}\nThe run is in {folder.path}."

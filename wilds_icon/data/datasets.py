@@ -1,0 +1,154 @@
+"""Opens WILDS data sets for either loop, and checks a run's flags against them."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import wilds
+from wilds import get_dataset
+from wilds.common.grouper import CombinatorialGrouper
+from wilds.datasets.wilds_dataset import WILDSDataset
+
+from wilds_icon.config import TrainConfig
+from wilds_icon.data.digits import DigitsDataset, DigitsUnlabeledDataset
+from wilds_icon.errors import UserError, blaming, require_choice
+from wilds_icon.repairs import repaired_dataset
+
+# The data sets that come with this package: their labelled and their unlabelled class.
+EMBEDDED = {"digits": (DigitsDataset, DigitsUnlabeledDataset)}
+NO_SPLIT = -1
+_download = WILDSDataset.download_dataset
+
+
+class Subsets(NamedTuple):
+    """The labelled splits by name, T if the run has one, and the groups of S."""
+
+    splits: dict[str, Any]
+    target: Any | None
+    grouper: Any
+
+
+class Datasets:
+    """A run's data. Each part is read once, for the checks, the teacher and the student."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self._config = config
+        self._opened: dict[str, Any] = {}
+        where = {"root_dir": config.root_dir, "download": config.download, **config.dataset_kwargs}
+        self.labeled = self.get(
+            config.dataset, config.version, split_scheme=config.split_scheme, **where
+        )
+        _check_labeled(config, self.labeled)
+        self.unlabeled = None
+        if config.needs_target:
+            self.unlabeled = self.get(config.dataset, config.unlabeled_version, True, **where)
+            _check_unlabeled(config, self.unlabeled)
+
+    def get(
+        self, dataset: str, version: str | None = None, unlabeled: bool = False, **kwargs: Any
+    ) -> Any:
+        """Stands in for `wilds.get_dataset`."""
+        key = repr((dataset, version, unlabeled, sorted(kwargs.items())))
+        if key not in self._opened:
+            self._opened[key] = opened = _open(dataset, version, unlabeled, kwargs)
+            if unlabeled:
+                _keep_share(opened, self._config)
+                if self._config.icon is not None:
+                    _erase_labels(opened)
+        return self._opened[key]
+
+    def subsets(self, config: TrainConfig) -> Subsets:
+        """Cut the splits to `--frac`, with the same draws as WILDS' loop makes."""
+        np.random.seed(config.seed)
+        target = None
+        if config.needs_target and self.unlabeled is not None:
+            target = self.unlabeled.get_subset(config.unlabeled_split, frac=config.frac)
+        dataset = self.labeled
+        splits = {name: dataset.get_subset(name, frac=config.frac) for name in dataset.split_dict}
+        return Subsets(splits, target, CombinatorialGrouper(dataset, config.groupby_fields))
+
+
+def _open(name: str, version: str | None, unlabeled: bool, kwargs: dict[str, Any]) -> Any:
+    with (
+        blaming(f"Cannot open the {'unlabelled ' * unlabeled}data set {name}", OSError),
+        repaired_dataset(name),
+        patch.object(WILDSDataset, "download_dataset", _download_or_explain),
+    ):
+        if name in EMBEDDED:
+            return EMBEDDED[name][unlabeled](version=version, **kwargs)
+        if unlabeled:
+            advice = "Only these have unlabelled data; leave out --unlabeled_split."
+            require_choice("dataset", name, wilds.unlabeled_datasets, advice)
+        return get_dataset(name, version=version, unlabeled=unlabeled, **kwargs)
+
+
+def _download_or_explain(dataset: Any, data_dir: str, download: bool) -> None:
+    """Stands in for WILDS' download, which carries on after it has failed."""
+    folder = Path(data_dir).resolve()
+    release = dataset.versions_dict[dataset.version]
+    url, size = release["download_url"], release["compressed_size"]
+    if url is None:
+        raise UserError(f"{dataset.dataset_name} is not in {folder}. Place it there by hand.")
+    if download:
+        _download(dataset, data_dir, download)
+        if any(folder.glob("RELEASE_v*.txt")):
+            return
+    problem = "could not be downloaded to" if download else "is not in"
+    retry = "Try again later" if download else "Point --root_dir at its parent, add --download"
+    raise UserError(
+        f"{dataset.dataset_name} {problem} {folder}. {retry}, or place it by hand, since WILDS' "
+        f"links are often down: fetch {url} ({(size or 0) / 1e9:.1f} GB, a .tar.gz; "
+        f"https://wilds.stanford.edu/downloads lists it too) and unpack it so that "
+        f"RELEASE_v{dataset.version}.txt lies directly in that folder."
+    )
+
+
+def _rows(dataset: Any, split: str) -> np.ndarray:
+    return np.flatnonzero(np.asarray(dataset.split_array) == dataset.split_dict[split])
+
+
+def _keep_share(unlabeled: Any, config: TrainConfig) -> None:
+    """Cut T to `--unlabeled_frac`: the same rows for every seed, algorithm and epoch."""
+    require_choice("unlabeled_split", config.unlabeled_split or "", unlabeled.split_dict)
+    if config.unlabeled_frac < 1:
+        rows = np.random.RandomState(0).permutation(_rows(unlabeled, config.unlabeled_split or ""))
+        unlabeled._split_array = np.array(unlabeled.split_array)
+        unlabeled._split_array[rows[round(len(rows) * config.unlabeled_frac) :]] = NO_SPLIT
+
+
+def _erase_labels(unlabeled: Any) -> None:
+    """Several unlabelled WILDS data sets carry their true labels."""
+    vars(unlabeled).pop("_y_array", None)
+    if "y" in unlabeled.metadata_fields:
+        unlabeled.metadata_array[:, unlabeled.metadata_fields.index("y")] = 0
+
+
+def _check_labeled(config: TrainConfig, dataset: Any) -> None:
+    for split in config.eval_splits:
+        require_choice("eval_splits", split, dataset.split_dict)
+    for name in config.groupby_fields or ():
+        require_choice("groupby_fields", name, dataset.metadata_fields)
+    for split in dataset.split_dict:
+        least = 2 if split == "train" else 1
+        if config.frac < 1 and round(len(_rows(dataset, split)) * config.frac) < least:
+            raise UserError(
+                f"--frac {config.frac} leaves too few samples in `{split}`. Raise it, or cut only "
+                f"the unlabelled data with --unlabeled_frac."
+            )
+    if config.icon is not None:
+        rows = _rows(dataset, "val")
+        labels = dataset.y_array[rows]
+        metrics, _ = dataset.eval(labels, labels, dataset.metadata_array[rows])
+        require_choice("val_metric", config.val_metric, metrics)
+        if config.scheduler_metric_name is not None:
+            require_choice("scheduler_metric_name", config.scheduler_metric_name, metrics)
+
+
+def _check_unlabeled(config: TrainConfig, dataset: Any) -> None:
+    count = round(len(_rows(dataset, config.unlabeled_split or "")) * config.frac)
+    if count < 2:
+        raise UserError(
+            f"Only {count} samples of `{config.unlabeled_split}` are left, and pairs need two. "
+            f"Raise --unlabeled_frac or --frac, or choose another --unlabeled_split."
+        )

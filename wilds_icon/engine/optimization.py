@@ -1,0 +1,68 @@
+"""Optimisers and schedules under WILDS' names, with WILDS' defaults."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer, lr_scheduler
+
+from wilds_icon.config import TrainConfig
+from wilds_icon.errors import blaming
+
+
+def build_optimizer(config: TrainConfig, network: nn.Module) -> Optimizer:
+    # WILDS' AdamW is the one that transformers had.
+    defaults = {"eps": 1e-6} if config.optimizer == "AdamW" else {}
+    with blaming(f"Cannot build --optimizer {config.optimizer} with these --optimizer_kwargs"):
+        return getattr(torch.optim, config.optimizer)(
+            network.parameters(),
+            lr=config.lr,
+            weight_decay=config.weight_decay,
+            **defaults | config.optimizer_kwargs,
+        )
+
+
+class Schedule:
+    """The learning rate's schedule. Some move after each step, the others after each epoch."""
+
+    def __init__(self, config: TrainConfig, optimizer: Optimizer, n_steps: int) -> None:
+        self.config = config
+        with blaming(f"Cannot build --scheduler {config.scheduler} with these --scheduler_kwargs"):
+            self.scheduler = _build_scheduler(config, optimizer, n_steps)
+
+    def after_step(self) -> None:
+        if isinstance(self.scheduler, lr_scheduler.LambdaLR):
+            self.scheduler.step()
+
+    def after_epoch(self, metrics: Mapping[str, Mapping[str, float]]) -> None:
+        """`metrics` has the epoch's metrics for each split."""
+        config = self.config
+        if isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
+            self.scheduler.step(
+                metrics[config.scheduler_metric_split][config.scheduler_metric_name or ""]
+            )
+        elif isinstance(self.scheduler, lr_scheduler.StepLR | lr_scheduler.MultiStepLR):
+            self.scheduler.step()
+
+
+def _fixmatch_rate(step: int, n_steps: int) -> float:
+    return (1 + 10 * step / n_steps) ** -0.75
+
+
+def _build_scheduler(
+    config: TrainConfig, optimizer: Optimizer, n_steps: int
+) -> lr_scheduler.LRScheduler | None:
+    name, kwargs = config.scheduler, config.scheduler_kwargs
+    if name is None:
+        return None
+    if name == "FixMatchLR":
+        return lr_scheduler.LambdaLR(optimizer, lambda step: _fixmatch_rate(step, n_steps))
+    if name.endswith("_with_warmup"):
+        import transformers
+
+        build = partial(getattr(transformers, f"get_{name}"), num_warmup_steps=0)
+        return build(optimizer, num_training_steps=n_steps, **kwargs)
+    defaults: dict[str, Any] = {"step_size": 1} if name == "StepLR" else {}
+    return getattr(lr_scheduler, name)(optimizer, **defaults | kwargs)

@@ -1,0 +1,1 @@
+"""Backbones, the network that joins one to the heads, and the loading of weights."""

@@ -1,0 +1,29 @@
+"""A backbone for small images that trains in a minute on a CPU."""
+
+from torch import Tensor, nn
+
+
+def _block(inputs: int, outputs: int) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    return [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+
+
+class SmallCNN(nn.Module):
+    """Three convolutions and 128 features, for images of 16 x 16 pixels or more."""
+
+    def __init__(self, num_classes: int = 10) -> None:
+        super().__init__()
+        self.convolutions = nn.Sequential(
+            *_block(3, 16),
+            nn.MaxPool2d(2),
+            *_block(16, 32),
+            nn.AdaptiveMaxPool2d(4),
+            *_block(32, 64),
+        )
+        self.dense = nn.Sequential(
+            nn.Flatten(), nn.Linear(64 * 4 * 4, 128, bias=False), nn.BatchNorm1d(128), nn.ReLU()
+        )
+        self.fc = nn.Linear(128, num_classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.fc(self.dense(self.convolutions(images)))

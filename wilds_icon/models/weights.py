@@ -1,0 +1,140 @@
+"""Reads checkpoints and loads them strictly: by exact name, in one of a few known layouts."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from wilds_icon.errors import UserError
+from wilds_icon.models.backbones import LAST_LAYERS
+from wilds_icon.repairs import numpy_scalars_allowed
+
+FORMAT = 1
+KEYS_SHOWN = 8
+# What WILDS' algorithms keep beside `model`: second names for its parts, and their own state.
+ALGORITHM_STATE = ("featurizer.", "classifier.", "group_weights")
+
+
+class Layout(NamedTuple):
+    """The prefixes of a checkpoint's backbone, of its classifier, and of keys that are neither."""
+
+    backbone: str
+    classifier: str | None
+    unused: tuple[str, ...] = ()
+
+
+def layouts(model: str) -> list[Layout]:
+    """The layouts that a model's weights come in. We write the first, as WILDS' ERM does."""
+    parts = [
+        Layout("model.0.", "model.1.", ALGORITHM_STATE),  # FixMatch, deepCORAL, AFN
+        Layout("model.featurizer.", "model.classifier.", ("model.domain_classifier.",)),
+        Layout("base_model.", None, ("projection_head.", "prototypes.")),  # SwAV
+    ]
+    if (last := LAST_LAYERS.get(model)) is None:
+        return parts
+    return [Layout("model.", f"model.{last}.", ALGORITHM_STATE), *parts, Layout("", f"{last}.")]
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """Open a file that `torch.save` wrote, without running any code from it."""
+    if not Path(path).is_file():
+        raise UserError(f"There is no checkpoint file at {path}. Check the path.")
+    advice = "Give a .pth file of weights, as a WILDS, SwAV or wilds-icon run writes."
+    try:
+        with numpy_scalars_allowed():
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # the unpickler raises whatever the bytes lead it to
+        raise UserError(
+            f"{path} is not a checkpoint: it is another kind of file, is cut short, or holds "
+            f"objects other than weights. {advice}"
+        ) from error
+    weights = weights_in(checkpoint) if isinstance(checkpoint, dict) else None
+    if (
+        not isinstance(weights, dict)
+        or not weights
+        or not all(map(torch.is_tensor, weights.values()))
+    ):
+        raise UserError(f"{path} is not a checkpoint: it holds no named weights. {advice}")
+    if isinstance(checkpoint.get("format"), int) and checkpoint["format"] > FORMAT:
+        raise UserError(
+            f"{path} is in the newer format {checkpoint['format']}. Upgrade wilds-icon."
+        )
+    return checkpoint
+
+
+def weights_in(checkpoint: dict[str, Any]) -> Any:
+    return checkpoint.get("algorithm", checkpoint.get("state_dict", checkpoint))
+
+
+def export_weights(model: str, backbone: nn.Module, classifier: nn.Module) -> dict[str, Tensor]:
+    """The weights under the names that WILDS' own tools expect."""
+    return _named(layouts(model)[0], backbone, classifier)
+
+
+def load_weights(
+    path: str | Path,
+    model: str,
+    backbone: nn.Module,
+    classifier: nn.Module | None,
+    *,
+    classifier_required: bool = False,
+) -> None:
+    """Load a backbone and, unless it is None or the file is SwAV's, its classifier."""
+    weights = {_unwrapped(key): value for key, value in weights_in(read_checkpoint(path)).items()}
+    keys = list(backbone.state_dict())
+    layout = max(layouts(model), key=lambda it: sum(it.backbone + key in weights for key in keys))
+    if layout.classifier is None and classifier_required:
+        raise UserError(
+            f"{path} holds SwAV weights, which have no classifier. Give it as "
+            f"--pretrained_model_path instead."
+        )
+    unused = layout.unused
+    if classifier is None and layout.classifier is not None:
+        unused = (*unused, layout.classifier)
+    weights = {key: value for key, value in weights.items() if not key.startswith(unused)}
+    advice = "Check --model; if only the classifier differs, add --load_featurizer_only."
+    copy_exactly(
+        weights, _named(layout, backbone, classifier), f"{path} does not fit {model}", advice
+    )
+
+
+def copy_exactly(
+    weights: Mapping[str, Tensor], into: Mapping[str, Tensor], problem: str, advice: str
+) -> None:
+    """Copy weights into a state dict, or change nothing and list the keys that do not fit."""
+    faults = {
+        # Checkpoints from before BatchNorm counted its batches lack only that count.
+        "missing": [k for k in into if k not in weights and not k.endswith("num_batches_tracked")],
+        "unexpected": [key for key in weights if key not in into],
+        "of another shape": [
+            f"{key} {tuple(value.shape)} for {tuple(into[key].shape)}"
+            for key, value in weights.items()
+            if key in into and value.shape != into[key].shape
+        ],
+    }
+    if listed := [
+        f"{fault} ({len(keys)}): {_some(keys)}." for fault, keys in faults.items() if keys
+    ]:
+        raise UserError(f"{problem}. Keys {' Keys '.join(listed)} {advice}")
+    for key, value in weights.items():
+        into[key].copy_(value)
+
+
+def _named(layout: Layout, backbone: nn.Module, classifier: nn.Module | None) -> dict[str, Tensor]:
+    named = dict(backbone.state_dict(prefix=layout.backbone))
+    if classifier is not None and layout.classifier is not None:
+        named |= classifier.state_dict(prefix=layout.classifier)
+    return named
+
+
+def _unwrapped(key: str) -> str:
+    """A key without the `module.` that DataParallel puts round a model."""
+    if key.startswith("model.module."):
+        return "model." + key.removeprefix("model.module.")
+    return key.removeprefix("module.")
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(keys[:KEYS_SHOWN]) + (", ..." if len(keys) > KEYS_SHOWN else "")

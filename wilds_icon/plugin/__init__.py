@@ -1,0 +1,1 @@
+"""The adapter for WILDS' own loop: the only code that touches a checkout."""

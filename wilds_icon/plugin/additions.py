@@ -1,0 +1,132 @@
+"""Teaches a checkout our names: ICON, digits, its model and its views. Loading turns strict.
+
+This module imports from the checkout, and must come before `run_expt`, whose modules keep their
+own references to `initialize_model` and `initialize_transform`.
+"""
+
+import copy
+from argparse import Namespace
+from collections.abc import Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import transforms
+import wilds
+from configs import supported
+from configs.algorithm import algorithm_defaults
+from configs.datasets import dataset_defaults
+from configs.model import model_defaults
+from models import initializer
+from torch import Tensor, nn
+
+from wilds_icon.config import SOURCE_VIEWS
+from wilds_icon.data.datasets import EMBEDDED
+from wilds_icon.data.digit_views import digit_views
+from wilds_icon.data.views import SampleViews, Views
+from wilds_icon.method.config import View
+from wilds_icon.models.backbones import LAST_LAYERS, build_backbone, building
+from wilds_icon.models.weights import load_weights
+from wilds_icon.recipes.layers import dataset_recipes, merge
+
+_initialize_model = initializer.initialize_model
+_initialize_transform = transforms.initialize_transform
+
+
+@cache
+def install() -> None:
+    supported.algorithms.append("ICON")
+    algorithm_defaults["ICON"] = {"train_loader": "standard", "uniform_over_groups": False}
+    supported.models.append("small_cnn")
+    model_defaults["small_cnn"] = {}
+    supported.transforms.append("digits")
+    wilds.supported_datasets.extend(EMBEDDED)
+    wilds.unlabeled_datasets.extend(EMBEDDED)
+    initializer.initialize_model = initialize_model
+    transforms.initialize_transform = initialize_transform
+
+
+def set_embedded_defaults(flags: Mapping[str, Any]) -> None:
+    """Give the checkout's algorithms the recipes of the data sets that we bring."""
+    for name in EMBEDDED:
+        dataset_defaults[name] = merge(it.values for it in dataset_recipes()[name].applying(flags))
+
+
+def initialize_model(config: Namespace, d_out: int, is_featurizer: bool = False) -> Any:
+    """The checkout's function, with `small_cnn` and, where we know the layouts, strict loading."""
+    if config.model not in LAST_LAYERS:
+        with building(config.model):
+            return _initialize_model(config, d_out, is_featurizer)
+    if config.model == "small_cnn":
+        model = _small_cnn(config, d_out, is_featurizer)
+    else:
+        with building(config.model):
+            model = _initialize_model(_without_weights(config), d_out, is_featurizer)
+    if config.pretrained_model_path is not None:
+        backbone_only = config.load_featurizer_only
+        load_model(config.pretrained_model_path, config.model, model, backbone_only=backbone_only)
+    return model
+
+
+def build_parts(config: Namespace, n_outputs: int) -> tuple[nn.Module, nn.Linear]:
+    """The checkout's backbone and classifier for a `Learner`, which loads their weights."""
+    return initialize_model(_without_weights(config), n_outputs, is_featurizer=True)
+
+
+def load_model(
+    path: str | Path, name: str, model: Any, *, backbone_only: bool = False, teacher: bool = False
+) -> None:
+    """Load a model in any of the forms that `initialize_model` returns."""
+    if isinstance(model, tuple | nn.Sequential):
+        backbone, classifier = model
+    else:
+        backbone, classifier = copy.copy(model), getattr(model, LAST_LAYERS[name])
+        backbone._modules = {k: v for k, v in model._modules.items() if v is not classifier}
+    head = None if backbone_only else classifier
+    load_weights(path, name, backbone, head, classifier_required=teacher)
+
+
+def _without_weights(config: Namespace) -> Namespace:
+    return Namespace(
+        **vars(config) | {"pretrained_model_path": None, "load_featurizer_only": False}
+    )
+
+
+def _small_cnn(config: Namespace, d_out: int, is_featurizer: bool) -> Any:
+    backbone, classifier = build_backbone(config.model, config.model_kwargs, d_out)
+    vars(backbone).update(needs_y=False, d_out=classifier.in_features)
+    if is_featurizer:
+        return backbone, classifier
+    setattr(backbone, LAST_LAYERS[config.model], classifier)
+    return backbone
+
+
+def initialize_transform(
+    transform_name: str | None,
+    config: Namespace,
+    dataset: Any,
+    is_training: bool,
+    additional_transform_name: str | None = None,
+) -> Any:
+    """The checkout's function, with the views of digits as transforms of single samples."""
+    if transform_name != "digits":
+        with building(config.model):  # a text transform fetches the model's tokeniser
+            return _initialize_transform(
+                transform_name, config, dataset, is_training, additional_transform_name
+            )
+    if additional_transform_name == "fixmatch":
+        return transforms.MultipleTransforms([partial(_one, "weak"), partial(_one, "strong")])
+    return partial(_one, SOURCE_VIEWS.get(additional_transform_name or "", "plain"))
+
+
+def _one(view: View, image: Tensor) -> Tensor:
+    return digit_views([image], view)[0]
+
+
+def checkout_views(config: Namespace, dataset: Any) -> Views:
+    """ICON's views from the checkout's own transforms, so that a fork's changes hold."""
+    if config.transform == "digits":
+        return digit_views
+    build = partial(initialize_transform, config.transform, config, dataset)
+    training = {view: build(True, name) for name, view in SOURCE_VIEWS.items()}
+    return SampleViews({"plain": build(False), **training})

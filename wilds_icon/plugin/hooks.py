@@ -1,0 +1,148 @@
+"""The functions that stand in for a checkout's own while its `main()` runs."""
+
+import math
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import run_expt
+import train
+import wilds
+from algorithms.algorithm import Algorithm
+
+from wilds_icon.config import TrainConfig
+from wilds_icon.data.datasets import Datasets, Subsets
+from wilds_icon.errors import DivergedError
+from wilds_icon.models.backbones import LAST_LAYERS
+from wilds_icon.models.weights import copy_exactly, read_checkpoint
+from wilds_icon.plugin.additions import build_parts, checkout_views, load_model
+from wilds_icon.plugin.algorithm import ICON
+from wilds_icon.repairs import numpy_scalars_allowed
+from wilds_icon.training.checkpoints import (
+    require_finite,
+    restore_training,
+    save_training,
+    write_checkpoint,
+)
+from wilds_icon.training.folder import RunFolder
+from wilds_icon.training.learner import Learner
+
+
+def namespace_of(config: TrainConfig) -> Namespace:
+    """The config as WILDS' code reads it."""
+    flags = config.to_flags() | {"resume": RunFolder(config).resumes}
+    if not config.needs_target:
+        flags["unlabeled_split"] = None
+    return Namespace(**flags)
+
+
+def build_icon(config: TrainConfig, namespace: Namespace, subsets: Subsets) -> ICON:
+    views = checkout_views(namespace, subsets.splits["train"].dataset)
+    learner = Learner(config, subsets, views, partial(build_parts, namespace), namespace.device)
+    return ICON(namespace, learner)
+
+
+class Hooks:
+    """Each method has the name and the arguments of the function that it wraps."""
+
+    def __init__(self, config: TrainConfig, datasets: Datasets) -> None:
+        self.config, self.datasets = config, datasets
+        self._initialize_algorithm = run_expt.initialize_algorithm
+        self._load, self._evaluate = run_expt.load, run_expt.evaluate
+        self._run_epoch = train.run_epoch
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with (
+            patch.object(wilds, "get_dataset", self.datasets.get),
+            patch.multiple(
+                run_expt,
+                populate_defaults=lambda _: namespace_of(self.config),
+                initialize_algorithm=self.initialize_algorithm,
+                load=self.load,
+                evaluate=self.evaluate,
+            ),
+            patch.multiple(train, run_epoch=self.run_epoch, save_model=self.save_model),
+        ):
+            yield
+
+    def initialize_algorithm(
+        self, config: Namespace, datasets: Any, train_grouper: Any, unlabeled_dataset: Any = None
+    ) -> Any:
+        if self.config.icon is None:
+            algorithm = self._initialize_algorithm(
+                config, datasets, train_grouper, unlabeled_dataset
+            )
+            algorithm.update = partial(_finite_update, algorithm.update)
+            return algorithm
+        splits = {name: split["dataset"] for name, split in datasets.items()}
+        target = unlabeled_dataset and unlabeled_dataset["dataset"]
+        icon = build_icon(self.config, config, Subsets(splits, target, train_grouper))
+        if not config.eval_only:
+            datasets["train"]["loader"] = icon.learner.source_loader
+        if unlabeled_dataset is not None:
+            unlabeled_dataset["loader"] = icon.learner.target_loader
+        return icon
+
+    def run_epoch(
+        self,
+        algorithm: Any,
+        dataset: Any,
+        general_logger: Any,
+        epoch: int,
+        config: Namespace,
+        train: bool,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if train and isinstance(algorithm, ICON):
+            algorithm.learner.start_epoch(epoch)
+        results = self._run_epoch(
+            algorithm, dataset, general_logger, epoch, config, train, *args, **kwargs
+        )
+        if train:
+            require_finite(algorithm.state_dict(), epoch)
+        return results
+
+    def evaluate(self, **kwargs: Any) -> Any:
+        # WILDS takes any epoch that it is asked for as the best, and overwrites those predictions.
+        return self._evaluate(**kwargs | {"is_best": self.config.eval_epoch is None})
+
+    def save_model(self, algorithm: Any, epoch: int, best_val_metric: float, path: str) -> None:
+        if isinstance(algorithm, ICON):
+            save_training(Path(path), *_state_of(algorithm), epoch, best_val_metric)
+        else:
+            write_checkpoint(Path(path), algorithm.state_dict(), epoch, best_val_metric)
+
+    def load(self, module: Any, path: str, device: Any = None) -> tuple[int | None, float | None]:
+        """Loads an algorithm to resume or evaluate it, or a model as Noisy Student's teacher."""
+        if isinstance(module, ICON):
+            return restore_training(Path(path), *_state_of(module))
+        checkpoint = read_checkpoint(path)
+        if isinstance(module, Algorithm):
+            problem = f"{path} does not fit {self.config.algorithm} with {self.config.model}"
+            advice = "Give the --algorithm and --model that it was trained with."
+            copy_exactly(checkpoint["algorithm"], module.state_dict(), problem, advice)
+            return checkpoint["epoch"], checkpoint["best_val_metric"]
+        if self.config.model in LAST_LAYERS:
+            load_model(path, self.config.model, module, teacher=True)
+            return None, None
+        with numpy_scalars_allowed():
+            return self._load(module, path, device=device)
+
+
+def _state_of(icon: ICON) -> tuple[Learner, Any, Any]:
+    return icon.learner, icon.optimizer, icon.schedulers[0]
+
+
+def _finite_update(update: Any, *args: Any, **kwargs: Any) -> Any:
+    """The update of one of the checkout's algorithms, which logs its terms as floats."""
+    results = update(*args, **kwargs)
+    if not math.isfinite(results["objective"]):
+        bad = [k for k, v in results.items() if isinstance(v, float) and not math.isfinite(v)]
+        raise DivergedError(f"The loss stopped being finite. Terms: {', '.join(bad)}.")
+    return results

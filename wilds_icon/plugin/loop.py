@@ -1,0 +1,70 @@
+"""Runs a checkout's unmodified `run_expt.main()`, with ICON among its algorithms."""
+
+import importlib
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from wilds_icon.config import TrainConfig
+from wilds_icon.data.datasets import Datasets
+from wilds_icon.errors import UserError, require_choice
+from wilds_icon.models.weights import read_checkpoint
+from wilds_icon.plugin.arguments import checkout_flags, command_line
+from wilds_icon.recipes.resolve import resolve
+from wilds_icon.repairs import numpy_scalars_allowed, repair_examples
+
+
+class WildsLoop:
+    """The loop of the active checkout. `extras` are the words that only it can parse."""
+
+    def __init__(self, extras: Sequence[str] = ()) -> None:
+        self.extras = extras
+        try:
+            repair_examples()
+            self.additions = importlib.import_module("wilds_icon.plugin.additions")
+            self.additions.install()
+            self.run_expt = importlib.import_module("run_expt")
+            self.hooks = importlib.import_module("wilds_icon.plugin.hooks")
+        except ImportError as error:
+            raise UserError(
+                f"The WILDS checkout cannot be imported: {error}. Install what it lacks, or use "
+                f"--loop builtin."
+            ) from error
+
+    def configure(self, flags: Mapping[str, Any]) -> TrainConfig:
+        require_choice("dataset", flags["dataset"], self.run_expt.wilds.supported_datasets)
+        require_choice("algorithm", flags["algorithm"], self.run_expt.supported.algorithms)
+        self.additions.set_embedded_defaults(flags)
+        return resolve(flags, checkout_flags(self.run_expt, command_line(flags, self.extras)))
+
+    def check(self, config: TrainConfig, datasets: Datasets) -> None:
+        """Build the model and load its weights, since `main()` empties the logs before it does."""
+        namespace = self.hooks.namespace_of(config)
+        namespace.device, namespace.use_data_parallel = torch.device("cpu"), False
+        teacher = config.teacher_model_path if config.needs_teacher else None
+        if config.icon is not None:
+            learner = self.hooks.build_icon(config, namespace, datasets.subsets(config)).learner
+            if teacher is not None:
+                learner.teacher()
+            return
+        if config.pretrained_model_path is not None:
+            read_checkpoint(config.pretrained_model_path)
+        n_outputs = self.run_expt.infer_d_out(datasets.labeled, namespace)
+        with numpy_scalars_allowed():
+            model = self.additions.initialize_model(namespace, n_outputs)
+        if teacher is not None:
+            self.hooks.Hooks(config, datasets).load(model, teacher)
+
+    def run(self, config: TrainConfig, datasets: Datasets) -> None:
+        # The parser only has to accept this line: the hooks replace its result with the config.
+        argv = command_line({"dataset": config.dataset, "algorithm": config.algorithm}, self.extras)
+        with (
+            patch.object(sys, "argv", argv),
+            self.hooks.Hooks(config, datasets).installed(),
+            numpy_scalars_allowed(),
+            torch.enable_grad(),  # WILDS leaves gradients off after its last evaluation
+        ):
+            self.run_expt.main()

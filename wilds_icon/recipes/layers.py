@@ -1,0 +1,81 @@
+"""Reads the recipe files. A recipe is a list of layers, of which later ones win."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+FOLDER = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Values under their flags' names, where they come from, and when they apply."""
+
+    values: Mapping[str, Any]
+    source: str
+    when: Mapping[str, list[Any]] = field(default_factory=dict)
+    notice: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    about: str
+    choices: Mapping[str, list[str]]
+    layers: tuple[Layer, ...]
+
+    def applying(self, flags: Mapping[str, Any]) -> list[Layer]:
+        """The layers whose conditions the user's flags meet."""
+        weights = flags.get("pretrained_model_path")
+        facts = {
+            "algorithm": flags["algorithm"],
+            "recipe": flags.get("recipe", "paper"),
+            # WILDS' Noisy Student commands name the teacher twice, to start the student from it.
+            "swav": weights is not None and weights != flags.get("teacher_model_path"),
+        }
+        return [
+            layer
+            for layer in self.layers
+            if all(facts[fact] in accepted for fact, accepted in layer.when.items())
+        ]
+
+
+def _read(path: Path) -> Recipe:
+    content = tomllib.loads(path.read_text(encoding="utf-8"))
+    layers = []
+    for table in content["layer"]:
+        head = {
+            key: table.pop(key) for key in ("source", "when", "notice", "error") if key in table
+        }
+        layers.append(Layer({k: None if v == "none" else v for k, v in table.items()}, **head))
+    return Recipe(content.get("about", ""), content.get("choices", {}), tuple(layers))
+
+
+@cache
+def algorithm_presets() -> Recipe:
+    return _read(FOLDER / "algorithms.toml")
+
+
+@cache
+def dataset_recipes() -> Mapping[str, Recipe]:
+    """The recipe of each data set that has one, by name."""
+    return {path.stem: _read(path) for path in sorted((FOLDER / "datasets").glob("*.toml"))}
+
+
+def merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Lay values over one another.
+
+    Dictionaries merge key by key, as in WILDS. Choosing another optimiser or schedule drops the
+    arguments that were meant for the one before.
+    """
+    merged: dict[str, Any] = {}
+    for values in layers:
+        for name in ("optimizer", "scheduler"):
+            if name in values and values[name] != merged.get(name, values[name]):
+                merged[f"{name}_kwargs"] = {}
+        for name, value in values.items():
+            merged[name] = merged.get(name, {}) | value if isinstance(value, dict) else value
+    return merged

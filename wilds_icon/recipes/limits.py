@@ -1,0 +1,80 @@
+"""What each loop can honour. Anything else is refused by name, never ignored."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from wilds_icon.config import SOURCE_VIEWS, TrainConfig
+from wilds_icon.errors import UserError, require_choice
+
+ALGORITHMS = ("ICON", "ERM", "FixMatch", "PseudoLabel", "NoisyStudent")
+BUILTIN_CHOICES = {
+    "model": (
+        "densenet121", "resnet18", "resnet34", "resnet50", "resnet101", "wideresnet50", "small_cnn",
+    ),
+    "optimizer": ("SGD", "Adam", "AdamW"),
+    "scheduler": (
+        "FixMatchLR", "StepLR", "MultiStepLR", "ReduceLROnPlateau", "linear_schedule_with_warmup",
+        "cosine_schedule_with_warmup",
+    ),
+}  # fmt: skip
+# WILDS flags that may be given, but only with the value that the run has anyway.
+FIXED_FOR_OBJECTIVE = (
+    "transform", "loss_function", "loss_kwargs", "process_pseudolabels_function",
+    "use_unlabeled_y", "unlabeled_n_groups_per_batch",
+)  # fmt: skip
+FIXED_FOR_BUILTIN = ("algo_log_metric", "process_outputs_function", "use_wandb")
+
+
+def check_objective_run(flags: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    """Refuse the flags that a run of our objective would not act on."""
+    fixed = dict.fromkeys(FIXED_FOR_OBJECTIVE, f"{flags['algorithm']} on {flags['dataset']}")
+    if flags.get("loop") != "wilds":
+        fixed |= dict.fromkeys(FIXED_FOR_BUILTIN, "The built-in loop")
+    for name, subject in fixed.items():
+        if flags.get(name) and flags[name] != defaults.get(name):
+            raise UserError(f"{subject} cannot honour --{name} {flags[name]}. Leave the flag out.")
+    if flags.get("train_loader", defaults["train_loader"]) == "standard":
+        for name in ("n_groups_per_batch", "distinct_groups"):
+            if name in flags:
+                raise UserError(f"--{name} needs --train_loader group.")
+    if flags["algorithm"] != "ICON" and flags.get("recipe", "paper") != "paper":
+        raise UserError(f"--recipe chooses ICON's settings. Leave it out for {flags['algorithm']}.")
+
+
+def check_checkout_algorithm(flags: Mapping[str, Any]) -> None:
+    """Refuse our flags that mean nothing to one of the checkout's own algorithms."""
+    for name, value in flags.items():
+        if name.startswith("icon_") or (name, value) in [
+            ("precision", "bf16"),
+            ("recipe", "released"),
+        ]:
+            raise UserError(
+                f"The checkout's own {flags['algorithm']} cannot honour --{name} {value}. "
+                f"Leave the flag out, or use --algorithm ICON or --loop builtin."
+            )
+
+
+def check_splits(flags: Mapping[str, Any], choices: Mapping[str, list[str]]) -> None:
+    """Check the names of splits against a recipe's lists, which needs no data."""
+    for name in ("split_scheme", "unlabeled_split"):
+        if flags.get(name) is not None:
+            require_choice(name, flags[name], choices[name])
+    for split in flags.get("eval_splits", ()):
+        require_choice("eval_splits", split, choices["eval_splits"])
+
+
+def check_config(config: TrainConfig) -> None:
+    """Check the resolved settings of a run of our objective."""
+    if len(config.device) != 1:
+        raise UserError(f"{config.algorithm} runs on one GPU here. Give --device one number.")
+    if config.additional_train_transform:
+        choices = [*SOURCE_VIEWS, "none"]
+        require_choice("additional_train_transform", config.additional_train_transform, choices)
+    elif config.icon is not None and not config.icon.is_baseline:
+        raise UserError("ICON needs --additional_train_transform weak or randaugment.")
+    if config.scheduler == "ReduceLROnPlateau" and config.scheduler_metric_name is None:
+        raise UserError("--scheduler ReduceLROnPlateau needs --scheduler_metric_name.")
+    if config.loop == "builtin":
+        for name, valid in BUILTIN_CHOICES.items():
+            if (value := getattr(config, name)) is not None:
+                require_choice(name, value, valid)

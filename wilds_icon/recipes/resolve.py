@@ -1,0 +1,62 @@
+"""From the user's flags to a config: a flag beats a recipe, and a recipe beats WILDS' default."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from wilds_icon.config import ALIASES, TrainConfig, uses_objective
+from wilds_icon.errors import UserError, require_choice
+from wilds_icon.recipes import limits
+from wilds_icon.recipes.layers import Layer, algorithm_presets, dataset_recipes, merge
+
+
+def resolve(flags: Mapping[str, Any], checkout: Mapping[str, Any] | None = None) -> TrainConfig:
+    """Resolve the flags that the user gave, keyed by name.
+
+    In the WILDS loop `checkout` is what the checkout makes of the same flags. Its own algorithms
+    take their defaults from there alone.
+    """
+    if checkout is not None and not uses_objective(flags["algorithm"], "wilds"):
+        limits.check_checkout_algorithm(flags)
+        return TrainConfig.from_flags(merge([checkout, flags]))
+
+    layers = recipe_layers(flags)
+    for layer in layers:
+        if layer.error and not flags.get("eval_only"):
+            raise UserError(layer.error)
+    defaults = [layer.values for layer in layers]
+    limits.check_objective_run(flags, merge(defaults))
+    if checkout is None:
+        limits.check_splits(flags, dataset_recipes()[flags["dataset"]].choices)
+    config = TrainConfig.from_flags(merge([checkout or {}, *defaults, canonical(flags)]))
+    limits.check_config(config)
+    return config
+
+
+def recipe_layers(flags: Mapping[str, Any]) -> list[Layer]:
+    """The layers that apply to a run of our objective, in order, with `icon_*` spellings."""
+    advice = "A WILDS checkout's own algorithms run on all its data sets, with --wilds_dir."
+    require_choice("dataset", flags["dataset"], dataset_recipes(), advice)
+    require_choice("algorithm", flags["algorithm"], limits.ALGORITHMS, advice)
+    recipe = dataset_recipes()[flags["dataset"]]
+    if "recipe" in flags and "recipe" in recipe.choices:
+        advice = f"{flags['dataset']} has no other."
+        require_choice("recipe", flags["recipe"], recipe.choices["recipe"], advice)
+    layers = algorithm_presets().applying(flags) + recipe.applying(flags)
+    return [replace(layer, values=canonical(layer.values)) for layer in layers]
+
+
+def notices(flags: Mapping[str, Any]) -> list[str]:
+    """What the recipe wants its user to know."""
+    return [layer.notice for layer in recipe_layers(flags) if layer.notice]
+
+
+def canonical(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Respell WILDS' names for the method's settings as `icon_*`."""
+    for alias, name in ALIASES.items():
+        if alias in flags and flags.get(name, flags[alias]) != flags[alias]:
+            raise UserError(f"--{alias} and --{name} are the same setting. Give only one.")
+    respelt = {ALIASES.get(name, name): value for name, value in flags.items()}
+    if respelt.get("noisystudent_add_dropout") is False:
+        respelt["icon_dropout"] = 0.0
+    return respelt

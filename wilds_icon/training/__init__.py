@@ -1,0 +1,1 @@
+"""What both loops need: the step, relabelling, the teacher stage, and the files of a run."""
