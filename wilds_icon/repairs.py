@@ -8,6 +8,7 @@ import copy
 import importlib
 import inspect
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
@@ -65,7 +66,9 @@ def repaired_dataset(name: str) -> Iterator[None]:
     """Repairs that hold only while one data set's constructor runs."""
     import pandas as pd
 
-    with ExitStack() as repairs:
+    with ExitStack() as repairs, warnings.catch_warnings():
+        # pandas 3 hands out read-only arrays, and WILDS makes tensors of them that it only reads.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         if name == "fmow":
             # pandas 2 infers one format, and only some timestamps have fractional seconds.
             parse = partial(pd.to_datetime, format="ISO8601")
@@ -121,6 +124,10 @@ def repair_examples() -> None:
     if find_spec("torchvision.models.utils") is None:
         stand_in = sys.modules["torchvision.models.utils"] = ModuleType("torchvision.models.utils")
         vars(stand_in)["load_state_dict_from_url"] = torch.hub.load_state_dict_from_url
+
+    # Always: advice for WILDS' authors, on which its users cannot act.
+    for advice in ("`torch.jit.script`", "The parameter 'pretrained'", "Arguments other than a"):
+        warnings.filterwarnings("ignore", advice)
 
     import utils
     from models import initializer

@@ -59,12 +59,13 @@ class Datasets:
         return self._opened[key]
 
     def subsets(self, config: TrainConfig) -> Subsets:
-        """Cut the splits to `--frac`, with the same draws as WILDS' loop makes."""
-        np.random.seed(config.seed)
+        """Cut the splits to `--frac`. With or without T, the draws are those of WILDS' ERM."""
         target = None
         if config.needs_target and self.unlabeled is not None:
+            np.random.seed(config.seed)
             target = self.unlabeled.get_subset(config.unlabeled_split, frac=config.frac)
         dataset = self.labeled
+        np.random.seed(config.seed)
         splits = {name: dataset.get_subset(name, frac=config.frac) for name in dataset.split_dict}
         return Subsets(splits, target, CombinatorialGrouper(dataset, config.groupby_fields))
 

@@ -19,9 +19,10 @@ from wilds_icon.engine.optimization import Schedule, build_optimizer
 from wilds_icon.engine.records import Records, Result
 from wilds_icon.models.backbones import build_backbone
 from wilds_icon.recipes.resolve import resolve
-from wilds_icon.training.checkpoints import require_finite, restore_training, save_training
+from wilds_icon.training.checkpoints import restore_training, save_training
 from wilds_icon.training.folder import RunFolder
 from wilds_icon.training.learner import Learner
+from wilds_icon.training.monitor import require_finite
 
 logger = logging.getLogger(__name__)
 
@@ -76,8 +77,7 @@ class Trainer:
             logger.info("Resuming from epoch %d.", first_epoch)
         for epoch in range(first_epoch, config.n_epochs):
             results = {"train": self.train_epoch(epoch)}
-            require_finite(self.learner.network.state_dict(), epoch)
-            results |= {split: self.evaluate(split) for split in self.splits_to_evaluate()}
+            results |= {split: self.evaluate(split, epoch) for split in self.splits_to_evaluate()}
             self.schedule.after_epoch({split: result.metrics for split, result in results.items()})
 
             score = results["val"].metrics[config.val_metric]
@@ -108,24 +108,25 @@ class Trainer:
                 self.optimizer.step()
                 self.optimizer.zero_grad()
                 self.schedule.after_step()
-            seen.append((learner.task.predict(loss.source_outputs), source.labels, source.metadata))
-        return self._score("train", seen)
+            seen.append((loss.source_outputs, source.labels, source.metadata))
+        require_finite("weights", learner.network.state_dict().values(), epoch)
+        return self._score("train", seen, epoch)
 
     @torch.no_grad()
-    def evaluate(self, split: str) -> Result:
+    def evaluate(self, split: str, epoch: int) -> Result:
         learner = self.learner
         learner.network.eval()
         loader = learner.loaders.in_order(learner.subsets.splits[split], "plain", labelled=True)
         seen = []
         for batch in self._progress(loader, f"Evaluating {split}"):
             outputs = learner.network(batch.views["plain"].to(learner.device, non_blocking=True))
-            seen.append((learner.task.predict(outputs), batch.labels, batch.metadata))
-        return self._score(split, seen)
+            seen.append((outputs, batch.labels, batch.metadata))
+        return self._score(split, seen, epoch)
 
     def evaluate_checkpoint(self) -> None:
         path = self.folder.checkpoint_to_evaluate()
         epoch, _ = restore_training(path, self.learner, self.optimizer, None)
-        results = {split: self.evaluate(split) for split in self.splits_to_evaluate()}
+        results = {split: self.evaluate(split, epoch) for split in self.splits_to_evaluate()}
         self.records.write_metrics(epoch, results, {}, is_best=False)
         self.records.write_predictions(epoch, results)
         if self.config.eval_epoch is None and self.config.save_best:
@@ -136,8 +137,10 @@ class Trainer:
         wanted = splits if config.evaluate_all_splits else config.eval_splits
         return [split for split in dict.fromkeys(["val", *wanted]) if split != "train"]
 
-    def _score(self, split: str, seen: list[tuple[Tensor, Any, Any]]) -> Result:
-        predictions, labels, metadata = (torch.cat(part).cpu() for part in zip(*seen, strict=True))
+    def _score(self, split: str, seen: list[tuple[Tensor, Any, Any]], epoch: int) -> Result:
+        outputs, labels, metadata = (torch.cat(part).cpu() for part in zip(*seen, strict=True))
+        require_finite("outputs", [outputs], epoch)
+        predictions = self.learner.task.predict(outputs)
         metrics, text = self.learner.subsets.splits[split].eval(predictions, labels, metadata)
         return Result(predictions, metrics, text)
 

@@ -1,8 +1,6 @@
 """Optimisers and schedules under WILDS' names, with WILDS' defaults."""
 
 from collections.abc import Mapping
-from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -62,7 +60,5 @@ def _build_scheduler(
     if name.endswith("_with_warmup"):
         import transformers
 
-        build = partial(getattr(transformers, f"get_{name}"), num_warmup_steps=0)
-        return build(optimizer, num_training_steps=n_steps, **kwargs)
-    defaults: dict[str, Any] = {"step_size": 1} if name == "StepLR" else {}
-    return getattr(lr_scheduler, name)(optimizer, **defaults | kwargs)
+        return getattr(transformers, f"get_{name}")(optimizer, num_training_steps=n_steps, **kwargs)
+    return getattr(lr_scheduler, name)(optimizer, **kwargs)

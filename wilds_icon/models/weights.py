@@ -50,12 +50,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
             f"{path} is not a checkpoint: it is another kind of file, is cut short, or holds "
             f"objects other than weights. {advice}"
         ) from error
-    weights = weights_in(checkpoint) if isinstance(checkpoint, dict) else None
-    if (
-        not isinstance(weights, dict)
-        or not weights
-        or not all(map(torch.is_tensor, weights.values()))
-    ):
+    if not (isinstance(checkpoint, dict) and _is_state_dict(weights_in(checkpoint))):
         raise UserError(f"{path} is not a checkpoint: it holds no named weights. {advice}")
     if isinstance(checkpoint.get("format"), int) and checkpoint["format"] > FORMAT:
         raise UserError(
@@ -120,6 +115,12 @@ def copy_exactly(
         raise UserError(f"{problem}. Keys {' Keys '.join(listed)} {advice}")
     for key, value in weights.items():
         into[key].copy_(value)
+
+
+def _is_state_dict(weights: Any) -> bool:
+    if not isinstance(weights, dict) or not weights:
+        return False
+    return all(isinstance(key, str) and torch.is_tensor(value) for key, value in weights.items())
 
 
 def _named(layout: Layout, backbone: nn.Module, classifier: nn.Module | None) -> dict[str, Tensor]:

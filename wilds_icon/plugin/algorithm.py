@@ -37,7 +37,8 @@ class ICON(SingleModelAlgorithm):
         if self.is_training:
             loss = self.learner.step(batch, unlabeled_batch)
             labels, metadata = batch.labels, batch.metadata
-            results = {"y_pred": loss.source_outputs, "icon_total": loss.total, **loss.terms}
+            results = {name: term.detach() for name, term in loss.terms.items()}
+            results |= {"y_pred": loss.source_outputs, "icon_total": loss.total}
         else:
             inputs, labels, metadata = batch
             results = {"y_pred": self.model(inputs.to(self.device))}

@@ -3,33 +3,34 @@
 import math
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import run_expt
 import train
 import wilds
 from algorithms.algorithm import Algorithm
+from torch import Tensor
 
 from wilds_icon.config import TrainConfig
 from wilds_icon.data.datasets import Datasets, Subsets
-from wilds_icon.errors import DivergedError
 from wilds_icon.models.backbones import LAST_LAYERS
 from wilds_icon.models.weights import copy_exactly, read_checkpoint
 from wilds_icon.plugin.additions import build_parts, checkout_views, load_model
 from wilds_icon.plugin.algorithm import ICON
 from wilds_icon.repairs import numpy_scalars_allowed
 from wilds_icon.training.checkpoints import (
-    require_finite,
     restore_training,
     save_training,
     write_checkpoint,
 )
 from wilds_icon.training.folder import RunFolder
 from wilds_icon.training.learner import Learner
+from wilds_icon.training.monitor import diverged, require_finite
 
 
 def namespace_of(config: TrainConfig) -> Namespace:
@@ -54,20 +55,28 @@ class Hooks:
         self._initialize_algorithm = run_expt.initialize_algorithm
         self._load, self._evaluate = run_expt.load, run_expt.evaluate
         self._run_epoch = train.run_epoch
+        self._epoch = 0
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with (
-            patch.object(wilds, "get_dataset", self.datasets.get),
-            patch.multiple(
-                run_expt,
-                populate_defaults=lambda _: namespace_of(self.config),
-                initialize_algorithm=self.initialize_algorithm,
-                load=self.load,
-                evaluate=self.evaluate,
-            ),
-            patch.multiple(train, run_epoch=self.run_epoch, save_model=self.save_model),
-        ):
+        with ExitStack() as stack:
+            stack.enter_context(patch.object(wilds, "get_dataset", self.datasets.get))
+            stack.enter_context(
+                patch.multiple(
+                    run_expt,
+                    populate_defaults=lambda _: namespace_of(self.config),
+                    initialize_algorithm=self.initialize_algorithm,
+                    load=self.load,
+                    evaluate=self.evaluate,
+                )
+            )
+            stack.enter_context(
+                patch.multiple(train, run_epoch=self.run_epoch, save_model=self.save_model)
+            )
+            if self.config.icon is not None and self.config.needs_target:
+                kind: Any = type(self.datasets.unlabeled)
+                wrapped = _leaving_no_trace(kind.get_subset)
+                stack.enter_context(patch.object(kind, "get_subset", wrapped))
             yield
 
     def initialize_algorithm(
@@ -77,16 +86,26 @@ class Hooks:
             algorithm = self._initialize_algorithm(
                 config, datasets, train_grouper, unlabeled_dataset
             )
-            algorithm.update = partial(_finite_update, algorithm.update)
-            return algorithm
-        splits = {name: split["dataset"] for name, split in datasets.items()}
-        target = unlabeled_dataset and unlabeled_dataset["dataset"]
-        icon = build_icon(self.config, config, Subsets(splits, target, train_grouper))
-        if not config.eval_only:
-            datasets["train"]["loader"] = icon.learner.source_loader
-        if unlabeled_dataset is not None:
-            unlabeled_dataset["loader"] = icon.learner.target_loader
-        return icon
+        else:
+            splits = {name: split["dataset"] for name, split in datasets.items()}
+            target = unlabeled_dataset and unlabeled_dataset["dataset"]
+            algorithm = build_icon(self.config, config, Subsets(splits, target, train_grouper))
+            if not config.eval_only:
+                datasets["train"]["loader"] = algorithm.learner.source_loader
+            if unlabeled_dataset is not None:
+                unlabeled_dataset["loader"] = algorithm.learner.target_loader
+        algorithm.update_log = partial(self.update_log, algorithm)
+        return algorithm
+
+    def update_log(self, algorithm: Any, results: dict[str, Any]) -> None:
+        # WILDS' own logging would crash on the first NaN.
+        if not algorithm.is_training:
+            if isinstance(results["y_pred"], Tensor):
+                require_finite("outputs", [results["y_pred"]], self._epoch)
+        elif not math.isfinite(results["objective"]):
+            fields = [name for name in algorithm.logged_fields if not name.startswith("group_")]
+            raise diverged({name: results[name] for name in fields}, self._epoch)
+        type(algorithm).update_log(algorithm, results)
 
     def run_epoch(
         self,
@@ -99,13 +118,14 @@ class Hooks:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        self._epoch = epoch
         if train and isinstance(algorithm, ICON):
             algorithm.learner.start_epoch(epoch)
         results = self._run_epoch(
             algorithm, dataset, general_logger, epoch, config, train, *args, **kwargs
         )
         if train:
-            require_finite(algorithm.state_dict(), epoch)
+            require_finite("weights", algorithm.state_dict().values(), epoch)
         return results
 
     def evaluate(self, **kwargs: Any) -> Any:
@@ -139,10 +159,13 @@ def _state_of(icon: ICON) -> tuple[Learner, Any, Any]:
     return icon.learner, icon.optimizer, icon.schedulers[0]
 
 
-def _finite_update(update: Any, *args: Any, **kwargs: Any) -> Any:
-    """The update of one of the checkout's algorithms, which logs its terms as floats."""
-    results = update(*args, **kwargs)
-    if not math.isfinite(results["objective"]):
-        bad = [k for k, v in results.items() if isinstance(v, float) and not math.isfinite(v)]
-        raise DivergedError(f"The loss stopped being finite. Terms: {', '.join(bad)}.")
-    return results
+def _leaving_no_trace(get_subset: Any) -> Any:
+    """T's draw for `--frac` comes first in `main()`. Without this it would move the others."""
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        state = np.random.get_state()
+        subset = get_subset(*args, **kwargs)
+        np.random.set_state(state)
+        return subset
+
+    return wrapped

@@ -9,6 +9,13 @@ from wilds_icon.errors import UserError, require_choice
 from wilds_icon.recipes import limits
 from wilds_icon.recipes.layers import Layer, algorithm_presets, dataset_recipes, merge
 
+# WILDS' arguments for each schedule.
+SCHEDULER_DEFAULTS: Mapping[str | None, dict[str, Any]] = {
+    "StepLR": {"step_size": 1},
+    "linear_schedule_with_warmup": {"num_warmup_steps": 0},
+    "cosine_schedule_with_warmup": {"num_warmup_steps": 0},
+}
+
 
 def resolve(flags: Mapping[str, Any], checkout: Mapping[str, Any] | None = None) -> TrainConfig:
     """Resolve the flags that the user gave, keyed by name.
@@ -28,7 +35,9 @@ def resolve(flags: Mapping[str, Any], checkout: Mapping[str, Any] | None = None)
     limits.check_objective_run(flags, merge(defaults))
     if checkout is None:
         limits.check_splits(flags, dataset_recipes()[flags["dataset"]].choices)
-    config = TrainConfig.from_flags(merge([checkout or {}, *defaults, canonical(flags)]))
+    values = merge([checkout or {}, *defaults, canonical(flags)])
+    implied = SCHEDULER_DEFAULTS.get(values.get("scheduler"), {})
+    config = TrainConfig.from_flags(merge([{"scheduler_kwargs": implied}, values]))
     limits.check_config(config)
     return config
 

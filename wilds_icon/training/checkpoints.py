@@ -9,17 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from wilds_icon.errors import DivergedError, UserError
+from wilds_icon.errors import UserError
 from wilds_icon.models.weights import FORMAT, export_weights, load_weights, read_checkpoint
 from wilds_icon.training.folder import replacing
 from wilds_icon.training.learner import Learner
-
-
-def require_finite(weights: Mapping[str, Tensor], epoch: int) -> None:
-    """An epoch's last step can ruin the weights with no later loss to show it."""
-    for key, value in weights.items():
-        if not value.isfinite().all():
-            raise DivergedError(f"The weights stopped being finite in epoch {epoch}, at {key}.")
 
 
 def write_checkpoint(

@@ -1,5 +1,7 @@
 """Logs every term and the health of the pairs, and ends a run whose loss is not finite."""
 
+import math
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 import torch
@@ -9,6 +11,19 @@ from torch.utils.tensorboard import SummaryWriter
 from wilds_icon.errors import DivergedError
 from wilds_icon.method.objective import Loss
 from wilds_icon.training.folder import RunFolder, append_row
+
+
+def diverged(figures: Mapping[str, float], epoch: int) -> DivergedError:
+    """The error for a batch whose loss is not finite, from its logged figures."""
+    bad = [name for name, x in figures.items() if name != "objective" and not math.isfinite(x)]
+    terms = ", ".join(bad) or "objective"
+    return DivergedError(f"The loss stopped being finite in epoch {epoch}. Terms: {terms}.")
+
+
+def require_finite(what: str, tensors: Iterable[Tensor], epoch: int) -> None:
+    """An epoch's last step can ruin the model with no later loss to show it."""
+    if not all(tensor.isfinite().all() for tensor in tensors):
+        raise DivergedError(f"The model's {what} stopped being finite in epoch {epoch}.")
 
 
 class Monitor:
@@ -35,12 +50,9 @@ class Monitor:
     def write(self, epoch: int, step: int) -> None:
         """Log the means since the last row. `step` counts optimiser steps from the run's start."""
         batches, self._pending = torch.stack(self._pending).cpu(), []
-        bad = ~batches.isfinite()
-        if bad.any():
-            first = dict(zip(self._names, bad[bad.any(1)][0].tolist(), strict=True))
-            terms = [name for name, is_bad in first.items() if is_bad and name != "objective"]
-            where = ", ".join(terms) or "their weighted sum"
-            raise DivergedError(f"The loss stopped being finite in epoch {epoch}. Terms: {where}.")
+        bad = batches[~batches.isfinite().all(1)]
+        if len(bad):
+            raise diverged(dict(zip(self._names, bad[0].tolist(), strict=True)), epoch)
         self.latest = dict(zip(self._names, batches.mean(0).tolist(), strict=True))
         append_row(self.folder.terms, {"epoch": epoch, "step": step, **self.latest})
         for name, value in self.latest.items():

@@ -1,0 +1,81 @@
+"""camelyon17 on its synthetic miniature. This shows plumbing, not accuracy."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+from wilds_icon.data.datasets import Datasets
+from wilds_icon.models.backbones import build_backbone
+from wilds_icon.recipes.resolve import resolve
+
+ICON = (
+    "train --algorithm ICON --dataset camelyon17 --unlabeled_frac 0.0005 "
+    "--loader_kwargs num_workers=0 --unlabeled_loader_kwargs num_workers=0"
+)
+SMALL = "--model small_cnn --target_resolution 16 16 --batch_size 20 --unlabeled_batch_size 30"
+
+
+@pytest.fixture
+def root(miniature):
+    return ["--root_dir", miniature("camelyon17")]
+
+
+def accuracy(folder, split):
+    return json.loads(Path(folder, "summary.json").read_text())["metrics"][split]["acc_avg"]
+
+
+def saved(name="last"):
+    return torch.load(f"logs/camelyon17_seed:0_epoch:{name}_model.pth", weights_only=True)
+
+
+def test_one_command_trains_the_teacher_and_a_student_that_learns(cli, loop, root):
+    cli(ICON, SMALL, loop, root, "--teacher_n_epochs 3 --n_epochs 2").ok()
+    assert accuracy("logs/teacher", "id_val") > 0.8
+    assert all(accuracy("logs", split) > 0.85 for split in ("id_val", "val", "test"))
+    terms = pd.read_csv("logs/terms.csv")
+    assert (terms[["self_training", "consistency", "invariance", "eqinv_variance"]] > 0).all(
+        axis=None
+    )
+    assert len(saved()["icon"]["pseudo_labels"]) == 300
+
+
+def test_from_swav_weights_icon_needs_no_teacher_and_learns_by_itself(cli, loop, root):
+    backbone, _ = build_backbone("small_cnn", {}, 2)
+    backbone.dense[2].num_batches_tracked += 1000  # marks these weights
+    weights = backbone.state_dict(prefix="module.base_model.")
+    torch.save(
+        {"state_dict": weights | {"module.prototypes.weight": torch.ones(20, 128)}}, "swav.pth"
+    )
+    cli(
+        ICON, SMALL, loop, root, "--recipe released --pretrained_model_path swav.pth --n_epochs 5"
+    ).ok()
+    assert not Path("logs/teacher").exists()
+    assert saved()["algorithm"]["model.dense.2.num_batches_tracked"] == 1000 + 5 * 30 * 2
+    assert all(accuracy("logs", split) > 0.8 for split in ("id_val", "test"))
+
+
+def test_labels_in_the_unlabelled_metadata_are_erased_on_loading(miniature):
+    flags = {"algorithm": "ICON", "dataset": "camelyon17", "root_dir": miniature("camelyon17")}
+    unlabeled = Datasets(resolve(flags)).unlabeled
+    assert not unlabeled.metadata_array[:, unlabeled.metadata_fields.index("y")].any()
+    assert not hasattr(unlabeled, "_y_array")
+
+
+@pytest.mark.slow
+def test_the_real_densenet_trains_at_96_pixels(cli, loop, root):
+    flags = "--frac 0.1 --batch_size 8 --unlabeled_batch_size 8 --teacher_n_epochs 1"
+    cli(ICON, loop, root, flags).ok()
+    student = saved()["algorithm"]
+    teacher = torch.load("logs/teacher/camelyon17_seed:0_epoch:best_model.pth")["algorithm"]
+    assert student["model.classifier.weight"].shape == (2, 1024)
+    assert student.keys() == teacher.keys()
+    assert not torch.equal(
+        student["model.features.conv0.weight"], teacher["model.features.conv0.weight"]
+    )
+    assert json.loads(Path("logs/config.json").read_text())["config"]["target_resolution"] == [
+        96,
+        96,
+    ]

@@ -1,0 +1,130 @@
+"""Flags, recipes and --dry_run."""
+
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from wilds_icon.cli.flags import flag_names
+from wilds_icon.cli.main import build_parser
+from wilds_icon.config import TrainConfig
+from wilds_icon.method.config import TERMS
+from wilds_icon.recipes.layers import algorithm_presets, dataset_recipes
+from wilds_icon.recipes.limits import ALGORITHMS
+from wilds_icon.recipes.resolve import resolve
+
+CAMELYON = "train --dry_run --algorithm ICON --dataset camelyon17"
+DIGITS = "train --dry_run --algorithm ICON --dataset digits"
+# The authors' camelyon17 command, under our names.
+RELEASED = {
+    "unlabeled_split": "test_unlabeled", "batch_size": 42, "unlabeled_batch_size": 126,
+    "n_epochs": 1, "gradient_accumulation_steps": 4, "lr": 0.00092, "scheduler": "FixMatchLR",
+    "model": "densenet121", "target_resolution": [96, 96], "weight_decay": 0.01,
+    "load_featurizer_only": True, "icon_dropout": 0, "icon_confident_pairs": "cosine",
+    "icon_same_ratio": 0.1, "icon_different_ratio": 0.005, "icon_same_bound": None,
+    "icon_cluster_backbone_epoch": None, "icon_eqinv_cluster_on": "both", "icon_topk": 5,
+}  # fmt: skip
+WEIGHTS = {
+    "source": 1, "cluster": 1, "consistency": 0.1,
+    "eqinv_cluster": 1, "eqinv_contrast": 1, "eqinv_variance": 1,
+}  # fmt: skip
+
+
+def weights(config):
+    return {term: config[f"icon_{term}_weight"] for term in TERMS if config[f"icon_{term}_weight"]}
+
+
+def test_released_camelyon17_is_the_authors_command(cli, loop):
+    config = cli(CAMELYON, loop, "--recipe released --pretrained_model_path swav.pth").json()
+    assert {name: config[name] for name in RELEASED} == RELEASED
+    assert weights(config) == WEIGHTS
+
+
+def test_paper_camelyon17_adds_invariance_and_without_swav_a_teacher(cli):
+    with_swav, without = cli(CAMELYON, "--pretrained_model_path swav.pth"), cli(CAMELYON)
+    assert weights(with_swav.json()) == WEIGHTS | {"invariance": 0.1}
+    assert weights(without.json()) == WEIGHTS | {"invariance": 0.1, "self_training": 1}
+    assert without.json()["icon_self_training"] == "noisy_student"
+    assert "SwAV" in without.err
+    assert "SwAV" not in with_swav.err
+
+
+def test_a_teacher_that_is_named_twice_is_not_taken_for_swav(cli):
+    config = cli(CAMELYON, "--pretrained_model_path t.pth --teacher_model_path t.pth").json()
+    assert (config["icon_self_training_weight"], config["load_featurizer_only"]) == (1, False)
+
+
+def test_a_flag_beats_the_recipe(cli, loop):
+    flags = (
+        "--lr 0.5 --gradient_accumulation_steps 1 --icon_cluster_backbone_epoch 2 --scheduler none "
+        "--self_training_lambda 0 --optimizer_kwargs dampening=1e-8 --save_best False"
+    )
+    config = cli(CAMELYON, loop, flags).json()
+    assert (config["lr"], config["gradient_accumulation_steps"]) == (0.5, 1)
+    assert (config["icon_cluster_backbone_epoch"], config["scheduler"]) == (2, None)
+    assert config["icon_self_training_weight"] == config["self_training_lambda"] == 0
+    assert config["optimizer_kwargs"] == {"momentum": 0.9, "dampening": 1e-8}
+    assert config["save_best"] is False
+
+
+def test_another_optimiser_drops_the_recipes_arguments(cli):
+    assert cli(DIGITS, "--optimizer Adam").json()["optimizer_kwargs"] == {}
+
+
+@pytest.mark.parametrize("dataset", dataset_recipes())
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_preset_resolves_to_flags_that_give_it_back(cli, dataset, algorithm):
+    printed = cli("train --dry_run --algorithm", algorithm, "--dataset", dataset).json()
+    assert {f"--{name}" for name in printed} <= set(flag_names())
+    assert TrainConfig.from_flags(printed).to_flags() == printed
+
+
+def test_baselines_on_digits_get_icons_backbone_and_steps():
+    shared = ("model", "transform", "batch_size", "n_epochs", "lr", "scheduler", "weight_decay")
+    icon, *baselines = (resolve({"dataset": "digits", "algorithm": name}) for name in ALGORITHMS)
+    for baseline in baselines:
+        assert all(getattr(baseline, name) == getattr(icon, name) for name in shared)
+        assert "strong" in baseline.icon.source_views + baseline.icon.target_views
+        assert baseline.icon.is_baseline
+
+
+def test_every_value_names_its_source():
+    layers = [it for r in (algorithm_presets(), *dataset_recipes().values()) for it in r.layers]
+    assert {layer.source for layer in layers} == {"paper", "released", "wilds", "ours"}
+
+
+@given(st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.booleans() | st.none())
+def test_keyword_arguments_keep_their_type(value):
+    flags = build_parser().parse_args(["train", "--model_kwargs", f"key={value}", "path=a=b"])
+    assert flags.model_kwargs == {"key": value, "path": "a=b"}
+    assert type(flags.model_kwargs["key"]) is type(value)
+
+
+@pytest.mark.parametrize("flags", ["train --help", CAMELYON, "recipes"])
+def test_help_and_dry_runs_import_nothing_heavy_and_write_nothing(flags, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "wilds_icon", *flags.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "wilds_icon.config" in imported
+    assert not imported & {"torch", "numpy", "wilds", "transformers"}
+    assert not list(tmp_path.iterdir())
+
+
+def test_recipes_prints_values_with_their_sources(cli):
+    rows = [line.split() for line in cli("recipes camelyon17").ok().out.splitlines()]
+    assert ["lr", "released", "0.00092"] in rows
+    assert ["icon_invariance_weight", "ours", "0.1"] in rows
+    assert ["icon_invariance_weight", "released", "0.0"] in rows
+    assert ["weight_decay", "wilds", "0.01"] in rows
+    cli("recipes digit").refused("camelyon17, digits")
+
+
+def test_doctor_reports_what_is_found_and_missing(cli, miniature):
+    report = cli("doctor").ok().out
+    assert "built-in loop" in report
+    assert "not in" in report
+    assert "not in" not in cli("doctor --root_dir", miniature("camelyon17")).ok().out
+    broken = cli("doctor --wilds_dir nowhere")
+    assert (broken.status, "not a WILDS checkout" in broken.out) == (1, True)
