@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from wilds_icon.data.datasets import Datasets
-from wilds_icon.data.digit_views import digit_views
+from wilds_icon.data.digit_views import DigitViews
 from wilds_icon.data.loaders import Loaders
 from wilds_icon.data.views import image_views
 from wilds_icon.recipes.resolve import resolve
+
+digit_views = DigitViews()
 
 
 def digits(**flags):

@@ -53,6 +53,8 @@ def unreachable(*args, **kwargs):
         ("--n_epoch 3", ["--n_epoch"]),
         ("--recipe released", ["digits has no other"]),
         ("--model resnet19", ["resnet18"]),
+        ("--model densenet121 --model_kwargs pretrained=False", ["--target_resolution"]),
+        ("--randaugment_n 3", ["cannot honour --randaugment_n"]),
         ("--model_kwargs depth", ["KEY=VALUE"]),
         ("--optimizer_kwargs momentun=0.9", ["momentun"]),
         ("--loader_kwargs workers=2", ["workers"]),

@@ -86,7 +86,7 @@ def test_baselines_on_digits_get_icons_backbone_and_steps():
     icon, *baselines = (resolve({"dataset": "digits", "algorithm": name}) for name in ALGORITHMS)
     for baseline in baselines:
         assert all(getattr(baseline, name) == getattr(icon, name) for name in shared)
-        assert "strong" in baseline.icon.source_views + baseline.icon.target_views
+        assert baseline.icon.source_view == icon.icon.source_view == "strong"
         assert baseline.icon.is_baseline
 
 

@@ -91,7 +91,7 @@ def test_shuffling_the_hidden_labels_of_t_changes_no_weight(cli, loop, monkeypat
     shuffled.target[hidden] = np.random.default_rng(0).permutation(shuffled.target[hidden])
     monkeypatch.setattr(digits, "load_digits", lambda: shuffled)
     cli(ICON, STATEFUL, loop, "--log_dir shuffled").ok()
-    assert summary("shuffled")["metrics"]["test"] != summary("true")["metrics"]["test"]
+    assert (digits.DigitsDataset().y_array[5000:].numpy() != load_digits().target).mean() > 0.5
     for name in ("best", "last"):
         assert torch.equal(weights("true", name), weights("shuffled", name))
 

@@ -1,10 +1,12 @@
 """Views of small tensor images, made for a whole batch at once. None flips: digits are chiral."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torchvision.transforms.functional import resize
 
 from wilds_icon.method.config import View
 
@@ -13,14 +15,21 @@ CONTRAST, BRIGHTNESS = 0.4, 0.2
 CUTOUT = 3
 
 
-def digit_views(inputs: Sequence[Tensor], view: View) -> Tensor:
-    """A batch (n, 3, size, size) from grey or colour images (channels, size, size), 0 to 1."""
-    images = torch.stack(list(inputs))
-    if view == "weak":
-        images = _nudge(images)
-    elif view == "strong":
-        images = _cut_out(_relight(_distort(images)))
-    return images.expand(-1, 3, -1, -1).contiguous()
+@dataclass(frozen=True)
+class DigitViews:
+    """Batches (n, 3, height, width) from grey or colour images (channels, 16, 16), from 0 to 1."""
+
+    resolution: Sequence[int] | None = None
+
+    def __call__(self, inputs: Sequence[Tensor], view: View) -> Tensor:
+        images = torch.stack(list(inputs))
+        if view == "weak":
+            images = _nudge(images)
+        elif view == "strong":
+            images = _cut_out(_relight(_distort(images)))
+        if self.resolution is not None:
+            images = resize(images, list(self.resolution))
+        return images.expand(-1, 3, -1, -1).contiguous()
 
 
 def _uniform(bound: float, *shape: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchvision import transforms
 
 from wilds_icon.config import TrainConfig
-from wilds_icon.data.digit_views import digit_views
+from wilds_icon.data.digit_views import DigitViews
 from wilds_icon.data.randaugment import RandAugment
 from wilds_icon.method.config import View
 
@@ -43,5 +43,5 @@ def image_views(config: TrainConfig, original_resolution: tuple[int, int]) -> Vi
 def build_views(config: TrainConfig, dataset: Any) -> Views:
     """The views that `--transform` names, for a labelled WILDS data set."""
     if config.transform == "digits":
-        return digit_views
+        return DigitViews(config.target_resolution)
     return image_views(config, dataset.original_resolution)

@@ -34,9 +34,7 @@ class BuiltinLoop:
         return resolve(flags)
 
     def check(self, config: TrainConfig, datasets: Datasets) -> None:
-        learner = Trainer(config, datasets).learner
-        if config.needs_teacher and config.teacher_model_path is not None:
-            learner.teacher()
+        Trainer(config, datasets).learner.check()
 
     def run(self, config: TrainConfig, datasets: Datasets) -> None:
         trainer = Trainer(config, datasets)

@@ -58,7 +58,6 @@ class Records:
         scores = "  ".join(f"{split} {it.metrics[metric]:.3f}" for split, it in results.items())
         loss = f"loss {terms['objective']:.3f}  " if terms else ""
         logger.info("Epoch %2d  %s%s: %s%s", epoch, loss, metric, scores, "  (best)" * is_best)
-        logger.debug("  ".join(f"{name} {value:.4f}" for name, value in terms.items()))
         for split, result in results.items():
             logger.debug("%s:\n%s", split, result.text)
             append_row(self.folder.metrics(split), {"epoch": epoch, **result.metrics})

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from wilds_icon.config import SOURCE_VIEWS
 from wilds_icon.data.datasets import EMBEDDED
-from wilds_icon.data.digit_views import digit_views
+from wilds_icon.data.digit_views import DigitViews
 from wilds_icon.data.views import SampleViews, Views
 from wilds_icon.method.config import View
 from wilds_icon.models.backbones import LAST_LAYERS, build_backbone, building
@@ -114,19 +114,20 @@ def initialize_transform(
             return _initialize_transform(
                 transform_name, config, dataset, is_training, additional_transform_name
             )
+    one = partial(_one_sample, DigitViews(config.target_resolution))
     if additional_transform_name == "fixmatch":
-        return transforms.MultipleTransforms([partial(_one, "weak"), partial(_one, "strong")])
-    return partial(_one, SOURCE_VIEWS.get(additional_transform_name or "", "plain"))
+        return transforms.MultipleTransforms([partial(one, "weak"), partial(one, "strong")])
+    return partial(one, SOURCE_VIEWS.get(additional_transform_name or "", "plain"))
 
 
-def _one(view: View, image: Tensor) -> Tensor:
-    return digit_views([image], view)[0]
+def _one_sample(views: Views, view: View, image: Tensor) -> Tensor:
+    return views([image], view)[0]
 
 
 def checkout_views(config: Namespace, dataset: Any) -> Views:
     """ICON's views from the checkout's own transforms, so that a fork's changes hold."""
     if config.transform == "digits":
-        return digit_views
+        return DigitViews(config.target_resolution)
     build = partial(initialize_transform, config.transform, config, dataset)
     training = {view: build(True, name) for name, view in SOURCE_VIEWS.items()}
     return SampleViews({"plain": build(False), **training})

@@ -44,19 +44,16 @@ class WildsLoop:
         """Build the model and load its weights, since `main()` empties the logs before it does."""
         namespace = self.hooks.namespace_of(config)
         namespace.device, namespace.use_data_parallel = torch.device("cpu"), False
-        teacher = config.teacher_model_path if config.needs_teacher else None
         if config.icon is not None:
-            learner = self.hooks.build_icon(config, namespace, datasets.subsets(config)).learner
-            if teacher is not None:
-                learner.teacher()
+            self.hooks.build_icon(config, namespace, datasets.subsets(config)).learner.check()
             return
         if config.pretrained_model_path is not None:
             read_checkpoint(config.pretrained_model_path)
         n_outputs = self.run_expt.infer_d_out(datasets.labeled, namespace)
         with numpy_scalars_allowed():
             model = self.additions.initialize_model(namespace, n_outputs)
-        if teacher is not None:
-            self.hooks.Hooks(config, datasets).load(model, teacher)
+        if config.needs_teacher and config.teacher_model_path is not None:
+            self.hooks.Hooks(config, datasets).load(model, config.teacher_model_path)
 
     def run(self, config: TrainConfig, datasets: Datasets) -> None:
         # The parser only has to accept this line: the hooks replace its result with the config.

@@ -28,6 +28,8 @@ FIXED_FOR_BUILTIN = ("algo_log_metric", "process_outputs_function", "use_wandb")
 def check_objective_run(flags: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     """Refuse the flags that a run of our objective would not act on."""
     fixed = dict.fromkeys(FIXED_FOR_OBJECTIVE, f"{flags['algorithm']} on {flags['dataset']}")
+    if defaults["transform"] == "digits":
+        fixed["randaugment_n"] = "The strong view of digits is not RandAugment, and"
     if flags.get("loop") != "wilds":
         fixed |= dict.fromkeys(FIXED_FOR_BUILTIN, "The built-in loop")
     for name, subject in fixed.items():

@@ -84,7 +84,21 @@ class Learner:
         bfloat16 = uses_bfloat16(config.precision, self.device)
         return Network(backbone, heads, autocast=bfloat16).to(self.device)
 
-    def teacher(self) -> Network:
+    def check(self) -> None:
+        """Fail now, and not after hours, if the teacher or the inputs do not fit the model."""
+        config = self.config
+        if config.needs_teacher and config.teacher_model_path is not None:
+            self._teacher()
+        source = self.subsets.splits["train"]
+        inputs = self.loaders.views([source.dataset.get_input(source.indices[0])], "plain")
+        misfit = f"--model {config.model} cannot take {tuple(inputs.shape[1:])} inputs. Change it"
+        with (
+            blaming(f"{misfit}, or --target_resolution. Torch says", RuntimeError),
+            torch.no_grad(),
+        ):
+            self.network.eval()(inputs.to(self.device))
+
+    def _teacher(self) -> Network:
         """A copy of the network, with the weights in `--teacher_model_path`."""
         path, teacher = self.config.teacher_model_path, copy.deepcopy(self.network)
         assert path is not None
@@ -97,11 +111,17 @@ class Learner:
         config, icon, target = self.config, self.icon, self.subsets.target
         self._epoch, self._batches_done = epoch, 0
         seed_stage(config.seed, epoch)
+        if epoch == 0:
+            logger.info(
+                "%s: %d labelled and %d unlabelled samples, %d steps, on %s in %s.",
+                config.algorithm, len(self.subsets.splits["train"]), len(target or ()),
+                self.n_steps, self.device, "bf16" if self.network.autocast else "fp32",
+            )  # fmt: skip
         due = epoch == 0 or (icon.relabel_every and epoch % icon.relabel_every == 0)
         if icon.needs_teacher and due:
             logger.info("Labelling T with the %s.", "current model" if epoch else "teacher")
             self.pseudo_labels = label_all(
-                self.network if epoch else self.teacher(),
+                self.network if epoch else self._teacher(),
                 self.task,
                 self.loaders.in_order(target, "weak", labelled=False),
                 soft=icon.soft_labels,

@@ -1,5 +1,6 @@
 """Logs every term and the health of the pairs, and ends a run whose loss is not finite."""
 
+import logging
 import math
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -11,6 +12,8 @@ from torch.utils.tensorboard import SummaryWriter
 from wilds_icon.errors import DivergedError
 from wilds_icon.method.objective import Loss
 from wilds_icon.training.folder import RunFolder, append_row
+
+logger = logging.getLogger(__name__)
 
 
 def diverged(figures: Mapping[str, float], epoch: int) -> DivergedError:
@@ -55,6 +58,8 @@ class Monitor:
             raise diverged(dict(zip(self._names, bad[0].tolist(), strict=True)), epoch)
         self.latest = dict(zip(self._names, batches.mean(0).tolist(), strict=True))
         append_row(self.folder.terms, {"epoch": epoch, "step": step, **self.latest})
+        shown = "  ".join(f"{name} {value:.4f}" for name, value in self.latest.items())
+        logger.debug("Epoch %d, step %d: %s", epoch, step, shown)
         for name, value in self.latest.items():
             self._board.add_scalar(f"train/{name}", value, step)
         self._board.flush()
