@@ -54,6 +54,13 @@ def unreachable(*args, **kwargs):
         ("--recipe released", ["digits has no other"]),
         ("--model resnet19", ["resnet18"]),
         ("--model densenet121 --model_kwargs pretrained=False", ["--target_resolution"]),
+        ("--model resnet18 --model_kwargs pretrained=False weights=foo", ["--model_kwargs"]),
+        ("--algorithm ERM --batch_size 1", ["--batch_size 1", "BatchNorm"]),
+        ("--algorithm ERM --val_metric acc", ["acc_avg"]),
+        ("--algorithm ERM --optimizer_kwargs momentun=0.9", ["momentun"]),
+        ("--transform none", ["cannot honour --transform"]),
+        ("--unlabeled_loader_kwargs drop_last=True", ["drop_last"]),
+        ("--eval_epoch 3", ["needs --eval_only"]),
         ("--randaugment_n 3", ["cannot honour --randaugment_n"]),
         ("--model_kwargs depth", ["KEY=VALUE"]),
         ("--optimizer_kwargs momentun=0.9", ["momentun"]),
@@ -75,6 +82,18 @@ def test_a_bad_flag_is_named(cli, loop, flags, words):
 )
 def test_the_built_in_loop_refuses_what_it_cannot_honour(cli, flag):
     cli(DIGITS, flag).refused(flag.split()[0])
+
+
+def test_a_baseline_cannot_be_turned_into_another_method(cli):
+    flags = "--algorithm ERM --self_training_lambda 1 --unlabeled_split test_unlabeled"
+    cli(DIGITS, flags).refused("ERM has no `self_training` term")
+
+
+def test_flags_without_effect_are_pointed_out(cli):
+    idle = "--teacher_n_epochs 2 --unlabeled_frac 0.5 --scheduler_kwargs a=1 --icon_topk 3"
+    note = cli(DIGITS, "--dry_run --algorithm ERM", idle).ok().err.splitlines()[-1]
+    assert all(flag in note for flag in idle.split()[::2])
+    assert "no effect" not in cli(DIGITS, "--dry_run --unlabeled_frac 0.5 --icon_topk 3").ok().err
 
 
 def test_the_two_required_flags_are_asked_for(cli):

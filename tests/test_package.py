@@ -60,3 +60,10 @@ def test_a_wheel_runs_in_an_empty_folder(tmp_path):
     assert json.loads((empty / "logs" / "summary.json").read_text())["algorithm"] == "ICON"
     assert [path.name for path in empty.iterdir()] == ["logs"]
     assert "transformers" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
+def test_the_example_in_the_docs_trains_all_three_heads():
+    page = (REPO / "docs" / "method.md").read_text(encoding="utf-8")
+    scope = {}
+    exec(page.split("```python")[1].split("```")[0], scope)
+    assert all(parameter.grad.any() for parameter in scope["heads"].parameters())

@@ -178,7 +178,9 @@ def test_a_teacher_with_other_settings_is_not_reused(cli):
 
 def test_a_finished_run_is_replaced_only_when_asked(cli, loop):
     cli(ICON, loop, "--save_step 1").ok()
-    Path("logs/notes_eval.csv").write_text("mine\n")
+    others = [Path("logs/notes_eval.csv"), Path("logs/digits_seed:10_epoch:best_model.pth")]
+    for path in others:
+        path.write_text("epoch,mine\n")
     before = contents("logs")
     cli(ICON, loop, "--seed 1").refused("finished run", "--overwrite")
     cli(ICON, loop, "--overwrite --pretrained_model_path", Path("logs/log.txt")).refused("log.txt")
@@ -186,12 +188,57 @@ def test_a_finished_run_is_replaced_only_when_asked(cli, loop):
     own = Path("logs/digits_seed:0_epoch:best_model.pth")
     cli(ICON, loop, "--overwrite --pretrained_model_path", own).refused("would replace it")
     cli(ICON, loop, "--resume --lr 0.5").refused("--lr was 0.03, not 0.5")
+    cli(ICON, loop, "--resume --algorithm ERM").refused("--algorithm was ICON, not ERM")
+    cli(ICON, loop, "--eval_only --frac 0.05").refused("--frac was 0.1, not 0.05")
     assert contents("logs") == before
 
     cli(ICON, loop, "--seed 1 --n_epochs 1 --overwrite").ok()
     assert (summary("logs")["seed"], len(pd.read_csv("logs/terms.csv"))) == (1, 1)
     assert not list(Path("logs").glob("*seed:0*"))
-    assert Path("logs/notes_eval.csv").read_text() == "mine\n"
+    assert all(path.read_text() == "epoch,mine\n" for path in others)
+
+
+@pytest.mark.parametrize("name", ["log.txt", "config.json", "val_eval.csv"])
+def test_a_users_own_file_is_not_replaced_unasked(cli, name):
+    Path(name).write_text("[1]")
+    cli(ICON, "--log_dir .").refused(name, "--overwrite")
+    assert contents(".") == {Path(name): b"[1]"}
+
+
+@pytest.mark.parametrize("algorithm", ["ICON", "ERM"])
+def test_a_run_interrupted_while_it_evaluates_resumes_to_every_split(
+    cli, loop, algorithm, monkeypatch
+):
+    flags = SHORT, loop, "--algorithm", algorithm
+    score, test_passes = digits.DigitsDataset.eval, []
+
+    def interrupted(self, y_pred, *rest):
+        test_passes.append(len(y_pred) == 144)
+        if sum(test_passes) == 2:
+            raise KeyboardInterrupt
+        return score(self, y_pred, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(digits.DigitsDataset, "eval", interrupted)
+        assert cli(*flags).status == 130
+    assert checkpoint("logs")["epoch"] == 0
+    cli(*flags, "--resume").ok()
+    assert summary("logs")["last_epoch"] == checkpoint("logs")["epoch"] == 1
+    assert summary("logs")["last_metrics"].keys() == {"train", "id_val", "val", "test"}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--algorithm ICON --train_loader group",
+        "--algorithm ICON --evaluate_all_splits False --eval_splits train test",
+        "--algorithm ERM --optimizer Adam",
+        "--algorithm NoisyStudent --teacher_n_epochs 1 --batch_size 449",  # a last batch of one
+    ],
+)
+def test_less_usual_flags_run_in_either_loop(cli, loop, flags):
+    cli(SHORT, loop, flags).ok()
+    assert {"val", "test"} <= summary("logs")["metrics"].keys()
 
 
 def test_an_interrupted_run_resumes_to_the_same_end(cli, loop, monkeypatch):

@@ -121,12 +121,14 @@ class TrainConfig:
             raise UserError("--load_featurizer_only needs --pretrained_model_path.")
         if self.target_resolution is not None and len(self.target_resolution) > 2:
             raise UserError("--target_resolution takes a height and a width.")
-        if self.icon is not None and not self.eval_only:
-            self._check_batches(self.icon)
+        if self.eval_epoch is not None and not self.eval_only:
+            raise UserError("--eval_epoch needs --eval_only.")
+        if (self.icon is not None or self.model == "small_cnn") and not self.eval_only:
+            self._check_batches()
 
-    def _check_batches(self, icon: IconConfig) -> None:
+    def _check_batches(self) -> None:
         sizes = {"batch_size": self.batch_size}
-        if icon.target_views:
+        if self.needs_target:
             if self.unlabeled_split is None:
                 raise UserError(f"{self.algorithm} needs unlabelled data: give --unlabeled_split.")
             sizes["unlabeled_batch_size"] = self.unlabeled_batch_size or 0

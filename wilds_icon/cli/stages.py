@@ -13,6 +13,11 @@ from wilds_icon.training import teacher as teachers
 from wilds_icon.training.folder import RunFolder
 from wilds_icon.training.hardware import claim_device
 
+REMEDY = "Try a lower --lr, or --max_grad_norm."
+TEACHER_REMEDY = (
+    "This was the teacher: train one with --algorithm ERM and a lower --lr, and give it as "
+    "--teacher_model_path."
+)
 logger = logging.getLogger(__name__)
 
 
@@ -39,8 +44,6 @@ def run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> Non
         if not teacher_is_ready:
             RunFolder(teacher).check()
             RunFolder(teacher).check_inputs_survive(teacher)
-    elif (config.teacher_model_path or config.teacher_n_epochs) and not config.needs_teacher:
-        logger.info("Note: this run has no Noisy Student term, so it uses no teacher.")
 
     student = teachers.with_given_teacher(config)
     if config.eval_only:
@@ -55,26 +58,25 @@ def run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> Non
             logger.info("Reusing the teacher in %s.", teacher.log_dir)
         else:
             logger.info("Training the teacher: ERM for %d epochs.", teacher.n_epochs)
-            logger.info("%s", _train(loop, RunFolder(teacher), teacher, datasets))
+            logger.info("%s", _train(loop, RunFolder(teacher), teacher, datasets, TEACHER_REMEDY))
         student = teachers.with_trained_teacher(config, teacher)
     if config.eval_only:
         loop.run(student, datasets)
     else:
-        print(_train(loop, folder, student, datasets))
+        print(_train(loop, folder, student, datasets, REMEDY))
 
 
-def _train(loop: Loop, folder: RunFolder, config: TrainConfig, datasets: Datasets) -> str:
+def _train(
+    loop: Loop, folder: RunFolder, config: TrainConfig, datasets: Datasets, remedy: str
+) -> str:
     """Train one stage. The folder records the user's settings; `config` also has the teacher."""
-    last = folder.checkpoint("last")
+    last, splits = folder.checkpoint("last"), list(datasets.labeled.split_dict)
     if folder.resumes:
-        folder.rewind(read_checkpoint(last)["epoch"] + 1)
-    folder.begin()
+        folder.rewind(read_checkpoint(last)["epoch"] + 1, splits)
+    folder.begin(splits)
     try:
         loop.run(config, datasets)
     except DivergedError as error:
-        kept = (
-            f"The last good checkpoint is {last}." if last.exists() else "No checkpoint was saved."
-        )
-        raise DivergedError(f"{error} {kept} Try a lower --lr, or --max_grad_norm.") from error
-    summary = write_summary(folder, list(datasets.labeled.split_dict))
-    return f"{describe(summary)}\nThe run is in {folder.path}."
+        kept = f"The last good checkpoint is {last}" if last.exists() else "No checkpoint was saved"
+        raise DivergedError(f"{error} {kept}. {remedy}") from error
+    return f"{describe(write_summary(folder, splits))}\nThe run is in {folder.path}."

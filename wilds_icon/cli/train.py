@@ -11,6 +11,7 @@ from wilds_icon.cli.flags import flag_names
 from wilds_icon.config import uses_objective
 from wilds_icon.errors import UserError, suggestion
 from wilds_icon.plugin.checkout import Checkout, find_checkout
+from wilds_icon.recipes.limits import idle_flags
 from wilds_icon.recipes.resolve import notices, resolve
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
     if ours and not config.eval_only:
         for notice in notices(flags):
             logger.info("Note: %s", notice)
+    if idle := idle_flags(given, config):
+        logger.info("Note: in this run, %s will have no effect.", ", ".join(idle))
     if config.dry_run:
         print(json.dumps(config.to_flags(), indent=2, default=str))
         return

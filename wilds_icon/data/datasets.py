@@ -137,12 +137,14 @@ def _check_labeled(config: TrainConfig, dataset: Any) -> None:
                 f"--frac {config.frac} leaves too few samples in `{split}`. Raise it, or cut only "
                 f"the unlabelled data with --unlabeled_frac."
             )
-    if config.icon is not None:
+    # Where predictions are classes, the labels can stand in for them to list the metrics.
+    outputs = config.other.get("process_outputs_function")
+    if outputs == "multiclass_logits_to_pred" and dataset.y_size == 1:
         rows = _rows(dataset, "val")
         labels = dataset.y_array[rows]
         metrics, _ = dataset.eval(labels, labels, dataset.metadata_array[rows])
         require_choice("val_metric", config.val_metric, metrics)
-        if config.scheduler_metric_name is not None:
+        if config.icon is not None and config.scheduler_metric_name is not None:
             require_choice("scheduler_metric_name", config.scheduler_metric_name, metrics)
 
 

@@ -49,7 +49,7 @@ def build_backbone(
 def building(name: str) -> Iterator[None]:
     """Explain a failure to build a model or to fetch its weights. Nothing falls back."""
     try:
-        with blaming(f"Cannot build --model {name} with these --model_kwargs"):
+        with blaming(f"Cannot build --model {name} with these --model_kwargs", KeyError):
             yield
     except OSError as error:
         raise UserError(

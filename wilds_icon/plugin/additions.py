@@ -49,7 +49,10 @@ def install() -> None:
 def set_embedded_defaults(flags: Mapping[str, Any]) -> None:
     """Give the checkout's algorithms the recipes of the data sets that we bring."""
     for name in EMBEDDED:
-        dataset_defaults[name] = merge(it.values for it in dataset_recipes()[name].applying(flags))
+        layers = [layer.values for layer in dataset_recipes()[name].applying(flags)]
+        # Another optimiser must not get the arguments of the recipe's.
+        chosen = {key: flags[key] for key in ("optimizer", "scheduler") if key in flags}
+        dataset_defaults[name] = merge([*layers, chosen])
 
 
 def initialize_model(config: Namespace, d_out: int, is_featurizer: bool = False) -> Any:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from wilds_icon.config import TrainConfig
 from wilds_icon.data.datasets import Datasets, Subsets
+from wilds_icon.errors import blaming
 from wilds_icon.models.backbones import LAST_LAYERS
 from wilds_icon.models.weights import copy_exactly, read_checkpoint
 from wilds_icon.plugin.additions import build_parts, checkout_views, load_model
@@ -38,6 +39,9 @@ def namespace_of(config: TrainConfig) -> Namespace:
     flags = config.to_flags() | {"resume": RunFolder(config).resumes}
     if not config.needs_target:
         flags["unlabeled_split"] = None
+    if config.icon is not None and not config.eval_only:
+        # Its loader gives the learner's batches, and training scores it anyway.
+        flags["eval_splits"] = [split for split in config.eval_splits if split != "train"]
     return Namespace(**flags)
 
 
@@ -55,7 +59,10 @@ class Hooks:
         self._initialize_algorithm = run_expt.initialize_algorithm
         self._load, self._evaluate = run_expt.load, run_expt.evaluate
         self._run_epoch = train.run_epoch
+        self._get_train_loader = run_expt.get_train_loader
         self._epoch = 0
+        self._last = RunFolder(config).checkpoint("last")
+        self._held_back = self._last.with_name(f".{self._last.name}.held")
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -66,6 +73,7 @@ class Hooks:
                     run_expt,
                     populate_defaults=lambda _: namespace_of(self.config),
                     initialize_algorithm=self.initialize_algorithm,
+                    get_train_loader=self.get_train_loader,
                     load=self.load,
                     evaluate=self.evaluate,
                 )
@@ -77,7 +85,25 @@ class Hooks:
                 kind: Any = type(self.datasets.unlabeled)
                 wrapped = _leaving_no_trace(kind.get_subset)
                 stack.enter_context(patch.object(kind, "get_subset", wrapped))
+            self._held_back.unlink(missing_ok=True)  # a killed run's
+            stack.callback(self._held_back.unlink, missing_ok=True)
             yield
+            self._end_epoch()
+
+    def _end_epoch(self) -> None:
+        """WILDS saves `last` before it evaluates `test`. Only now may a resumed run skip ahead."""
+        if self._held_back.exists():
+            self._held_back.replace(self._last)
+
+    def get_train_loader(self, **kwargs: Any) -> Any:
+        config = self.config
+        if config.icon is not None and not config.eval_only:
+            return None  # `initialize_algorithm` puts in the learner's
+        ends_with_one = len(kwargs["dataset"]) % kwargs["batch_size"] == 1
+        if config.model == "small_cnn" and config.train_loader == "standard" and ends_with_one:
+            kwargs["drop_last"] = not config.eval_only  # its last BatchNorm needs two samples
+        with blaming("WILDS cannot build its loaders from these flags", AssertionError):
+            return self._get_train_loader(**kwargs)
 
     def initialize_algorithm(
         self, config: Namespace, datasets: Any, train_grouper: Any, unlabeled_dataset: Any = None
@@ -119,6 +145,8 @@ class Hooks:
         **kwargs: Any,
     ) -> Any:
         self._epoch = epoch
+        if train:
+            self._end_epoch()
         if train and isinstance(algorithm, ICON):
             algorithm.learner.start_epoch(epoch)
         results = self._run_epoch(
@@ -133,10 +161,11 @@ class Hooks:
         return self._evaluate(**kwargs | {"is_best": self.config.eval_epoch is None})
 
     def save_model(self, algorithm: Any, epoch: int, best_val_metric: float, path: str) -> None:
+        file = self._held_back if Path(path) == self._last else Path(path)
         if isinstance(algorithm, ICON):
-            save_training(Path(path), *_state_of(algorithm), epoch, best_val_metric)
+            save_training(file, *_state_of(algorithm), epoch, best_val_metric)
         else:
-            write_checkpoint(Path(path), algorithm.state_dict(), epoch, best_val_metric)
+            write_checkpoint(file, algorithm.state_dict(), epoch, best_val_metric)
 
     def load(self, module: Any, path: str, device: Any = None) -> tuple[int | None, float | None]:
         """Loads an algorithm to resume or evaluate it, or a model as Noisy Student's teacher."""

@@ -10,7 +10,7 @@ import torch
 
 from wilds_icon.config import TrainConfig
 from wilds_icon.data.datasets import Datasets
-from wilds_icon.errors import UserError, require_choice
+from wilds_icon.errors import UserError, blaming, require_choice
 from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.plugin.arguments import checkout_flags, command_line
 from wilds_icon.recipes.resolve import resolve
@@ -52,6 +52,8 @@ class WildsLoop:
         n_outputs = self.run_expt.infer_d_out(datasets.labeled, namespace)
         with numpy_scalars_allowed():
             model = self.additions.initialize_model(namespace, n_outputs)
+        with blaming(f"Cannot build --optimizer {config.optimizer} with these --optimizer_kwargs"):
+            importlib.import_module("optimizer").initialize_optimizer(namespace, model)
         if config.needs_teacher and config.teacher_model_path is not None:
             self.hooks.Hooks(config, datasets).load(model, config.teacher_model_path)
 

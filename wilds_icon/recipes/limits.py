@@ -1,4 +1,4 @@
-"""What each loop can honour. Anything else is refused by name, never ignored."""
+"""What each loop can honour. Anything else is refused or pointed out, never ignored in silence."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,6 +23,10 @@ FIXED_FOR_OBJECTIVE = (
     "use_unlabeled_y", "unlabeled_n_groups_per_batch",
 )  # fmt: skip
 FIXED_FOR_BUILTIN = ("algo_log_metric", "process_outputs_function", "use_wandb")
+PAIR_FLAGS = (
+    "icon_topk", "icon_umap", "icon_cluster", "icon_confident", "icon_same", "icon_different",
+    "icon_entropy", "icon_eqinv",
+)  # fmt: skip
 
 
 def check_objective_run(flags: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
@@ -33,12 +37,15 @@ def check_objective_run(flags: Mapping[str, Any], defaults: Mapping[str, Any]) -
     if flags.get("loop") != "wilds":
         fixed |= dict.fromkeys(FIXED_FOR_BUILTIN, "The built-in loop")
     for name, subject in fixed.items():
-        if flags.get(name) and flags[name] != defaults.get(name):
+        if name in flags and (flags[name] or None) != defaults.get(name):
             raise UserError(f"{subject} cannot honour --{name} {flags[name]}. Leave the flag out.")
     if flags.get("train_loader", defaults["train_loader"]) == "standard":
         for name in ("n_groups_per_batch", "distinct_groups"):
             if name in flags:
                 raise UserError(f"--{name} needs --train_loader group.")
+    for name in ("loader_kwargs", "unlabeled_loader_kwargs"):
+        if flags.get(name, {}).get("drop_last"):
+            raise UserError(f"--{name} drop_last would leave rows without labels. Leave it out.")
     if flags["algorithm"] != "ICON" and flags.get("recipe", "paper") != "paper":
         raise UserError(f"--recipe chooses ICON's settings. Leave it out for {flags['algorithm']}.")
 
@@ -74,9 +81,35 @@ def check_config(config: TrainConfig) -> None:
         require_choice("additional_train_transform", config.additional_train_transform, choices)
     elif config.icon is not None and not config.icon.is_baseline:
         raise UserError("ICON needs --additional_train_transform weak or randaugment.")
+    if config.algorithm != "ICON" and config.icon is not None:
+        own = ("source",) if config.algorithm == "ERM" else ("source", "self_training")
+        if foreign := [term for term in config.icon.terms if term not in own]:
+            raise UserError(
+                f"{config.algorithm} has no `{foreign[0]}` term. Leave out its weight, or use "
+                f"--algorithm ICON."
+            )
     if config.scheduler == "ReduceLROnPlateau" and config.scheduler_metric_name is None:
         raise UserError("--scheduler ReduceLROnPlateau needs --scheduler_metric_name.")
     if config.loop == "builtin":
         for name, valid in BUILTIN_CHOICES.items():
             if (value := getattr(config, name)) is not None:
                 require_choice(name, value, valid)
+
+
+def idle_flags(flags: Mapping[str, Any], config: TrainConfig) -> list[str]:
+    """Flags that only a part of the run which is switched off would read.
+
+    They are no error, since WILDS' published commands and the authors' carry such flags.
+    """
+    idle: list[str] = []
+    if not config.needs_teacher:
+        idle += ["teacher_model_path", "soft_pseudolabels", "icon_soft_labels"]
+    if not config.needs_teacher or config.teacher_model_path is not None:
+        idle += ["teacher_n_epochs"]
+    if not config.needs_target:
+        idle += [name for name in flags if name.startswith("unlabeled_")]
+    if config.scheduler in (None, "FixMatchLR"):
+        idle += ["scheduler_kwargs"]
+    if config.icon is not None and config.icon.is_baseline:
+        idle += [name for name in flags if name.startswith(PAIR_FLAGS)]
+    return [] if config.eval_only else [f"--{name}" for name in idle if flags.get(name)]

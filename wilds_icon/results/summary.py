@@ -53,7 +53,10 @@ def describe(summary: dict[str, Any]) -> str:
 def _history(folder: RunFolder, split: str) -> dict[int, Metrics]:
     path = folder.metrics(split)
     rows = read_rows(path) if path.exists() else []
-    return {int(row.pop("epoch")): {k: _number(v) for k, v in row.items()} for row in rows}
+    history: dict[int, Metrics] = {}
+    for row in rows:  # a later row for the same epoch comes from --eval_only
+        history.setdefault(int(row.pop("epoch")), {k: _number(v) for k, v in row.items()})
+    return history
 
 
 def _at(history: dict[str, dict[int, Metrics]], epoch: int) -> dict[str, Metrics]:

@@ -3,7 +3,7 @@
 import csv
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,11 @@ FORMAT = 1
 LAUNCH_FLAGS = frozenset({
     "resume", "overwrite", "dry_run", "log_dir", "root_dir", "wilds_dir", "download", "device",
     "progress_bar", "log_every", "eval_only", "eval_epoch",
+})  # fmt: skip
+# Settings that decide what a split's predictions are of. --eval_only rewrites those files.
+EVALUATION_FLAGS = frozenset({
+    "dataset", "version", "split_scheme", "dataset_kwargs", "frac", "transform",
+    "target_resolution", "max_token_length",
 })  # fmt: skip
 logger = logging.getLogger(__name__)
 
@@ -51,6 +56,12 @@ def read_rows(path: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
+def _replicate(flags: Mapping[str, Any]) -> str:
+    if flags["dataset"] == "poverty":
+        return f"fold:{flags['dataset_kwargs'].get('fold')}"
+    return f"seed:{flags['seed']}"
+
+
 class RunFolder:
     """Predictions, checkpoints and metrics have WILDS' names, so that WILDS' tools read them."""
 
@@ -62,8 +73,8 @@ class RunFolder:
         self.log = self.path / "log.txt"
         self.terms = self.path / "terms.csv"
         self.tensorboard = self.path / "tensorboard"
-        fold = config.dataset_kwargs.get("fold")
-        self._replicate = f"fold:{fold}" if config.dataset == "poverty" else f"seed:{config.seed}"
+        self._flags = json.loads(json.dumps(config.to_flags(), default=str))
+        self._replicate = _replicate(self._flags)
 
     def checkpoint(self, epoch: int | str) -> Path:
         """`epoch` is a number, "best" or "last"."""
@@ -90,79 +101,96 @@ class RunFolder:
         config = self.config
         if any(path.is_file() for path in (self.path, *self.path.parents)):
             raise UserError(f"--log_dir {self.path} is a file, or lies in one. Name a folder.")
-        if config.eval_only or config.overwrite:
+        if config.eval_only:
+            self._require_same(ignored=self._flags.keys() - EVALUATION_FLAGS)
+        elif self.resumes:
+            # WILDS' own algorithms have always been resumed to train for longer.
+            self._require_same(ignored=() if config.icon else ("n_epochs",))
+        elif config.overwrite:
             return
-        if self.resumes:
-            if config.icon is not None and (changes := self.changes()):
-                raise UserError(
-                    f"The run in {self.path} had other settings: {changes}. Resume it with those, "
-                    f"or choose another --log_dir."
-                )
         elif self.summary.exists():
             raise UserError(
                 f"{self.path} holds a finished run. Choose another --log_dir, or replace it with "
                 f"--overwrite."
             )
-        elif self._holds_results():
+        elif in_the_way := self._worth_keeping():
             can_resume = self.checkpoint("last").exists()
             raise UserError(
-                f"{self.path} holds the files of another run. Choose another --log_dir, "
-                f"{'continue it with --resume, ' * can_resume}or replace it with --overwrite."
+                f"{self.path} already holds {in_the_way[0].name}. Choose another --log_dir, "
+                f"{'continue that run with --resume, ' * can_resume}or add --overwrite."
             )
 
     def check_inputs_survive(self, config: TrainConfig) -> None:
         """Refuse to start from weights that `begin` is about to remove."""
-        doomed = set() if self.resumes else {path.resolve() for path in self._files_of_a_run()}
+        doomed = set() if self.resumes else {path.resolve() for path in self._epoch_files()}
         for path in (config.pretrained_model_path, config.teacher_model_path):
             if path is not None and Path(path).resolve() in doomed:
                 raise UserError(
                     f"This run reads {path}, and would replace it. Choose another --log_dir."
                 )
 
-    def changes(self, ignored: frozenset[str] = frozenset()) -> str:
-        """How the folder's run differs from this config, in words; empty if it does not."""
-        if not self.settings.exists():
-            return f"it has no {self.settings.name}"
-        stored = json.loads(self.settings.read_text(encoding="utf-8"))
-        if stored["format"] > FORMAT:
-            raise UserError(f"{self.settings} is in a newer format. Upgrade wilds-icon.")
-        then, now = stored["config"], json.loads(json.dumps(self.config.to_flags(), default=str))
+    def changes(self, ignored: Collection[str] = ()) -> str:
+        """How the run that the folder records differs from this config, in words."""
+        then, now = self._stored_flags() or {}, self._flags
         return "; ".join(
             f"--{name} was {then[name]}, not {now[name]}"
-            for name in sorted((then.keys() & now.keys()) - LAUNCH_FLAGS - ignored)
+            for name in sorted((then.keys() & now.keys()) - LAUNCH_FLAGS - set(ignored))
             if then[name] != now[name]
         )
 
-    def begin(self) -> None:
+    def begin(self, splits: Iterable[str]) -> None:
         """Clear what an earlier run left, unless this one continues it."""
         self.path.mkdir(parents=True, exist_ok=True)
         self.summary.unlink(missing_ok=True)
         if not self.resumes:
             if self.config.resume:
                 logger.info("There is nothing to resume in %s, so the run starts.", self.path)
-            for path in self._files_of_a_run():
+            events = self.tensorboard.glob("events.out.*")
+            for path in [*self._epoch_files(), *self._tables(splits), *events, self.log]:
                 path.unlink(missing_ok=True)
-        write_json(self.settings, {"config": self.config.to_flags()})
+        write_json(self.settings, {"config": self._flags})
 
-    def rewind(self, epoch: int) -> None:
+    def rewind(self, epoch: int, splits: Iterable[str]) -> None:
         """Drop the rows that an interrupted run logged from this epoch on."""
-        for path in self._tables():
+        for path in self._tables(splits):
             rows = [row for row in read_rows(path) if int(row["epoch"]) < epoch]
             with replacing(path) as aside:
                 aside.touch()
                 for row in rows:
                     append_row(aside, row)
 
-    def _holds_results(self) -> bool:
-        """A run of ours that stopped before its first checkpoint left nothing worth keeping."""
-        return any(self.path.glob("*_epoch:*_model.pth" if self.settings.exists() else "*_epoch:*"))
+    def _require_same(self, ignored: Collection[str]) -> None:
+        if changes := self.changes(ignored):
+            raise UserError(
+                f"The run in {self.path} had other settings: {changes}. Give the same ones, or "
+                f"choose another --log_dir."
+            )
 
-    def _tables(self) -> list[Path]:
-        # WILDS' loop writes SPLIT_algo.csv as well. Users' own CSV files have no `epoch` first.
-        paths = [*self.path.glob("*_eval.csv"), *self.path.glob("*_algo.csv"), self.terms]
-        return [path for path in paths if path.is_file() and path.read_bytes()[:6] == b"epoch,"]
+    def _stored_flags(self) -> dict[str, Any] | None:
+        """The flags in config.json, unless that is missing or is somebody else's file."""
+        try:
+            stored = json.loads(self.settings.read_bytes())
+            version, flags = stored["format"], stored["config"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None
+        if version != FORMAT:
+            raise UserError(f"{self.settings} is in the format {version}. Upgrade wilds-icon.")
+        return flags
 
-    def _files_of_a_run(self) -> list[Path]:
-        patterns = ("*_epoch:*_model.pth", "*_epoch:*_pred.*", "tensorboard/events.out.*")
-        found = [path for pattern in patterns for path in self.path.glob(pattern)]
-        return [*found, *self._tables(), self.log]
+    def _worth_keeping(self) -> list[Path]:
+        """What a new run would replace. One of ours with no checkpoint left nothing of worth."""
+        if self._stored_flags() is not None:
+            return [path for path in self._epoch_files() if path.name.endswith("_model.pth")]
+        others = [self.settings, self.log, self.terms, self.metrics("val")]
+        return [*self._epoch_files(), *filter(Path.exists, others)]
+
+    def _tables(self, splits: Iterable[str]) -> list[Path]:
+        # WILDS' loop writes SPLIT_algo.csv as well.
+        paths = [self.path / f"{split}_{kind}.csv" for split in splits for kind in ("eval", "algo")]
+        return [path for path in [*paths, self.terms] if path.is_file()]
+
+    def _epoch_files(self) -> list[Path]:
+        """The checkpoints and predictions of this run, and of the one that the folder records."""
+        runs = [self._flags, self._stored_flags() or self._flags]
+        patterns = [f"{flags['dataset']}_*{_replicate(flags)}_epoch:*" for flags in runs]
+        return sorted({path for pattern in patterns for path in self.path.glob(pattern)})

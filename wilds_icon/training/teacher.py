@@ -43,7 +43,7 @@ def teacher_is_ready(teacher: TrainConfig) -> bool:
     folder = RunFolder(teacher)
     if not (folder.summary.exists() and folder.checkpoint("best").exists()):
         return False
-    changes = folder.changes(ignored=frozenset({"loop", "precision"}))
+    changes = folder.changes(ignored=("loop", "precision"))
     if changes and not teacher.overwrite:
         raise UserError(
             f"The teacher in {folder.path} had other settings: {changes}. Use it all the same "
