@@ -19,6 +19,8 @@ SMALL = (
     "--model small_cnn --target_resolution 16 16 --batch_size 20 --unlabeled_batch_size 20 "
     "--precision fp32"
 )
+# At full weight EqInv drowns the miniature's faint stripes: see docs/camelyon17.md.
+LIGHT_EQINV = "--icon_eqinv_contrast_weight 0.05 --icon_eqinv_variance_weight 0.05"
 
 
 @pytest.fixture
@@ -34,8 +36,8 @@ def saved(name="last"):
     return torch.load(f"logs/camelyon17_seed:0_epoch:{name}_model.pth", weights_only=True)
 
 
-def test_one_command_trains_the_teacher_and_then_the_paper_recipe(cli, loop, root):
-    cli(ICON, SMALL, loop, root, "--teacher_n_epochs 25").ok()
+def test_one_command_trains_the_teacher_and_a_student_that_learns(cli, loop, root):
+    cli(ICON, SMALL, loop, root, LIGHT_EQINV, "--teacher_n_epochs 25 --n_epochs 4").ok()
     assert accuracy("logs/teacher", "val") > 0.9
     # The miniature's hospitals differ by a tint, on which `test` swings from seed to seed.
     assert all(accuracy("logs", split) > 0.75 for split in ("id_val", "val"))
@@ -51,12 +53,9 @@ def test_from_swav_weights_icon_needs_no_teacher_and_learns_by_itself(cli, loop,
     weights = backbone.state_dict(prefix="module.base_model.")
     weights["module.prototypes.weight"] = torch.ones(20, 128)
     torch.save({"state_dict": weights}, "swav.pth")
-    # From random weights, EqInv at full weight and RandAugment drown the miniature's faint stripes.
-    gentler = (
-        "--n_epochs 5 --lr 0.01 --gradient_accumulation_steps 1 --additional_train_transform weak "
-        "--icon_eqinv_contrast_weight 0.05 --icon_eqinv_variance_weight 0.05"
-    )
-    cli(ICON, SMALL, loop, root, gentler, "--recipe released --pretrained_model_path swav.pth").ok()
+    quicker = "--lr 0.01 --gradient_accumulation_steps 1 --additional_train_transform weak"
+    swav = "--recipe released --pretrained_model_path swav.pth"
+    cli(ICON, SMALL, LIGHT_EQINV, loop, root, swav, quicker, "--n_epochs 5").ok()
     assert not Path("logs/teacher").exists()
     assert saved()["algorithm"]["model.dense.2.num_batches_tracked"] == 1000 + 5 * 30 * 2
     assert all(accuracy("logs", split) > 0.9 for split in ("train", "val"))

@@ -228,9 +228,8 @@ def test_wilds_trains_and_reloads_on_its_other_data_sets(train, miniature, datas
     train(*flags).ok()
     found = summary()
     assert found["metrics"]["val"][found["config"]["val_metric"]] is not None
-    if dataset != "ogb-molpcba":
-        train(*flags, "--eval_only").ok()
-        assert len(pd.read_csv("logs/test_eval.csv")) == 2
+    train(*flags, "--eval_only").ok()
+    assert len(pd.read_csv("logs/test_eval.csv")) == 2
 
 
 @pytest.mark.slow

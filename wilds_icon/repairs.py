@@ -88,7 +88,8 @@ def _repaired_graphs() -> Iterator[None]:
     from torch_geometric.loader.dataloader import Collater
 
     # torch 2.6 loads only allowed classes, and OGB's cache holds these.
-    with torch.serialization.safe_globals([Data, DataEdgeAttr, DataTensorAttr, GlobalStorage]):
+    graphs: list[Any] = [Data, DataEdgeAttr, DataTensorAttr, GlobalStorage]
+    with torch.serialization.safe_globals(graphs), numpy_scalars_allowed():
         # Where PyG's Collater takes a data set first, which it does not need for graphs.
         if "dataset" in inspect.signature(Collater).parameters:
             for name in ("ogbmolpcba_dataset", "unlabeled.ogbmolpcba_unlabeled_dataset"):
@@ -98,7 +99,10 @@ def _repaired_graphs() -> Iterator[None]:
 
 
 def numpy_scalars_allowed() -> AbstractContextManager[Any]:
-    """Since torch 2.6: WILDS' and SwAV's checkpoints keep metrics and rates as NumPy numbers."""
+    """Since torch 2.6: WILDS' and SwAV's checkpoints keep metrics and rates as NumPy numbers.
+
+    Leaving the block withdraws the permission, so these blocks must not nest.
+    """
     scalar: Any = np.float64(0).__reduce__()[0]
     dtypes = [type(np.dtype(kind)) for kind in ("float32", "float64", "int64")]
     numpy_1_scalar = (scalar, "numpy.core.multiarray.scalar")

@@ -28,6 +28,7 @@ from wilds_icon.method.config import View
 from wilds_icon.models.backbones import LAST_LAYERS, build_backbone, building
 from wilds_icon.models.weights import load_weights
 from wilds_icon.recipes.layers import dataset_recipes, merge
+from wilds_icon.repairs import numpy_scalars_allowed
 
 _initialize_model = initializer.initialize_model
 _initialize_transform = transforms.initialize_transform
@@ -58,7 +59,7 @@ def set_embedded_defaults(flags: Mapping[str, Any]) -> None:
 def initialize_model(config: Namespace, d_out: int, is_featurizer: bool = False) -> Any:
     """The checkout's function, with `small_cnn` and, where we know the layouts, strict loading."""
     if config.model not in LAST_LAYERS:
-        with building(config.model):
+        with building(config.model), numpy_scalars_allowed():
             return _initialize_model(config, d_out, is_featurizer)
     if config.model == "small_cnn":
         model = _small_cnn(config, d_out, is_featurizer)

@@ -14,7 +14,7 @@ from wilds_icon.errors import UserError, blaming, require_choice
 from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.plugin.arguments import checkout_flags, command_line
 from wilds_icon.recipes.resolve import resolve
-from wilds_icon.repairs import numpy_scalars_allowed, repair_examples
+from wilds_icon.repairs import repair_examples
 
 
 class WildsLoop:
@@ -50,8 +50,7 @@ class WildsLoop:
         if config.pretrained_model_path is not None:
             read_checkpoint(config.pretrained_model_path)
         n_outputs = self.run_expt.infer_d_out(datasets.labeled, namespace)
-        with numpy_scalars_allowed():
-            model = self.additions.initialize_model(namespace, n_outputs)
+        model = self.additions.initialize_model(namespace, n_outputs)
         with blaming(f"Cannot build --optimizer {config.optimizer} with these --optimizer_kwargs"):
             importlib.import_module("optimizer").initialize_optimizer(namespace, model)
         if config.needs_teacher and config.teacher_model_path is not None:
@@ -63,7 +62,6 @@ class WildsLoop:
         with (
             patch.object(sys, "argv", argv),
             self.hooks.Hooks(config, datasets).installed(),
-            numpy_scalars_allowed(),
             torch.enable_grad(),  # WILDS leaves gradients off after its last evaluation
         ):
             self.run_expt.main()
