@@ -13,7 +13,7 @@ import pytest
 REPO = Path(__file__).parent.parent
 # A part imports only from the rows below its own.
 TIERS = [
-    {"__main__"},
+    {"__main__", "register"},
     {"cli"},
     {"plugin", "engine", "results"},
     {"training"},

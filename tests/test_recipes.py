@@ -118,7 +118,7 @@ def test_recipes_prints_values_with_their_sources(cli):
     assert ["icon_invariance_weight", "ours", "0.1"] in rows
     assert ["icon_invariance_weight", "released", "0.0"] in rows
     assert ["weight_decay", "wilds", "0.01"] in rows
-    cli("recipes digit").refused("camelyon17, digits")
+    cli("recipes digit").refused("camelyon17", "Did you mean digits?")
 
 
 def test_doctor_reports_what_is_found_and_missing(cli, miniature):

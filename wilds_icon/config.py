@@ -22,6 +22,13 @@ OWN_FLAGS = (
     "teacher_n_epochs",
 )  # fmt: skip
 SOURCE_VIEWS: Mapping[str, View] = {"weak": "weak", "randaugment": "strong"}
+# Models with a BatchNorm over single vectors, which cannot train on one sample.
+NEED_TWO_SAMPLES = ("small_cnn", "gin-virtual")
+
+
+def has_single_view(flags: Mapping[str, Any]) -> bool:
+    """Text and graphs have no augmentation, and moving an image would leave its boxes behind."""
+    return flags.get("transform") in (None, "bert") or flags.get("model") == "fasterrcnn"
 
 
 def uses_objective(algorithm: str, loop: str) -> bool:
@@ -40,7 +47,7 @@ class TrainConfig:
     icon: IconConfig | None = None
     other: Mapping[str, Any] = field(default_factory=dict)
 
-    dataset: str = option("digits, camelyon17 or, for a checkout's algorithms, any of its own")
+    dataset: str = option("digits, a WILDS data set, or a fork's own")
     algorithm: str = option("ICON, ERM, FixMatch, PseudoLabel, NoisyStudent or a checkout's own")
     recipe: Literal["paper", "released"] = option("whose settings ICON takes", "paper")
     loop: Literal["wilds", "builtin"] = option("default: wilds if there is a checkout", "builtin")
@@ -76,6 +83,7 @@ class TrainConfig:
         "the view that `source` reads: weak, randaugment (the strong view) or none", None
     )
     target_resolution: tuple[int, ...] | None = option("height and width", None, low=1)
+    max_token_length: int | None = option("texts are cut to this many tokens", None, low=2)
     randaugment_n: int | None = option("RandAugment's operations for each image", None, low=1)
 
     model: str = option("the backbone")
@@ -123,11 +131,17 @@ class TrainConfig:
             raise UserError("--target_resolution takes a height and a width.")
         if self.eval_epoch is not None and not self.eval_only:
             raise UserError("--eval_epoch needs --eval_only.")
-        if (self.icon is not None or self.model == "small_cnn") and not self.eval_only:
+        if (self.icon is not None or self.model in NEED_TWO_SAMPLES) and not self.eval_only:
             self._check_batches()
 
     def _check_batches(self) -> None:
-        sizes = {"batch_size": self.batch_size}
+        # WILDS' own commands go down to one labelled sample, in a pass that it shares with T.
+        icon, sizes = self.icon, {}
+        shares = icon is not None and (
+            icon.single_view or icon.source_views[0] in icon.target_views
+        )
+        if self.model in NEED_TWO_SAMPLES or not shares:
+            sizes["batch_size"] = self.batch_size
         if self.needs_target:
             if self.unlabeled_split is None:
                 raise UserError(f"{self.algorithm} needs unlabelled data: give --unlabeled_split.")
@@ -172,4 +186,5 @@ class TrainConfig:
             return cls(other=other, **typed)
         view = SOURCE_VIEWS.get(flags.get("additional_train_transform") or "", "plain")
         other = {name: value for name, value in other.items() if name not in ALIASES}
-        return cls(icon=IconConfig.from_flags(flags, view), other=other, **typed)
+        icon = IconConfig.from_flags(flags, view, has_single_view(flags))
+        return cls(icon=icon, other=other, **typed)

@@ -19,9 +19,16 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from PIL import ImageFile
 from torch import Tensor
 
 from wilds_icon.errors import UserError
+
+ADVICE = (
+    "`torch.jit.script`", "The parameter 'pretrained'", "Arguments other than a",
+    "It is not recommended to directly access", "Minimum metadata value for CombinatorialGrouper",
+    "Using 'backbone_name' and 'weights' as positional", "compatibility_layout was not set",
+)  # fmt: skip
 
 # The `wilds` package, which both loops use.
 
@@ -31,6 +38,9 @@ def repair_wilds_package() -> None:
     """Import `wilds` and repair it. This comes before any other import of it."""
     # Always: on import, wilds and ogb ask PyPI for their latest versions through `outdated`.
     sys.modules["outdated"] = None  # type: ignore[assignment]
+    # Always: advice for the authors of WILDS and its libraries, on which users cannot act.
+    for advice in ADVICE:
+        warnings.filterwarnings("ignore", advice)
     from wilds.common.metrics import all_metrics
 
     # Without torch-scatter, which has no wheels on PyPI. A fake module would mislead PyG.
@@ -78,7 +88,24 @@ def repaired_dataset(name: str) -> Iterator[None]:
             repairs.enter_context(pd.option_context("future.infer_string", False))
         elif name == "ogb-molpcba":
             repairs.enter_context(_repaired_graphs())
+        elif name == "globalwheat":
+            # Always, and for good: some of its files are cut short. WILDS' loop does the same.
+            ImageFile.LOAD_TRUNCATED_IMAGES = True
         yield
+
+
+def repair_eval(dataset: Any) -> None:
+    """Where a fork's subsets hand `eval` an argument that it added to only some data sets."""
+    from wilds.datasets.wilds_dataset import WILDSSubset
+
+    taken = inspect.signature(dataset.eval).parameters
+    added = list(inspect.signature(WILDSSubset.eval).parameters)[4:]
+    if unknown := [name for name in added if name not in taken and "kwargs" not in taken]:
+        dataset.eval = partial(_call_without, dataset.eval, unknown)
+
+
+def _call_without(function: Any, names: list[str], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **{key: value for key, value in kwargs.items() if key not in names})
 
 
 @contextmanager
@@ -128,10 +155,6 @@ def repair_examples() -> None:
     if find_spec("torchvision.models.utils") is None:
         stand_in = sys.modules["torchvision.models.utils"] = ModuleType("torchvision.models.utils")
         vars(stand_in)["load_state_dict_from_url"] = torch.hub.load_state_dict_from_url
-
-    # Always: advice for WILDS' authors, on which its users cannot act.
-    for advice in ("`torch.jit.script`", "The parameter 'pretrained'", "Arguments other than a"):
-        warnings.filterwarnings("ignore", advice)
 
     import utils
     from models import initializer

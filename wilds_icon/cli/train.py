@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from wilds_icon.cli.flags import flag_names
 from wilds_icon.config import uses_objective
 from wilds_icon.errors import UserError, suggestion
-from wilds_icon.plugin.checkout import Checkout, find_checkout
+from wilds_icon.plugin.checkout import Checkout, debuggers_optional, find_checkout
+from wilds_icon.plugin.seams import require_seams
+from wilds_icon.recipes.layers import dataset_recipes
 from wilds_icon.recipes.limits import idle_flags
 from wilds_icon.recipes.resolve import notices, resolve
 
@@ -32,14 +34,15 @@ def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
     ours = uses_objective(flags["algorithm"], loop_name)
 
     loop = None
-    if checkout is None or (flags.get("dry_run") and ours and not extras):
+    needs_no_import = ours and not extras and flags["dataset"] in dataset_recipes()
+    if checkout is None or (flags.get("dry_run") and needs_no_import):
         config = resolve(flags)
     else:
         with redirect_stdout(sys.stderr):  # a checkout may print while it is imported
             loop = _open_loop(checkout, extras)
             config = loop.configure(flags)
     if ours and not config.eval_only:
-        for notice in notices(flags):
+        for notice in notices(flags, config):
             logger.info("Note: %s", notice)
     if idle := idle_flags(given, config):
         logger.info("Note: in this run, %s will have no effect.", ", ".join(idle))
@@ -65,6 +68,7 @@ def _choose_loop(flags: Mapping[str, Any]) -> Checkout | None:
         logger.info(
             "Loop: wilds, because %s has %s.", checkout.found_by, checkout.examples / "run_expt.py"
         )
+        require_seams(checkout.examples)
     elif forced == "wilds":
         raise UserError(
             "--loop wilds needs a WILDS checkout. Clone https://github.com/p-lambda/wilds and "
@@ -91,6 +95,13 @@ def _open_loop(checkout: Checkout | None, extras: Sequence[str]) -> "Loop":
 
         return BuiltinLoop()
     checkout.activate()  # before anything imports `wilds`
-    from wilds_icon.plugin.loop import WildsLoop
+    try:
+        with debuggers_optional():
+            from wilds_icon.plugin.loop import WildsLoop
 
-    return WildsLoop(extras)
+            return WildsLoop(extras)
+    except (ImportError, SyntaxError) as error:
+        raise UserError(
+            f"The WILDS checkout cannot be imported: {error}. Install what it lacks, or use "
+            f"--loop builtin."
+        ) from error

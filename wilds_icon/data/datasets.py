@@ -1,24 +1,23 @@
 """Opens WILDS data sets for either loop, and checks a run's flags against them."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
+import torch
 import wilds
 from wilds import get_dataset
 from wilds.common.grouper import CombinatorialGrouper
-from wilds.datasets.wilds_dataset import WILDSDataset
 
 from wilds_icon.config import TrainConfig
+from wilds_icon.data.collation import take
 from wilds_icon.data.digits import DigitsDataset, DigitsUnlabeledDataset
+from wilds_icon.data.downloads import explained_downloads
 from wilds_icon.errors import UserError, blaming, require_choice
-from wilds_icon.repairs import repaired_dataset
+from wilds_icon.repairs import repair_eval, repaired_dataset
 
 # The data sets that come with this package: their labelled and their unlabelled class.
 EMBEDDED = {"digits": (DigitsDataset, DigitsUnlabeledDataset)}
 NO_SPLIT = -1
-_download = WILDSDataset.download_dataset
 
 
 class Subsets(NamedTuple):
@@ -56,6 +55,8 @@ class Datasets:
                 _keep_share(opened, self._config)
                 if self._config.icon is not None:
                     _erase_labels(opened)
+            else:
+                repair_eval(opened)
         return self._opened[key]
 
     def subsets(self, config: TrainConfig) -> Subsets:
@@ -71,38 +72,14 @@ class Datasets:
 
 
 def _open(name: str, version: str | None, unlabeled: bool, kwargs: dict[str, Any]) -> Any:
-    with (
-        blaming(f"Cannot open the {'unlabelled ' * unlabeled}data set {name}", OSError),
-        repaired_dataset(name),
-        patch.object(WILDSDataset, "download_dataset", _download_or_explain),
-    ):
+    with blaming(f"Cannot open the {'unlabelled ' * unlabeled}data set {name}", OSError):
         if name in EMBEDDED:
             return EMBEDDED[name][unlabeled](version=version, **kwargs)
         if unlabeled:
-            advice = "Only these have unlabelled data; leave out --unlabeled_split."
+            advice = "Only these have unlabelled data, which ICON and --unlabeled_split need."
             require_choice("dataset", name, wilds.unlabeled_datasets, advice)
-        return get_dataset(name, version=version, unlabeled=unlabeled, **kwargs)
-
-
-def _download_or_explain(dataset: Any, data_dir: str, download: bool) -> None:
-    """Stands in for WILDS' download, which carries on after it has failed."""
-    folder = Path(data_dir).resolve()
-    release = dataset.versions_dict[dataset.version]
-    url, size = release["download_url"], release["compressed_size"]
-    if url is None:
-        raise UserError(f"{dataset.dataset_name} is not in {folder}. Place it there by hand.")
-    if download:
-        _download(dataset, data_dir, download)
-        if any(folder.glob("RELEASE_v*.txt")):
-            return
-    problem = "could not be downloaded to" if download else "is not in"
-    retry = "Try again later" if download else "Point --root_dir at its parent, add --download"
-    raise UserError(
-        f"{dataset.dataset_name} {problem} {folder}. {retry}, or place it by hand, since WILDS' "
-        f"links are often down: fetch {url} ({(size or 0) / 1e9:.1f} GB, a .tar.gz; "
-        f"https://wilds.stanford.edu/downloads lists it too) and unpack it so that "
-        f"RELEASE_v{dataset.version}.txt lies directly in that folder."
-    )
+        with repaired_dataset(name), explained_downloads(name, unlabeled, kwargs):
+            return get_dataset(name, version=version, unlabeled=unlabeled, **kwargs)
 
 
 def _rows(dataset: Any, split: str) -> np.ndarray:
@@ -137,15 +114,24 @@ def _check_labeled(config: TrainConfig, dataset: Any) -> None:
                 f"--frac {config.frac} leaves too few samples in `{split}`. Raise it, or cut only "
                 f"the unlabelled data with --unlabeled_frac."
             )
-    # Where predictions are classes, the labels can stand in for them to list the metrics.
-    outputs = config.other.get("process_outputs_function")
-    if outputs == "multiclass_logits_to_pred" and dataset.y_size == 1:
-        rows = _rows(dataset, "val")
-        labels = dataset.y_array[rows]
-        metrics, _ = dataset.eval(labels, labels, dataset.metadata_array[rows])
+    if (metrics := _metric_names(config, dataset)) is not None:
         require_choice("val_metric", config.val_metric, metrics)
         if config.icon is not None and config.scheduler_metric_name is not None:
             require_choice("scheduler_metric_name", config.scheduler_metric_name, metrics)
+
+
+def _metric_names(config: TrainConfig, dataset: Any) -> list[str] | None:
+    """Score `val`'s own labels to list the metrics, where labels can stand in for predictions."""
+    classes = config.other.get("process_outputs_function") == "multiclass_logits_to_pred"
+    if not (dataset.y_size == 1 if classes else config.icon is not None):
+        return None
+    rows = _rows(dataset, "val")
+    labels = take(dataset.y_array, rows)
+    if dataset.is_detection:
+        perfect = [boxes | {"scores": torch.ones(len(boxes["labels"]))} for boxes in labels]
+    else:
+        perfect = labels.nan_to_num()
+    return list(dataset.eval(perfect, labels, dataset.metadata_array[rows])[0])
 
 
 def _check_unlabeled(config: TrainConfig, dataset: Any) -> None:

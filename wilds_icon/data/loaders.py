@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler, Sampler
 from wilds.common.data_loaders import get_train_loader
 
 from wilds_icon.config import TrainConfig
+from wilds_icon.data.collation import take
 from wilds_icon.data.views import Views
 from wilds_icon.method.config import View
 
@@ -17,10 +18,16 @@ from wilds_icon.method.config import View
 class Batch(NamedTuple):
     """The inputs in each view, and their rows in the subset. T has no labels and no metadata."""
 
-    views: dict[View, Tensor]
+    views: dict[View, Any]
     rows: Tensor
-    labels: Tensor | None = None
+    labels: Any = None
     metadata: Tensor | None = None
+
+
+def truth_of(subset: Any, rows: Any) -> tuple[Any, Tensor]:
+    """The labels and the metadata of some rows of a labelled subset."""
+    dataset, indices = subset.dataset, subset.indices[rows]
+    return take(dataset.y_array, indices), dataset.metadata_array[indices]
 
 
 @dataclass(frozen=True)
@@ -36,12 +43,11 @@ class _Batches(Dataset[Batch]):
         return len(self.subset)
 
     def __getitems__(self, rows: Sequence[int]) -> Batch:
-        dataset, indices = self.subset.dataset, self.subset.indices[rows]
-        inputs = [dataset.get_input(index) for index in indices]
+        inputs = [self.subset.dataset.get_input(index) for index in self.subset.indices[rows]]
         batch = Batch({view: self.views(inputs, view) for view in self.wanted}, torch.tensor(rows))
         if not self.labelled:
             return batch
-        labels, metadata = dataset.y_array[indices], dataset.metadata_array[indices]
+        labels, metadata = truth_of(self.subset, rows)
         return batch._replace(labels=labels, metadata=metadata)
 
 
@@ -55,7 +61,7 @@ class _WithoutSingles(Sampler[list[int]]):
         return len(self.batches) - self.has_single
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (rows for rows in self.batches if len(rows) > 1)
+        return (rows for rows in self.batches if len(rows) > 1 or not self.has_single)
 
 
 def _as_is(batch: Any) -> Any:

@@ -1,26 +1,29 @@
 """The built-in loop: train, evaluate every split, save; once for each epoch."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from itertools import repeat
 from typing import Any
 
-import torch
 from accelerate import Accelerator
+from accelerate.utils import send_to_device
 from torch import Tensor
 from tqdm import tqdm
 
 from wilds_icon.config import TrainConfig
+from wilds_icon.data.collation import join
 from wilds_icon.data.datasets import Datasets
-from wilds_icon.data.loaders import Batch
+from wilds_icon.data.loaders import truth_of
 from wilds_icon.data.views import build_views
 from wilds_icon.engine.optimization import Schedule, build_optimizer
 from wilds_icon.engine.records import Records, Result
-from wilds_icon.models.backbones import build_backbone
+from wilds_icon.models.backbones import build_backbone, building
 from wilds_icon.recipes.resolve import resolve
+from wilds_icon.tasks.classification import Classification
 from wilds_icon.training.checkpoints import restore_training, save_training
 from wilds_icon.training.folder import RunFolder
+from wilds_icon.training.inference import apply_to_all
 from wilds_icon.training.learner import Learner
 from wilds_icon.training.monitor import require_finite
 
@@ -54,10 +57,12 @@ class Trainer:
         self.records = Records(self.folder)
         # The network casts its own backbone, so that precision is the same in both loops.
         self.accelerator = Accelerator(mixed_precision="no", gradient_accumulation_steps=1)
+        with building(config.model):  # the views of text fetch the model's tokeniser
+            views = build_views(config, datasets.labeled)
         self.learner = Learner(
             config,
             datasets.subsets(config),
-            build_views(config, datasets.labeled),
+            views,
             partial(build_backbone, config.model, config.model_kwargs),
             self.accelerator.device,
         )
@@ -93,8 +98,10 @@ class Trainer:
         learner.start_epoch(epoch)
         learner.network.train()
         targets = iter(learner.target_loader) if learner.target_loader else repeat(None)
-        seen = []
-        for count, source in enumerate(self._progress(learner.source_loader, f"Epoch {epoch}"), 1):
+        outputs, rows = [], []
+        quiet = not config.progress_bar
+        sources = tqdm(learner.source_loader, f"Epoch {epoch}", leave=False, disable=quiet)
+        for count, source in enumerate(sources, 1):
             loss = learner.step(source, next(targets))
             # As in WILDS, the gradients of accumulated batches are summed, not averaged.
             self.accelerator.backward(loss.total)
@@ -106,20 +113,19 @@ class Trainer:
                 self.optimizer.step()
                 self.optimizer.zero_grad()
                 self.schedule.after_step()
-            seen.append((loss.source_outputs, source.labels, source.metadata))
+            outputs.append(loss.source_outputs)
+            rows += (
+                source.rows.tolist()
+            )  # a worker's tensor would hold a file open while we kept it
         require_finite("weights", learner.network.state_dict().values(), epoch)
-        return self._score("train", seen, epoch)
+        return self._score("train", send_to_device(join(outputs), "cpu"), rows, epoch)
 
-    @torch.no_grad()
     def evaluate(self, split: str, epoch: int) -> Result:
-        learner = self.learner
-        learner.network.eval()
-        loader = learner.loaders.in_order(learner.subsets.splits[split], "plain", labelled=True)
-        seen = []
-        for batch in self._progress(loader, f"Evaluating {split}"):
-            outputs = learner.network(batch.views["plain"].to(learner.device, non_blocking=True))
-            seen.append((outputs, batch.labels, batch.metadata))
-        return self._score(split, seen, epoch)
+        network, subset = self.learner.network, self.learner.subsets.splits[split]
+        batches = self.learner.loaders.in_order(subset, "plain", labelled=True)
+        title, progress_bar = f"Evaluating {split}", self.config.progress_bar
+        outputs = apply_to_all(network, network, batches, title, progress_bar)
+        return self._score(split, outputs, slice(None), epoch)
 
     def evaluate_checkpoint(self) -> None:
         path = self.folder.checkpoint_to_evaluate()
@@ -135,12 +141,11 @@ class Trainer:
         wanted = splits if config.evaluate_all_splits else config.eval_splits
         return [split for split in dict.fromkeys(["val", *wanted]) if split != "train"]
 
-    def _score(self, split: str, seen: list[tuple[Tensor, Any, Any]], epoch: int) -> Result:
-        outputs, labels, metadata = (torch.cat(part).cpu() for part in zip(*seen, strict=True))
-        require_finite("outputs", [outputs], epoch)
-        predictions = self.learner.task.predict(outputs)
-        metrics, text = self.learner.subsets.splits[split].eval(predictions, labels, metadata)
+    def _score(self, split: str, outputs: Any, rows: Any, epoch: int) -> Result:
+        """WILDS scores classes, and the raw outputs of any other task."""
+        if isinstance(outputs, Tensor):
+            require_finite("outputs", [outputs], epoch)
+        task, subset = self.learner.task, self.learner.subsets.splits[split]
+        predictions = task.predict(outputs) if type(task) is Classification else outputs
+        metrics, text = subset.eval(predictions, *truth_of(subset, rows))
         return Result(predictions, metrics, text)
-
-    def _progress(self, batches: Iterable[Batch], title: str) -> Iterable[Batch]:
-        return tqdm(batches, desc=title, leave=False, disable=not self.config.progress_bar)

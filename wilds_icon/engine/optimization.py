@@ -1,6 +1,7 @@
 """Optimisers and schedules under WILDS' names, with WILDS' defaults."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,11 +16,22 @@ def build_optimizer(config: TrainConfig, network: nn.Module) -> Optimizer:
     defaults = {"eps": 1e-6} if config.optimizer == "AdamW" else {}
     with blaming(f"Cannot build --optimizer {config.optimizer} with these --optimizer_kwargs"):
         return getattr(torch.optim, config.optimizer)(
-            network.parameters(),
+            _parameters(config, network),
             lr=config.lr,
             weight_decay=config.weight_decay,
             **defaults | config.optimizer_kwargs,
         )
+
+
+def _parameters(config: TrainConfig, network: nn.Module) -> list[Any]:
+    named = {name: x for name, x in network.named_parameters() if x.requires_grad}
+    if config.optimizer != "AdamW" or "bert" not in config.model:
+        return list(named.values())
+    spared = [name for name in named if "bias" in name or "LayerNorm.weight" in name]
+    return [
+        {"params": [x for name, x in named.items() if name not in spared]},
+        {"params": [named[name] for name in spared], "weight_decay": 0.0},
+    ]
 
 
 class Schedule:

@@ -4,12 +4,10 @@ import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import pandas as pd
-from torch import Tensor
-
-from wilds_icon.training.folder import RunFolder, append_row, replacing
+from wilds_icon.training.folder import RunFolder, append_row
+from wilds_icon.training.predictions import write_predictions
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +15,7 @@ logger = logging.getLogger(__name__)
 class Result(NamedTuple):
     """One split's predictions, and WILDS' metrics of them, as numbers and in words."""
 
-    predictions: Tensor
+    predictions: Any
     metrics: dict[str, float]
     text: str
 
@@ -66,7 +64,4 @@ class Records:
         for split, result in results.items():
             # Training draws its batches in a random order, so WILDS keeps no predictions of it.
             if self.config.save_pred and split != "train":
-                with replacing(self.folder.predictions(split, name)) as aside:
-                    pd.DataFrame(result.predictions.numpy()).to_csv(
-                        aside, index=False, header=False
-                    )
+                write_predictions(self.folder.predictions(split, name), result.predictions)

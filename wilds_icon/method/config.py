@@ -31,12 +31,14 @@ class IconConfig:
     """Which terms make up the objective, and how each is computed.
 
     A term that `weights` leaves out is off; one that `start_epochs` leaves out starts at epoch 0.
-    Each option NAME is the flag `--icon_NAME`.
+    Each option NAME is the flag `--icon_NAME`. With `single_view`, as for text and graphs, the
+    plain view serves as both the weak and the strong one.
     """
 
     weights: Mapping[str, float] = field(default_factory=lambda: dict(DEFAULT_WEIGHTS))
     start_epochs: Mapping[str, int] = field(default_factory=dict)
     source_view: View = "weak"
+    single_view: bool = False
 
     topk: int = option("samples pair up if their k largest features coincide", 5, low=1)
     umap_dim: int = option("rank a UMAP embedding of this size; 0 ranks the features", 0, low=0)
@@ -44,6 +46,7 @@ class IconConfig:
     cluster_backbone_epoch: int | None = option(
         "epoch from which `cluster` also trains the backbone; none: never", 0, low=0
     )
+    invariance_detached: bool = option("`invariance` trains the classifier alone", False)
     dropout: float = option("dropout before the classifier", 0.0, low=0, high=1)
 
     confident_pairs: Literal["rank", "cosine", "prob"] = option(
@@ -62,6 +65,9 @@ class IconConfig:
     threshold: float = option("confidence that a pseudo-label needs", 0.97, low=0, high=1)
     ramp: float = option("share of the steps over which Pseudo-Label sets in", 0.4, low=0, high=1)
     relabel_every: int = option("epochs between Noisy Student's relabellings; 0: never", 1, low=0)
+    relabel_from: Literal["current", "best"] = option(
+        "best: before it relabels, the model goes back to its best checkpoint", "current"
+    )
     soft_labels: bool = option("Noisy Student learns probabilities, not classes", False)
 
     entropy_temperature: float = option("temperature of `entropy`", 2.5, low=0.001)
@@ -108,6 +114,8 @@ class IconConfig:
     @property
     def source_views(self) -> tuple[View, ...]:
         """The views of S that a step needs. A single view serves as both weak and strong."""
+        if self.single_view:
+            return ("plain",)
         return (self.source_view,) if self.is_baseline else ("weak", "strong")
 
     @property
@@ -115,8 +123,8 @@ class IconConfig:
         """The views of T that a step needs: none if the objective never looks at T."""
         if self.terms == ("source",):
             return ()
-        if self.is_baseline and self.self_training != "fixmatch":
-            return (self.source_view,)
+        if self.single_view or (self.is_baseline and self.self_training != "fixmatch"):
+            return self.source_views
         return ("weak", "strong")
 
     def to_flags(self) -> dict[str, Any]:
@@ -128,12 +136,15 @@ class IconConfig:
         return flags | {f"icon_{item.name}": getattr(self, item.name) for item in options(self)}
 
     @classmethod
-    def from_flags(cls, flags: Mapping[str, Any], source_view: View) -> Self:
+    def from_flags(
+        cls, flags: Mapping[str, Any], source_view: View, single_view: bool = False
+    ) -> Self:
         """The inverse of `to_flags`. A term with no weight among the flags is off."""
         names = [item.name for item in options(cls)]
         return cls(
             weights={term: flags.get(f"icon_{term}_weight", 0) for term in TERMS},
             start_epochs={term: flags.get(f"icon_{term}_start_epoch", 0) for term in TERMS},
             source_view=source_view,
+            single_view=single_view,
             **{name: flags[f"icon_{name}"] for name in names if f"icon_{name}" in flags},
         )

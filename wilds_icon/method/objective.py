@@ -22,13 +22,15 @@ class Domain:
 
     `weak` and `strong` are the features of its two views, (batch, width). `labels` are S's own
     or, under Noisy Student, T's pseudo-labels. `embedding` (batch, any) is what the rank
-    statistics read in place of `weak`.
+    statistics read in place of `weak`. `loss` stands in for the task's loss on the labels, where
+    the model computes its own, as a detector does.
     """
 
     weak: Tensor
     strong: Tensor
     labels: Tensor | None = None
     embedding: Tensor | None = None
+    loss: Tensor | None = None
 
 
 class Loss(NamedTuple):
@@ -85,6 +87,10 @@ class _Side:
         self.outputs = heads.classifier(self.dropped)
         self.ranked = domain.weak if domain.embedding is None else domain.embedding
 
+    @cached_property
+    def detached_outputs(self) -> Tensor:
+        return self.heads.classifier(self.dropped.detach())
+
     @property
     def labels(self) -> Tensor:
         if self.domain.labels is None:
@@ -107,9 +113,13 @@ class _Terms:
             raise ValueError("Every term but `source` needs a batch of T.")
 
     def source(self) -> Tensor:
+        if self.s.domain.loss is not None:
+            return self.s.domain.loss
         return self.task.loss(self.source_outputs, self.s.labels).mean()
 
     def self_training(self) -> Tensor:
+        if self.t.domain.loss is not None:
+            return self.t.domain.loss
         strong = self.t.outputs[1]
         if self.config.self_training == "noisy_student":
             return self.task.loss(strong, self.t.labels).mean()
@@ -122,12 +132,16 @@ class _Terms:
         return pair_loss(logits[0], logits[1], self.rank_pairs)
 
     def consistency(self) -> Tensor:
-        weak, strong = self.heads.classifier(self.t.dropped.detach())
+        weak, strong = self.t.detached_outputs
         return self.task.pair_loss(weak, strong, self.confident_pairs)
 
     def invariance(self) -> Tensor:
-        on_source = self.task.pair_loss(self.s.outputs[0], self.s.outputs[1], self.label_pairs)
-        on_target = self.task.pair_loss(self.t.outputs[0], self.t.outputs[1], self.rank_pairs)
+        source, target = (
+            side.detached_outputs if self.config.invariance_detached else side.outputs
+            for side in (self.s, self.t)
+        )
+        on_source = self.task.pair_loss(source[0], source[1], self.label_pairs)
+        on_target = self.task.pair_loss(target[0], target[1], self.rank_pairs)
         return (on_source - on_target) ** 2 / 2
 
     def cluster_source(self) -> Tensor:

@@ -16,7 +16,7 @@ class Task(Protocol):
         """The usual size of the cluster heads."""
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """The supervised loss of each sample, (batch,)."""
+        """The supervised loss of each sample, (batch,), or of each of its labels."""
 
     def label_pairs(self, labels: Tensor) -> Tensor:
         """Which labelled samples belong together: (batch, batch) of +1, -1 and 0."""
@@ -31,4 +31,4 @@ class Task(Protocol):
         """Outputs as labels that keep their uncertainty, in a form that `loss` accepts."""
 
     def confidence(self, outputs: Tensor) -> Tensor:
-        """How sure `predict` is of each sample, (batch,), from 0 to 1."""
+        """How sure `predict` is, from 0 to 1, in the shape of `loss`."""

@@ -1,4 +1,4 @@
-"""Backbones under WILDS' names, with WILDS' keys."""
+"""Backbones under WILDS' names, with WILDS' keys. Their libraries load when first needed."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,8 +10,12 @@ import torchvision
 from torch import nn
 
 from wilds_icon.errors import UserError, blaming
+from wilds_icon.models.detector import faster_rcnn
 from wilds_icon.models.small_cnn import SmallCNN
+from wilds_icon.models.text import DISTILBERT, TextBackbone
+from wilds_icon.repairs import repair_wilds_package
 
+DETECTOR = "fasterrcnn"
 # The attribute under which each whole model keeps its last layer.
 LAST_LAYERS = {
     "densenet121": "classifier",
@@ -21,6 +25,10 @@ LAST_LAYERS = {
     "resnet101": "fc",
     "wideresnet50": "fc",
     "small_cnn": "fc",
+    "resnet18_ms": "fc",
+    "gin-virtual": "graph_pred_linear",
+    DISTILBERT: "classifier",
+    DETECTOR: "roi_heads.box_predictor.cls_score",
 }
 TORCHVISION_NAMES = {"wideresnet50": "wide_resnet50_2"}
 
@@ -28,21 +36,47 @@ TORCHVISION_NAMES = {"wideresnet50": "wide_resnet50_2"}
 def build_backbone(
     name: str, kwargs: Mapping[str, Any], n_outputs: int
 ) -> tuple[nn.Module, nn.Linear]:
-    """A backbone that gives features, and a new classifier for them."""
-    kwargs = dict(kwargs)
-    pretrained = kwargs.pop("pretrained", False)
+    """A backbone that gives features, and a new classifier for them. A detector stays whole."""
     with building(name):
-        if name != "small_cnn":
-            # These are the weights that WILDS' `pretrained=True` has always meant.
-            kwargs.setdefault("weights", "IMAGENET1K_V1" if pretrained else None)
-            backbone = torchvision.models.get_model(TORCHVISION_NAMES.get(name, name), **kwargs)
-        elif pretrained:
-            raise UserError("small_cnn has no pretrained weights. Leave out pretrained=True.")
-        else:
-            backbone = SmallCNN(**kwargs)
+        if name == DETECTOR:
+            # WILDS lists these two among the detector's arguments, and reads neither.
+            read = {key: x for key, x in kwargs.items() if key not in ("n_classes", "pretrained")}
+            detector = faster_rcnn(n_outputs, **read)
+            return detector, detector.get_submodule(LAST_LAYERS[name])
+        if name == DISTILBERT:
+            from transformers import DistilBertForMaskedLM
+
+            text = TextBackbone(DistilBertForMaskedLM.from_pretrained(name, **kwargs).distilbert)
+            return text, nn.Linear(text.width, n_outputs)
+        backbone = _whole_model(name, **kwargs)
     width = getattr(backbone, LAST_LAYERS[name]).in_features
     setattr(backbone, LAST_LAYERS[name], nn.Identity())
     return backbone, nn.Linear(width, n_outputs)
+
+
+def _whole_model(name: str, pretrained: bool = False, **kwargs: Any) -> nn.Module:
+    own = {"small_cnn": SmallCNN, "resnet18_ms": _multispectral_resnet, "gin-virtual": _gin}
+    if name not in own:
+        # These are the weights that WILDS' `pretrained=True` has always meant.
+        kwargs.setdefault("weights", "IMAGENET1K_V1" if pretrained else None)
+        return torchvision.models.get_model(TORCHVISION_NAMES.get(name, name), **kwargs)
+    if pretrained:
+        raise UserError(f"{name} has no pretrained weights. Give --model_kwargs pretrained=False.")
+    return own[name](**kwargs)  # type: ignore[operator]
+
+
+def _multispectral_resnet(num_channels: int = 3) -> nn.Module:
+    model = torchvision.models.resnet18()
+    model.conv1 = nn.Conv2d(num_channels, 64, 7, stride=2, padding=3, bias=False)
+    nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
+    return model
+
+
+def _gin(**kwargs: Any) -> nn.Module:
+    repair_wilds_package()  # before ogb is imported
+    from wilds_icon.models.graph import VirtualNodeGIN
+
+    return VirtualNodeGIN(**kwargs)
 
 
 @contextmanager
@@ -52,10 +86,17 @@ def building(name: str) -> Iterator[None]:
         with blaming(f"Cannot build --model {name} with these --model_kwargs", KeyError):
             yield
     except OSError as error:
+        off = "pretrained=False"
+        if name == DETECTOR:
+            off = "pretrained_model=False pretrained_backbone=False"
+        without = (
+            f" To use a file of your own or none, give --model_kwargs {off}, with or without "
+            f"--pretrained_model_path."
+        )
         raise UserError(
             f"The pretrained weights of {name} could not be fetched: {error}. Check the "
             f"connection, or copy them from a machine that has them (torchvision looks in "
-            f"{Path(torch.hub.get_dir(), 'checkpoints')}, transformers in HF_HOME). To use a file "
-            f"of your own or none, give --model_kwargs pretrained=False, with or without "
-            f"--pretrained_model_path."
+            f"{Path(torch.hub.get_dir(), 'checkpoints')}, transformers in HF_HOME)."
+            + without
+            * ("bert" not in name)
         ) from error

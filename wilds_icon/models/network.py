@@ -1,5 +1,7 @@
 """A backbone with ICON's heads."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -15,12 +17,24 @@ class Network(nn.Module):
         self.heads = heads
         self.autocast = autocast
 
-    def features(self, inputs: Tensor) -> Tensor:
-        """The backbone's features in float32. Only the backbone runs in bfloat16."""
-        if self.autocast and inputs.dim() == 4:
-            inputs = inputs.contiguous(memory_format=torch.channels_last)
-        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.autocast):
-            return self.backbone(inputs).float()
+    @property
+    def device(self) -> torch.device:
+        return self.heads.classifier.weight.device
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def casting(self) -> torch.autocast:
+        """The block in which the backbone runs. Nothing else runs in bfloat16."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast)
+
+    def laid_out(self, inputs: Any) -> Any:
+        """Convolutions in bfloat16 are fastest with the channels last."""
+        if self.autocast and isinstance(inputs, Tensor) and inputs.dim() == 4:
+            return inputs.contiguous(memory_format=torch.channels_last)
+        return inputs
+
+    def features(self, inputs: Any) -> Tensor:
+        """The backbone's features of a batch of images, tokens or graphs, in float32."""
+        with self.casting():
+            return self.backbone(self.laid_out(inputs)).float()
+
+    def forward(self, inputs: Any) -> Tensor:
         return self.heads.classifier(self.heads.dropout(self.features(inputs)))

@@ -11,10 +11,10 @@ def _block(inputs: int, outputs: int) -> list[nn.Module]:
 class SmallCNN(nn.Module):
     """Three convolutions and 128 features, for images of 16 x 16 pixels or more."""
 
-    def __init__(self, num_classes: int = 10) -> None:
+    def __init__(self, num_classes: int = 10, num_channels: int = 3) -> None:
         super().__init__()
         self.convolutions = nn.Sequential(
-            *_block(3, 16),
+            *_block(num_channels, 16),
             nn.MaxPool2d(2),
             *_block(16, 32),
             nn.AdaptiveMaxPool2d(4),

@@ -2,39 +2,19 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from wilds_icon.errors import UserError
 from wilds_icon.models.backbones import LAST_LAYERS
+from wilds_icon.models.layouts import Layout, find_layout, layouts, our_spelling
+from wilds_icon.models.text import TextBackbone
 from wilds_icon.repairs import numpy_scalars_allowed
 
 FORMAT = 1
 KEYS_SHOWN = 8
-# What WILDS' algorithms keep beside `model`: second names for its parts, and their own state.
-ALGORITHM_STATE = ("featurizer.", "classifier.", "group_weights")
-
-
-class Layout(NamedTuple):
-    """The prefixes of a checkpoint's backbone, of its classifier, and of keys that are neither."""
-
-    backbone: str
-    classifier: str | None
-    unused: tuple[str, ...] = ()
-
-
-def layouts(model: str) -> list[Layout]:
-    """The layouts that a model's weights come in. We write the first, as WILDS' ERM does."""
-    parts = [
-        Layout("model.0.", "model.1.", ALGORITHM_STATE),  # FixMatch, deepCORAL, AFN
-        Layout("model.featurizer.", "model.classifier.", ("model.domain_classifier.",)),
-        Layout("base_model.", None, ("projection_head.", "prototypes.")),  # SwAV
-    ]
-    if (last := LAST_LAYERS.get(model)) is None:
-        return parts
-    return [Layout("model.", f"model.{last}.", ALGORITHM_STATE), *parts, Layout("", f"{last}.")]
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
@@ -65,7 +45,7 @@ def weights_in(checkpoint: dict[str, Any]) -> Any:
 
 def export_weights(model: str, backbone: nn.Module, classifier: nn.Module) -> dict[str, Tensor]:
     """The weights under the names that WILDS' own tools expect."""
-    return _named(layouts(model)[0], backbone, classifier)
+    return _named(model, layouts(model)[0], backbone, classifier)
 
 
 def load_weights(
@@ -76,23 +56,29 @@ def load_weights(
     *,
     classifier_required: bool = False,
 ) -> None:
-    """Load a backbone and, unless it is None or the file is SwAV's, its classifier."""
-    weights = {_unwrapped(key): value for key, value in weights_in(read_checkpoint(path)).items()}
-    keys = list(backbone.state_dict())
-    layout = max(layouts(model), key=lambda it: sum(it.backbone + key in weights for key in keys))
+    """Load a backbone and, unless it is None or the file has none, its classifier.
+
+    The backbone may be a whole model, of which the classifier is a part.
+    """
+    stored = weights_in(read_checkpoint(path))
+    weights = {our_spelling(key, model): value for key, value in stored.items()}
+    layout = find_layout(model, weights, backbone.state_dict())
     if layout.classifier is None and classifier_required:
         raise UserError(
-            f"{path} holds SwAV weights, which have no classifier. Give it as "
+            f"{path} holds a backbone with no classifier, as SwAV's files do. Give it as "
             f"--pretrained_model_path instead."
         )
-    unused = layout.unused
-    if classifier is None and layout.classifier is not None:
-        unused = (*unused, layout.classifier)
-    weights = {key: value for key, value in weights.items() if not key.startswith(unused)}
-    advice = "Check --model; if only the classifier differs, add --load_featurizer_only."
-    copy_exactly(
-        weights, _named(layout, backbone, classifier), f"{path} does not fit {model}", advice
+    unused, hidden_layer = layout.unused, f"{layout.backbone}pre_classifier."
+    if classifier is None or layout.classifier is None:
+        unused = (*unused, layout.classifier or hidden_layer, hidden_layer)
+    elif isinstance(backbone, TextBackbone):
+        backbone.set_hidden_layer(f"{hidden_layer}weight" in weights)
+    weights, into = (
+        {key: value for key, value in named.items() if not key.startswith(unused)}
+        for named in (weights, _named(model, layout, backbone, classifier))
     )
+    advice = "Check --model; if only the classifier differs, add --load_featurizer_only."
+    copy_exactly(weights, into, f"{path} does not fit {model}", advice)
 
 
 def copy_exactly(
@@ -123,18 +109,15 @@ def _is_state_dict(weights: Any) -> bool:
     return all(isinstance(key, str) and torch.is_tensor(value) for key, value in weights.items())
 
 
-def _named(layout: Layout, backbone: nn.Module, classifier: nn.Module | None) -> dict[str, Tensor]:
-    named = dict(backbone.state_dict(prefix=layout.backbone))
+def _named(
+    model: str, layout: Layout, backbone: nn.Module, classifier: nn.Module | None
+) -> dict[str, Tensor]:
+    last = (f"{LAST_LAYERS[model]}.",) if model in LAST_LAYERS else ()
+    own = backbone.state_dict().items()
+    named = {layout.backbone + key: value for key, value in own if not key.startswith(last)}
     if classifier is not None and layout.classifier is not None:
         named |= classifier.state_dict(prefix=layout.classifier)
     return named
-
-
-def _unwrapped(key: str) -> str:
-    """A key without the `module.` that DataParallel puts round a model."""
-    if key.startswith("model.module."):
-        return "model." + key.removeprefix("model.module.")
-    return key.removeprefix("module.")
 
 
 def _some(keys: list[str]) -> str:

@@ -4,7 +4,6 @@ This module imports from the checkout, and must come before `run_expt`, whose mo
 own references to `initialize_model` and `initialize_transform`.
 """
 
-import copy
 from argparse import Namespace
 from collections.abc import Mapping
 from functools import cache, partial
@@ -20,12 +19,14 @@ from configs.model import model_defaults
 from models import initializer
 from torch import Tensor, nn
 
-from wilds_icon.config import SOURCE_VIEWS
+from wilds_icon.config import SOURCE_VIEWS, has_single_view
 from wilds_icon.data.datasets import EMBEDDED
 from wilds_icon.data.digit_views import DigitViews
 from wilds_icon.data.views import SampleViews, Views
+from wilds_icon.errors import UserError
 from wilds_icon.method.config import View
-from wilds_icon.models.backbones import LAST_LAYERS, build_backbone, building
+from wilds_icon.models.backbones import DETECTOR, LAST_LAYERS, build_backbone, building
+from wilds_icon.models.text import DISTILBERT, TextBackbone
 from wilds_icon.models.weights import load_weights
 from wilds_icon.recipes.layers import dataset_recipes, merge
 from wilds_icon.repairs import numpy_scalars_allowed
@@ -37,7 +38,11 @@ _initialize_transform = transforms.initialize_transform
 @cache
 def install() -> None:
     supported.algorithms.append("ICON")
-    algorithm_defaults["ICON"] = {"train_loader": "standard", "uniform_over_groups": False}
+    algorithm_defaults["ICON"] = {
+        "train_loader": "standard",
+        "eval_loader": "standard",
+        "uniform_over_groups": False,
+    }
     supported.models.append("small_cnn")
     model_defaults["small_cnn"] = {}
     supported.transforms.append("digits")
@@ -56,16 +61,18 @@ def set_embedded_defaults(flags: Mapping[str, Any]) -> None:
         dataset_defaults[name] = merge([*layers, chosen])
 
 
-def initialize_model(config: Namespace, d_out: int, is_featurizer: bool = False) -> Any:
+def initialize_model(
+    config: Namespace, d_out: int, is_featurizer: bool = False, **more: Any
+) -> Any:
     """The checkout's function, with `small_cnn` and, where we know the layouts, strict loading."""
-    if config.model not in LAST_LAYERS:
+    if config.model not in LAST_LAYERS or config.model == DISTILBERT:  # see repairs.py
         with building(config.model), numpy_scalars_allowed():
-            return _initialize_model(config, d_out, is_featurizer)
+            return _initialize_model(config, d_out, is_featurizer, **more)
     if config.model == "small_cnn":
         model = _small_cnn(config, d_out, is_featurizer)
     else:
         with building(config.model):
-            model = _initialize_model(_without_weights(config), d_out, is_featurizer)
+            model = _initialize_model(_without_weights(config), d_out, is_featurizer, **more)
     if config.pretrained_model_path is not None:
         backbone_only = config.load_featurizer_only
         load_model(config.pretrained_model_path, config.model, model, backbone_only=backbone_only)
@@ -74,7 +81,27 @@ def initialize_model(config: Namespace, d_out: int, is_featurizer: bool = False)
 
 def build_parts(config: Namespace, n_outputs: int) -> tuple[nn.Module, nn.Linear]:
     """The checkout's backbone and classifier for a `Learner`, which loads their weights."""
-    return initialize_model(_without_weights(config), n_outputs, is_featurizer=True)
+    config = _without_weights(config)
+    if config.model == DETECTOR:
+        detector = initialize_model(config, n_outputs - 1)  # it adds the background itself
+        return detector, detector.get_submodule(LAST_LAYERS[DETECTOR])
+    try:
+        backbone, classifier = initialize_model(config, n_outputs, is_featurizer=True)
+    except (UserError, TypeError, ValueError, NotImplementedError, AssertionError):
+        # A fork's own model often comes only whole. Any other fault is raised again here.
+        backbone, classifier = _cut(initialize_model(config, n_outputs), n_outputs, config.model)
+    if not isinstance(classifier, nn.Linear):
+        raise UserError(f"ICON needs a linear classifier, and --model {config.model} has another.")
+    return TextBackbone(backbone) if config.model == DISTILBERT else backbone, classifier
+
+
+def _cut(model: nn.Module, n_outputs: int, name: str) -> tuple[nn.Module, nn.Linear]:
+    """Take the last linear layer out of a whole model."""
+    for path, layer in reversed(list(model.named_modules())):
+        if path and isinstance(layer, nn.Linear) and layer.out_features == n_outputs:
+            model.set_submodule(path, nn.Identity())
+            return model, layer
+    raise UserError(f"ICON needs features and a linear classifier, which --model {name} lacks.")
 
 
 def load_model(
@@ -84,8 +111,7 @@ def load_model(
     if isinstance(model, tuple | nn.Sequential):
         backbone, classifier = model
     else:
-        backbone, classifier = copy.copy(model), getattr(model, LAST_LAYERS[name])
-        backbone._modules = {k: v for k, v in model._modules.items() if v is not classifier}
+        backbone, classifier = model, model.get_submodule(LAST_LAYERS[name])
     head = None if backbone_only else classifier
     load_weights(path, name, backbone, head, classifier_required=teacher)
 
@@ -111,12 +137,13 @@ def initialize_transform(
     dataset: Any,
     is_training: bool,
     additional_transform_name: str | None = None,
+    **more: Any,
 ) -> Any:
     """The checkout's function, with the views of digits as transforms of single samples."""
     if transform_name != "digits":
         with building(config.model):  # a text transform fetches the model's tokeniser
             return _initialize_transform(
-                transform_name, config, dataset, is_training, additional_transform_name
+                transform_name, config, dataset, is_training, additional_transform_name, **more
             )
     one = partial(_one_sample, DigitViews(config.target_resolution))
     if additional_transform_name == "fixmatch":
@@ -133,5 +160,7 @@ def checkout_views(config: Namespace, dataset: Any) -> Views:
     if config.transform == "digits":
         return DigitViews(config.target_resolution)
     build = partial(initialize_transform, config.transform, config, dataset)
+    if has_single_view(vars(config)):
+        return SampleViews({"plain": build(False)})
     training = {view: build(True, name) for name, view in SOURCE_VIEWS.items()}
     return SampleViews({"plain": build(False), **training})

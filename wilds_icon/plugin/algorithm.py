@@ -3,6 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
+from accelerate.utils import send_to_device
 from algorithms.single_model_algorithm import SingleModelAlgorithm
 from configs.supported import algo_log_metrics
 from losses import initialize_loss
@@ -43,7 +44,8 @@ class ICON(SingleModelAlgorithm):
             inputs, labels, metadata = batch
             results = {"y_pred": self.model(inputs.to(self.device))}
         groups = self.grouper.metadata_to_group(metadata).to(self.device)
-        return results | {"y_true": labels.to(self.device), "g": groups, "metadata": metadata}
+        labels = send_to_device(labels, self.device)
+        return results | {"y_true": labels, "g": groups, "metadata": metadata}
 
     def objective(self, results: dict[str, Any]) -> Tensor:
         if self.is_training:

@@ -2,10 +2,17 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from wilds_icon.errors import UserError
+
+# Each debugger, and the function that opens it.
+DEBUGGERS = {"IPython": "embed", "ipdb": "set_trace", "pudb": "set_trace"}
 
 
 class Checkout(NamedTuple):
@@ -22,6 +29,23 @@ class Checkout(NamedTuple):
             if str(folder) in sys.path:
                 sys.path.remove(str(folder))
             sys.path.insert(0, str(folder))
+
+
+@contextmanager
+def debuggers_optional() -> Iterator[None]:
+    """Forks import debuggers that they no longer call. Stand in for those that are missing.
+
+    The stand-ins go again afterwards, since other libraries take IPython for a notebook.
+    """
+    missing = {name: entry for name, entry in DEBUGGERS.items() if find_spec(name) is None}
+    for name, entry in missing.items():
+        sys.modules[name] = stand_in = module_from_spec(ModuleSpec(name, None))
+        vars(stand_in).update({entry: breakpoint, "get_ipython": lambda: None})
+    try:
+        yield
+    finally:
+        for name in missing:
+            del sys.modules[name]
 
 
 def find_checkout(wilds_dir: str | None = None) -> Checkout | None:

@@ -1,5 +1,6 @@
 """The functions that stand in for a checkout's own while its `main()` runs."""
 
+import inspect
 import math
 from argparse import Namespace
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ import wilds
 from algorithms.algorithm import Algorithm
 from torch import Tensor
 
-from wilds_icon.config import TrainConfig
+from wilds_icon.config import NEED_TWO_SAMPLES, TrainConfig
 from wilds_icon.data.datasets import Datasets, Subsets
 from wilds_icon.errors import blaming
 from wilds_icon.models.backbones import LAST_LAYERS
@@ -100,26 +101,24 @@ class Hooks:
         if config.icon is not None and not config.eval_only:
             return None  # `initialize_algorithm` puts in the learner's
         ends_with_one = len(kwargs["dataset"]) % kwargs["batch_size"] == 1
-        if config.model == "small_cnn" and config.train_loader == "standard" and ends_with_one:
-            kwargs["drop_last"] = not config.eval_only  # its last BatchNorm needs two samples
+        if config.model in NEED_TWO_SAMPLES and config.train_loader == "standard" and ends_with_one:
+            kwargs["drop_last"] = not config.eval_only
         with blaming("WILDS cannot build its loaders from these flags", AssertionError):
             return self._get_train_loader(**kwargs)
 
-    def initialize_algorithm(
-        self, config: Namespace, datasets: Any, train_grouper: Any, unlabeled_dataset: Any = None
-    ) -> Any:
+    def initialize_algorithm(self, *args: Any, **kwargs: Any) -> Any:
         if self.config.icon is None:
-            algorithm = self._initialize_algorithm(
-                config, datasets, train_grouper, unlabeled_dataset
-            )
+            algorithm = self._initialize_algorithm(*args, **kwargs)
         else:
+            given = _arguments(self._initialize_algorithm, args, kwargs)
+            datasets, unlabeled = given["datasets"], given.get("unlabeled_dataset")
             splits = {name: split["dataset"] for name, split in datasets.items()}
-            target = unlabeled_dataset and unlabeled_dataset["dataset"]
-            algorithm = build_icon(self.config, config, Subsets(splits, target, train_grouper))
-            if not config.eval_only:
+            subsets = Subsets(splits, unlabeled and unlabeled["dataset"], given["train_grouper"])
+            algorithm = build_icon(self.config, given["config"], subsets)
+            if not self.config.eval_only:
                 datasets["train"]["loader"] = algorithm.learner.source_loader
-            if unlabeled_dataset is not None:
-                unlabeled_dataset["loader"] = algorithm.learner.target_loader
+            if unlabeled is not None:
+                unlabeled["loader"] = algorithm.learner.target_loader
         algorithm.update_log = partial(self.update_log, algorithm)
         return algorithm
 
@@ -133,35 +132,28 @@ class Hooks:
             raise diverged({name: results[name] for name in fields}, self._epoch)
         type(algorithm).update_log(algorithm, results)
 
-    def run_epoch(
-        self,
-        algorithm: Any,
-        dataset: Any,
-        general_logger: Any,
-        epoch: int,
-        config: Namespace,
-        train: bool,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        given = _arguments(self._run_epoch, args, kwargs)
+        algorithm, epoch, train = given["algorithm"], given["epoch"], given["train"]
         self._epoch = epoch
         if train:
             self._end_epoch()
         if train and isinstance(algorithm, ICON):
             algorithm.learner.start_epoch(epoch)
-        results = self._run_epoch(
-            algorithm, dataset, general_logger, epoch, config, train, *args, **kwargs
-        )
+        results = self._run_epoch(*args, **kwargs)
         if train:
             require_finite("weights", algorithm.state_dict().values(), epoch)
         return results
 
-    def evaluate(self, **kwargs: Any) -> Any:
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        given = _arguments(self._evaluate, args, kwargs)
         # WILDS takes any epoch that it is asked for as the best, and overwrites those predictions.
-        return self._evaluate(**kwargs | {"is_best": self.config.eval_epoch is None})
+        return self._evaluate(**given | {"is_best": self.config.eval_epoch is None})
 
     def save_model(self, algorithm: Any, epoch: int, best_val_metric: float, path: str) -> None:
-        file = self._held_back if Path(path) == self._last else Path(path)
+        file = Path(path)
+        if file.name.replace(":", "_") == self._last.name.replace(":", "_"):
+            self._last, file = file, self._held_back
         if isinstance(algorithm, ICON):
             save_training(file, *_state_of(algorithm), epoch, best_val_metric)
         else:
@@ -182,6 +174,11 @@ class Hooks:
             return None, None
         with numpy_scalars_allowed():
             return self._load(module, path, device=device)
+
+
+def _arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments by name. Forks add their own, in any place."""
+    return inspect.signature(function).bind(*args, **kwargs).arguments
 
 
 def _state_of(icon: ICON) -> tuple[Learner, Any, Any]:

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
@@ -22,17 +23,11 @@ class WildsLoop:
 
     def __init__(self, extras: Sequence[str] = ()) -> None:
         self.extras = extras
-        try:
-            repair_examples()
-            self.additions = importlib.import_module("wilds_icon.plugin.additions")
-            self.additions.install()
-            self.run_expt = importlib.import_module("run_expt")
-            self.hooks = importlib.import_module("wilds_icon.plugin.hooks")
-        except ImportError as error:
-            raise UserError(
-                f"The WILDS checkout cannot be imported: {error}. Install what it lacks, or use "
-                f"--loop builtin."
-            ) from error
+        repair_examples()
+        self.additions = importlib.import_module("wilds_icon.plugin.additions")
+        self.additions.install()
+        self.run_expt = importlib.import_module("run_expt")
+        self.hooks = importlib.import_module("wilds_icon.plugin.hooks")
 
     def configure(self, flags: Mapping[str, Any]) -> TrainConfig:
         require_choice("dataset", flags["dataset"], self.run_expt.wilds.supported_datasets)
@@ -42,6 +37,8 @@ class WildsLoop:
 
     def check(self, config: TrainConfig, datasets: Datasets) -> None:
         """Build the model and load its weights, since `main()` empties the logs before it does."""
+        if config.other.get("use_wandb") and find_spec("wandb") is None:
+            raise UserError("--use_wandb needs wandb. Run `pip install wandb`, or leave it out.")
         namespace = self.hooks.namespace_of(config)
         namespace.device, namespace.use_data_parallel = torch.device("cpu"), False
         if config.icon is not None:

@@ -1,7 +1,7 @@
 """Reads the recipe files. A recipe is a list of layers, of which later ones win."""
 
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -22,16 +22,36 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Leaderboard:
+    """A data set's official replicates and metrics. The first metric ranks the entries.
+
+    `published` has the paper's mean and standard deviation on `test`, for each algorithm.
+    """
+
+    seeds: Sequence[int] = (0, 1, 2)
+    folds: Sequence[str] = ()
+    metrics: Sequence[str] = ()
+    published: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    percent: bool = True
+
+    @property
+    def replicates(self) -> list[str]:
+        """As they stand in the names of files."""
+        return [f"fold:{x}" for x in self.folds] or [f"seed:{x}" for x in self.seeds]
+
+
+@dataclass(frozen=True)
 class Recipe:
     about: str
     choices: Mapping[str, list[str]]
     layers: tuple[Layer, ...]
+    leaderboard: Leaderboard = Leaderboard()
 
     def applying(self, flags: Mapping[str, Any]) -> list[Layer]:
         """The layers whose conditions the user's flags meet."""
         weights = flags.get("pretrained_model_path")
         facts = {
-            "algorithm": flags["algorithm"],
+            **flags,
             "recipe": flags.get("recipe", "paper"),
             # WILDS' Noisy Student commands name the teacher twice, to start the student from it.
             "swav": weights is not None and weights != flags.get("teacher_model_path"),
@@ -39,7 +59,7 @@ class Recipe:
         return [
             layer
             for layer in self.layers
-            if all(facts[fact] in accepted for fact, accepted in layer.when.items())
+            if all(facts.get(fact) in accepted for fact, accepted in layer.when.items())
         ]
 
 
@@ -51,12 +71,18 @@ def _read(path: Path) -> Recipe:
             key: table.pop(key) for key in ("source", "when", "notice", "error") if key in table
         }
         layers.append(Layer({k: None if v == "none" else v for k, v in table.items()}, **head))
-    return Recipe(content.get("about", ""), content.get("choices", {}), tuple(layers))
+    leaderboard = Leaderboard(**content.get("leaderboard", {}))
+    return Recipe(content.get("about", ""), content.get("choices", {}), tuple(layers), leaderboard)
 
 
 @cache
 def algorithm_presets() -> Recipe:
     return _read(FOLDER / "algorithms.toml")
+
+
+@cache
+def other_datasets() -> Recipe:
+    return _read(FOLDER / "other_datasets.toml")
 
 
 @cache

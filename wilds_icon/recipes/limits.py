@@ -10,6 +10,7 @@ ALGORITHMS = ("ICON", "ERM", "FixMatch", "PseudoLabel", "NoisyStudent")
 BUILTIN_CHOICES = {
     "model": (
         "densenet121", "resnet18", "resnet34", "resnet50", "resnet101", "wideresnet50", "small_cnn",
+        "resnet18_ms", "gin-virtual", "distilbert-base-uncased", "fasterrcnn",
     ),
     "optimizer": ("SGD", "Adam", "AdamW"),
     "scheduler": (
@@ -23,6 +24,8 @@ FIXED_FOR_OBJECTIVE = (
     "use_unlabeled_y", "unlabeled_n_groups_per_batch",
 )  # fmt: skip
 FIXED_FOR_BUILTIN = ("algo_log_metric", "process_outputs_function", "use_wandb")
+# The losses of the four kinds of task, under WILDS' names.
+LOSSES = ("cross_entropy", "mse", "multitask_bce", "fasterrcnn_criterion")
 PAIR_FLAGS = (
     "icon_topk", "icon_umap", "icon_cluster", "icon_confident", "icon_same", "icon_different",
     "icon_entropy", "icon_eqinv",
@@ -32,8 +35,10 @@ PAIR_FLAGS = (
 def check_objective_run(flags: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     """Refuse the flags that a run of our objective would not act on."""
     fixed = dict.fromkeys(FIXED_FOR_OBJECTIVE, f"{flags['algorithm']} on {flags['dataset']}")
-    if defaults["transform"] == "digits":
+    if defaults.get("transform") == "digits":
         fixed["randaugment_n"] = "The strong view of digits is not RandAugment, and"
+    elif flags.get("loop") == "wilds" and flags.get("transform"):
+        del fixed["transform"]  # the views are the checkout's own
     if flags.get("loop") != "wilds":
         fixed |= dict.fromkeys(FIXED_FOR_BUILTIN, "The built-in loop")
     for name, subject in fixed.items():
@@ -48,6 +53,12 @@ def check_objective_run(flags: Mapping[str, Any], defaults: Mapping[str, Any]) -
             raise UserError(f"--{name} drop_last would leave rows without labels. Leave it out.")
     if flags["algorithm"] != "ICON" and flags.get("recipe", "paper") != "paper":
         raise UserError(f"--recipe chooses ICON's settings. Leave it out for {flags['algorithm']}.")
+
+
+def check_task(checkout: Mapping[str, Any]) -> None:
+    """Refuse a checkout's data set whose loss the objective would replace with another."""
+    advice = f"ICON has no other losses. Choose the one that fits {checkout['dataset']}, if any."
+    require_choice("loss_function", checkout["loss_function"], LOSSES, advice)
 
 
 def check_checkout_algorithm(flags: Mapping[str, Any]) -> None:
@@ -74,16 +85,20 @@ def check_splits(flags: Mapping[str, Any], choices: Mapping[str, list[str]]) -> 
 
 def check_config(config: TrainConfig) -> None:
     """Check the resolved settings of a run of our objective."""
+    icon = config.icon
+    assert icon is not None
     if len(config.device) != 1:
         raise UserError(f"{config.algorithm} runs on one GPU here. Give --device one number.")
     if config.additional_train_transform:
         choices = [*SOURCE_VIEWS, "none"]
         require_choice("additional_train_transform", config.additional_train_transform, choices)
-    elif config.icon is not None and not config.icon.is_baseline:
+    elif not (icon.is_baseline or icon.single_view):
         raise UserError("ICON needs --additional_train_transform weak or randaugment.")
-    if config.algorithm != "ICON" and config.icon is not None:
+    if config.needs_teacher and icon.relabel_from == "best" and not config.save_best:
+        raise UserError("--icon_relabel_from best needs the best checkpoint. Leave --save_best on.")
+    if config.algorithm != "ICON":
         own = ("source",) if config.algorithm == "ERM" else ("source", "self_training")
-        if foreign := [term for term in config.icon.terms if term not in own]:
+        if foreign := [term for term in icon.terms if term not in own]:
             raise UserError(
                 f"{config.algorithm} has no `{foreign[0]}` term. Leave out its weight, or use "
                 f"--algorithm ICON."
@@ -94,6 +109,8 @@ def check_config(config: TrainConfig) -> None:
         for name, valid in BUILTIN_CHOICES.items():
             if (value := getattr(config, name)) is not None:
                 require_choice(name, value, valid)
+        if (config.transform == "bert") != ("bert" in config.model):
+            raise UserError(f"--model {config.model} cannot read {config.dataset}'s inputs.")
 
 
 def idle_flags(flags: Mapping[str, Any], config: TrainConfig) -> list[str]:
@@ -104,12 +121,17 @@ def idle_flags(flags: Mapping[str, Any], config: TrainConfig) -> list[str]:
     idle: list[str] = []
     if not config.needs_teacher:
         idle += ["teacher_model_path", "soft_pseudolabels", "icon_soft_labels"]
+        idle += ["icon_relabel_every", "icon_relabel_from"]
     if not config.needs_teacher or config.teacher_model_path is not None:
         idle += ["teacher_n_epochs"]
     if not config.needs_target:
         idle += [name for name in flags if name.startswith("unlabeled_")]
     if config.scheduler in (None, "FixMatchLR"):
         idle += ["scheduler_kwargs"]
+    if config.icon is not None and config.icon.single_view:
+        idle += ["additional_train_transform", "randaugment_n"]
+    if config.icon is not None:
+        idle += ["target_resolution" if config.transform in (None, "bert") else "max_token_length"]
     if config.icon is not None and config.icon.is_baseline:
         idle += [name for name in flags if name.startswith(PAIR_FLAGS)]
     return [] if config.eval_only else [f"--{name}" for name in idle if flags.get(name)]

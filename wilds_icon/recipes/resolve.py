@@ -7,7 +7,13 @@ from typing import Any
 from wilds_icon.config import ALIASES, TrainConfig, uses_objective
 from wilds_icon.errors import UserError, require_choice
 from wilds_icon.recipes import limits
-from wilds_icon.recipes.layers import Layer, algorithm_presets, dataset_recipes, merge
+from wilds_icon.recipes.layers import (
+    Layer,
+    algorithm_presets,
+    dataset_recipes,
+    merge,
+    other_datasets,
+)
 
 # WILDS' arguments for each schedule.
 SCHEDULER_DEFAULTS: Mapping[str | None, dict[str, Any]] = {
@@ -15,6 +21,8 @@ SCHEDULER_DEFAULTS: Mapping[str | None, dict[str, Any]] = {
     "linear_schedule_with_warmup": {"num_warmup_steps": 0},
     "cosine_schedule_with_warmup": {"num_warmup_steps": 0},
 }
+# A fork's data set may name its metrics otherwise, so here the checkout beats a recipe.
+CHECKOUT_DECIDES = ("val_metric", "val_metric_decreasing")
 
 
 def resolve(flags: Mapping[str, Any], checkout: Mapping[str, Any] | None = None) -> TrainConfig:
@@ -27,7 +35,7 @@ def resolve(flags: Mapping[str, Any], checkout: Mapping[str, Any] | None = None)
         limits.check_checkout_algorithm(flags)
         return TrainConfig.from_flags(merge([checkout, flags]))
 
-    layers = recipe_layers(flags)
+    layers = recipe_layers(flags, checkout)
     for layer in layers:
         if layer.error and not flags.get("eval_only"):
             raise UserError(layer.error)
@@ -35,16 +43,22 @@ def resolve(flags: Mapping[str, Any], checkout: Mapping[str, Any] | None = None)
     limits.check_objective_run(flags, merge(defaults))
     if checkout is None:
         limits.check_splits(flags, dataset_recipes()[flags["dataset"]].choices)
-    values = merge([checkout or {}, *defaults, canonical(flags)])
+    else:
+        defaults = [checkout, *defaults, {name: checkout[name] for name in CHECKOUT_DECIDES}]
+    values = merge([*defaults, canonical(flags)])
     implied = SCHEDULER_DEFAULTS.get(values.get("scheduler"), {})
     config = TrainConfig.from_flags(merge([{"scheduler_kwargs": implied}, values]))
     limits.check_config(config)
     return config
 
 
-def recipe_layers(flags: Mapping[str, Any]) -> list[Layer]:
+def recipe_layers(
+    flags: Mapping[str, Any], checkout: Mapping[str, Any] | None = None
+) -> list[Layer]:
     """The layers that apply to a run of our objective, in order, with `icon_*` spellings."""
-    advice = "A WILDS checkout's own algorithms run on all its data sets, with --wilds_dir."
+    if checkout is not None and flags["dataset"] not in dataset_recipes():
+        return _layers_of_another_dataset(flags, checkout)
+    advice = "A WILDS checkout has more, with --wilds_dir."
     require_choice("dataset", flags["dataset"], dataset_recipes(), advice)
     require_choice("algorithm", flags["algorithm"], limits.ALGORITHMS, advice)
     recipe = dataset_recipes()[flags["dataset"]]
@@ -55,9 +69,30 @@ def recipe_layers(flags: Mapping[str, Any]) -> list[Layer]:
     return [replace(layer, values=canonical(layer.values)) for layer in layers]
 
 
-def notices(flags: Mapping[str, Any]) -> list[str]:
+def _layers_of_another_dataset(
+    flags: Mapping[str, Any], checkout: Mapping[str, Any]
+) -> list[Layer]:
+    """The checkout's own defaults stand where a recipe has WILDS'."""
+    limits.check_task(checkout)
+    own = {name: value for name, value in checkout.items() if value is not None}
+    own.pop("frac", None)
+    own.setdefault("unlabeled_batch_size", own["batch_size"])
+    own["additional_train_transform"] = own.get("additional_train_transform") or "randaugment"
+    defaults = Layer(canonical(own), "wilds")
+    return [
+        *algorithm_presets().applying(flags),
+        defaults,
+        *other_datasets().applying({**own, **flags}),
+    ]
+
+
+def notices(flags: Mapping[str, Any], config: TrainConfig | None = None) -> list[str]:
     """What the recipe wants its user to know."""
-    return [layer.notice for layer in recipe_layers(flags) if layer.notice]
+    layers = recipe_layers(flags, config.to_flags() if config else None)
+    found = [layer.notice for layer in layers if layer.notice]
+    if config and config.icon and config.icon.single_view and config.algorithm == "FixMatch":
+        found.append(f"{config.dataset} has one view, so FixMatch is Pseudo-Label with no ramp.")
+    return found
 
 
 def canonical(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -74,15 +74,23 @@ class RunFolder:
         self.terms = self.path / "terms.csv"
         self.tensorboard = self.path / "tensorboard"
         self._flags = json.loads(json.dumps(config.to_flags(), default=str))
-        self._replicate = _replicate(self._flags)
+        self.replicate = _replicate(self._flags)
 
     def checkpoint(self, epoch: int | str) -> Path:
         """`epoch` is a number, "best" or "last"."""
-        return self.path / f"{self.config.dataset}_{self._replicate}_epoch:{epoch}_model.pth"
+        return self._file(f"{self.config.dataset}_{self.replicate}_epoch:{epoch}_model.pth")
 
     def predictions(self, split: str, epoch: int | str) -> Path:
-        name = f"{self.config.dataset}_split:{split}_{self._replicate}_epoch:{epoch}_pred.csv"
-        return self.path / name
+        """Boxes go into a .pth file, and all else into a table."""
+        suffix = "pth" if self.config.model == "fasterrcnn" else "csv"
+        return self._file(
+            f"{self.config.dataset}_split:{split}_{self.replicate}_epoch:{epoch}_pred.{suffix}"
+        )
+
+    def _file(self, name: str) -> Path:
+        """Forks that run on Windows write `_` for each colon."""
+        usual, respelt = self.path / name, self.path / name.replace(":", "_")
+        return respelt if respelt.exists() and not usual.exists() else usual
 
     def metrics(self, split: str) -> Path:
         return self.path / f"{split}_eval.csv"
@@ -193,4 +201,5 @@ class RunFolder:
         """The checkpoints and predictions of this run, and of the one that the folder records."""
         runs = [self._flags, self._stored_flags() or self._flags]
         patterns = [f"{flags['dataset']}_*{_replicate(flags)}_epoch:*" for flags in runs]
-        return sorted({path for pattern in patterns for path in self.path.glob(pattern)})
+        either = [pattern.replace(":", "[:_]") for pattern in patterns]
+        return sorted({path for pattern in either for path in self.path.glob(pattern)})

@@ -1,37 +1,52 @@
-"""Passes over a whole split in evaluation mode: Noisy Student's labels, and the UMAP refresh."""
+"""Passes over a whole split in evaluation mode: predictions, pseudo-labels and the embedding."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
 from tqdm import tqdm
 
+from wilds_icon.data.collation import join
 from wilds_icon.data.loaders import Batch
 from wilds_icon.errors import UserError
 from wilds_icon.method.task import Task
 from wilds_icon.models.network import Network
+from wilds_icon.tasks.detection import Detection
 
 
 @torch.no_grad()
-def _features(
-    network: Network, batches: Iterable[Batch], title: str, progress_bar: bool
-) -> Iterator[Tensor]:
-    was_training, device = network.training, network.heads.classifier.weight.device
+def apply_to_all(
+    network: Network,
+    function: Callable[[Any], Any],
+    batches: Iterable[Batch],
+    title: str,
+    progress_bar: bool,
+) -> Any:
+    """A function of the network's inputs, for each row, on the CPU."""
+    was_training, results = network.training, []
     network.eval()
     for batch in tqdm(batches, desc=title, leave=False, disable=not progress_bar):
         (inputs,) = batch.views.values()
-        yield network.features(inputs.to(device, non_blocking=True))
+        result = function(inputs.to(network.device, non_blocking=True))
+        results.append(send_to_device(result, "cpu"))
     network.train(was_training)
+    return join(results)
 
 
-@torch.no_grad()
 def label_all(
     network: Network, task: Task, batches: Iterable[Batch], *, soft: bool, progress_bar: bool
-) -> Tensor:
+) -> Any:
     """A pseudo-label for each row, on the CPU."""
-    to_labels = task.soft_labels if soft else task.predict
-    features = _features(network, batches, "Labelling T", progress_bar)
-    return torch.cat([to_labels(network.heads.classifier(batch)).cpu() for batch in features])
+
+    def label(inputs: Any) -> Any:
+        outputs: Any = network(inputs)
+        if isinstance(task, Detection):
+            return [task.confident_boxes(detections) for detections in outputs]
+        return task.soft_labels(outputs) if soft else task.predict(outputs)
+
+    return apply_to_all(network, label, batches, "Labelling T", progress_bar)
 
 
 def embed_all(
@@ -41,7 +56,7 @@ def embed_all(
     from umap import UMAP
 
     features = [
-        torch.cat([batch.cpu() for batch in _features(network, batches, "Embedding", progress_bar)])
+        apply_to_all(network, network.features, batches, "Embedding", progress_bar)
         for batches in domains
     ]
     sizes = [len(domain) for domain in features]

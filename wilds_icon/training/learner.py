@@ -3,29 +3,32 @@
 import copy
 import logging
 import math
-from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from accelerate.utils import send_to_device
+from torch import Tensor
 
 from wilds_icon.config import TrainConfig
+from wilds_icon.data.collation import take
 from wilds_icon.data.datasets import Subsets
 from wilds_icon.data.loaders import Batch, Loaders
 from wilds_icon.data.views import Views
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import blaming
 from wilds_icon.method.config import View
-from wilds_icon.method.heads import Heads
 from wilds_icon.method.objective import Domain, Loss, Objective
+from wilds_icon.models.detector import Detector
 from wilds_icon.models.network import Network
-from wilds_icon.models.weights import load_weights
-from wilds_icon.tasks.classification import Classification
+from wilds_icon.models.weights import load_weights, read_checkpoint
+from wilds_icon.tasks.detection import Detection
+from wilds_icon.training.assembly import ModelBuilder, build_network, check_input, task_of
+from wilds_icon.training.domains import region_domains, sample_domains
 from wilds_icon.training.folder import RunFolder
-from wilds_icon.training.hardware import seed_stage, uses_bfloat16
+from wilds_icon.training.hardware import seed_stage
 from wilds_icon.training.inference import embed_all, label_all
 from wilds_icon.training.monitor import Monitor
 
-# From the number of outputs to a new backbone and its classifier.
-ModelBuilder = Callable[[int], tuple[nn.Module, nn.Linear]]
 logger = logging.getLogger(__name__)
 
 
@@ -46,8 +49,8 @@ class Learner:
         assert config.icon is not None
         self.config, self.icon, self.subsets, self.device = config, config.icon, subsets, device
         source = subsets.splits["train"]
-        self.task = Classification(source.dataset.n_classes)
-        self.network = self._build_network(build_model)
+        self.task = task_of(source.dataset, self.icon)
+        self.network = build_network(config, self.task, build_model, device)
         self.objective = Objective(self.icon, self.task).to(device)
         self.monitor = Monitor(RunFolder(config))
 
@@ -64,39 +67,17 @@ class Learner:
         self.steps_per_epoch = math.ceil(self.n_batches / config.gradient_accumulation_steps)
         self.n_steps = self.steps_per_epoch * config.n_epochs
 
-        self.pseudo_labels: Tensor | None = None
+        self.pseudo_labels: Any = None
         self._embeddings: list[Tensor | None] = [None, None]
         self._epoch = self._batches_done = 0
 
-    def _build_network(self, build_model: ModelBuilder) -> Network:
-        config, icon = self.config, self.icon
-        seed_stage(config.seed)
-        backbone, classifier = build_model(self.task.n_outputs)
-        if icon.topk >= classifier.in_features:
-            raise UserError(
-                f"--icon_topk {icon.topk} would match every pair: {config.model} has "
-                f"{classifier.in_features} features. Use fewer; the paper uses 3 to 6."
-            )
-        if config.pretrained_model_path is not None:
-            head = None if config.load_featurizer_only else classifier
-            load_weights(config.pretrained_model_path, config.model, backbone, head)
-        heads = Heads(classifier, icon.clusters or self.task.n_clusters, icon.dropout)
-        bfloat16 = uses_bfloat16(config.precision, self.device)
-        return Network(backbone, heads, autocast=bfloat16).to(self.device)
-
     def check(self) -> None:
         """Fail now, and not after hours, if the teacher or the inputs do not fit the model."""
-        config = self.config
+        config, source = self.config, self.subsets.splits["train"]
         if config.needs_teacher and config.teacher_model_path is not None:
             self._teacher()
-        source = self.subsets.splits["train"]
-        inputs = self.loaders.views([source.dataset.get_input(source.indices[0])], "plain")
-        misfit = f"--model {config.model} cannot take {tuple(inputs.shape[1:])} inputs. Change it"
-        with (
-            blaming(f"{misfit}, or --target_resolution. Torch says", RuntimeError),
-            torch.no_grad(),
-        ):
-            self.network.eval()(inputs.to(self.device))
+        raw = source.dataset.get_input(source.indices[0])
+        check_input(config, self.network, self.loaders.views, raw)
 
     def _teacher(self) -> Network:
         """A copy of the network, with the weights in `--teacher_model_path`."""
@@ -105,6 +86,31 @@ class Learner:
         parts = teacher.backbone, teacher.heads.classifier
         load_weights(path, self.config.model, *parts, classifier_required=True)
         return teacher
+
+    def _labeller(self, epoch: int) -> Network:
+        """The network that labels T for this epoch."""
+        if epoch == 0:
+            logger.info("Labelling T with the teacher.")
+            return self._teacher()
+        if self.icon.relabel_from == "best":
+            path = RunFolder(self.config).checkpoint("best")
+            best = read_checkpoint(path)
+            logger.info("Going back to the weights of epoch %d, the best so far.", best["epoch"])
+            backbone, heads = self.network.backbone, self.network.heads
+            load_weights(path, self.config.model, backbone, heads.classifier)
+            heads.load_state_dict(best["icon"]["heads"])
+        logger.info("Labelling T with the current model.")
+        return self.network
+
+    def _relabel(self, labeller: Network) -> None:
+        view: View = "plain" if self.icon.single_view else "weak"
+        self.pseudo_labels = label_all(
+            labeller,
+            self.task,
+            self.loaders.in_order(self.subsets.target, view, labelled=False),
+            soft=self.icon.soft_labels,
+            progress_bar=self.config.progress_bar,
+        )
 
     def start_epoch(self, epoch: int) -> None:
         """Seed the epoch, and refresh T's labels and the embedding where the recipe says so."""
@@ -119,14 +125,7 @@ class Learner:
             )  # fmt: skip
         due = epoch == 0 or (icon.relabel_every and epoch % icon.relabel_every == 0)
         if icon.needs_teacher and due:
-            logger.info("Labelling T with the %s.", "current model" if epoch else "teacher")
-            self.pseudo_labels = label_all(
-                self.network if epoch else self._teacher(),
-                self.task,
-                self.loaders.in_order(target, "weak", labelled=False),
-                soft=icon.soft_labels,
-                progress_bar=config.progress_bar,
-            )
+            self._relabel(self._labeller(epoch))
         if icon.umap_dim and not icon.is_baseline:
             logger.info("Embedding S and T with UMAP.")
             source_batches = self.loaders.in_order(
@@ -144,7 +143,7 @@ class Learner:
         """The loss on the epoch's next batches, which also goes into the log."""
         accumulation = self.config.gradient_accumulation_steps
         steps_done = self._epoch * self.steps_per_epoch + self._batches_done // accumulation
-        domains = self._domains([source] if target is None else [source, target])
+        domains, detections = self._domains(source, target)
         loss: Loss = self.objective(
             self.network.heads, *domains, epoch=self._epoch, progress=steps_done / self.n_steps
         )
@@ -153,30 +152,28 @@ class Learner:
         row_is_due = self._batches_done % (accumulation * self.config.log_every) == 0
         if row_is_due or self._batches_done == self.n_batches:
             self.monitor.write(self._epoch, steps_done + 1)
-        return loss
+        return loss if detections is None else loss._replace(source_outputs=detections)
 
-    def _domains(self, batches: list[Batch]) -> list[Domain]:
-        """Run the backbone once for each view, on S and T together, so that BatchNorm sees both."""
-        features: list[dict[View, Tensor]] = [{} for _ in batches]
-        for view in ("plain", "weak", "strong"):
-            inputs = {
-                i: batch.views[view] for i, batch in enumerate(batches) if view in batch.views
-            }
-            if inputs:
-                joined = torch.cat([x.to(self.device, non_blocking=True) for x in inputs.values()])
-                parts = self.network.features(joined).split([len(x) for x in inputs.values()])
-                for i, part in zip(inputs, parts, strict=True):
-                    features[i][view] = part
-        domains = []
-        for batch, by_view, embedding in zip(batches, features, self._embeddings, strict=False):
-            views = list(by_view.values())
-            labels = (
-                self._rows_of(self.pseudo_labels, batch)
-                if batch.labels is None
-                else batch.labels.to(self.device, non_blocking=True)
-            )
-            domains.append(Domain(views[0], views[-1], labels, self._rows_of(embedding, batch)))
-        return domains
+    def _domains(self, source: Batch, target: Batch | None) -> tuple[list[Domain], Any]:
+        """The objective's inputs and, from a detector, its detections on S."""
+        batches = [source]
+        if target is not None:
+            batches.append(target._replace(labels=self._rows_of(self.pseudo_labels, target)))
+        moved = [
+            batch._replace(views=self._moved(batch.views), labels=self._moved(batch.labels))
+            for batch in batches
+        ]
+        if isinstance(self.network, Detector) and isinstance(self.task, Detection):
+            return region_domains(self.network, self.task, moved)
+        domains = zip(sample_domains(self.network, moved), batches, self._embeddings, strict=False)
+        return [
+            replace(domain, embedding=self._moved(self._rows_of(embedding, batch)))
+            for domain, batch, embedding in domains
+        ], None
 
-    def _rows_of(self, table: Tensor | None, batch: Batch) -> Tensor | None:
-        return None if table is None else table[batch.rows].to(self.device, non_blocking=True)
+    def _rows_of(self, table: Any, batch: Batch) -> Any:
+        """A table has a row for each row of the subset, so `--frac` cannot part the two."""
+        return None if table is None else take(table, batch.rows)
+
+    def _moved(self, values: Any) -> Any:
+        return send_to_device(values, self.device, non_blocking=True)

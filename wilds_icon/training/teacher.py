@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from wilds_icon.config import TrainConfig
+from wilds_icon.config import TrainConfig, has_single_view
 from wilds_icon.errors import UserError
 from wilds_icon.training.folder import RunFolder
 
@@ -14,7 +14,7 @@ INHERITED = (
     "dataset", "loop", "wilds_dir", "device", "seed",
     "root_dir", "download", "version", "split_scheme", "dataset_kwargs", "frac",
     "model", "model_kwargs", "pretrained_model_path", "load_featurizer_only",
-    "transform", "target_resolution", "randaugment_n",
+    "transform", "target_resolution", "randaugment_n", "max_token_length",
     "batch_size", "loader_kwargs", "train_loader", "groupby_fields", "uniform_over_groups",
     "distinct_groups", "n_groups_per_batch",
     "resume", "overwrite", "progress_bar", "log_every",
@@ -29,7 +29,11 @@ def teacher_flags(flags: Mapping[str, Any], student: TrainConfig) -> dict[str, A
     """The flags of the teacher's run: ERM on the strong view, in LOG_DIR/teacher."""
     teacher = {name: flags[name] for name in INHERITED if name in flags}
     teacher |= {"algorithm": "ERM", "log_dir": str(Path(student.log_dir, "teacher"))}
-    if student.additional_train_transform:
+    # A fork may have other defaults for these, which the recipe has overruled.
+    teacher |= {"frac": student.frac, "train_loader": student.train_loader}
+    if teacher.get("batch_size") == 1:  # with no T beside it, BatchNorm would see one sample
+        del teacher["batch_size"]
+    if student.additional_train_transform and not has_single_view(student.to_flags()):
         teacher["additional_train_transform"] = "randaugment"
     if student.teacher_n_epochs is not None:
         teacher["n_epochs"] = student.teacher_n_epochs

@@ -1,0 +1,35 @@
+"""Batches of any kind: tensors, graphs, and lists with one entry for each image."""
+
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+
+def stack(samples: Sequence[Any]) -> Any:
+    """Single inputs as a batch. OGB's graphs carry their labels, which are left behind."""
+    if not hasattr(samples[0], "edge_index"):
+        return default_collate(list(samples))
+    graphs = [copy(graph) for graph in samples]
+    for graph in graphs:
+        graph.y = None
+    return join(graphs)
+
+
+def join(batches: Sequence[Any]) -> Any:
+    """Batches as one, in order."""
+    if isinstance(batches[0], Tensor):
+        return torch.cat(list(batches))
+    if isinstance(batches[0], list):
+        return [entry for batch in batches for entry in batch]
+    from torch_geometric.data import Batch
+
+    return Batch.from_data_list(list(batches))
+
+
+def take(table: Any, rows: Any) -> Any:
+    """Some rows of a tensor or of a list."""
+    return [table[row] for row in rows] if isinstance(table, list) else table[rows]
