@@ -2,7 +2,8 @@
 
 import argparse
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import Field
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -39,7 +40,7 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. `{self.prog} --help` lists the flags.")
 
 
-class _KeyValues(argparse.Action):
+class KeyValues(argparse.Action):
     def __call__(
         self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
     ) -> None:
@@ -81,7 +82,7 @@ def _add(group: Any, name: str, kind: Any, description: str) -> None:
     elif get_origin(kind) is Literal:
         how = {"choices": get_args(kind)}
     elif get_origin(kind) is dict:
-        how = {"action": _KeyValues, "nargs": "*", "metavar": "KEY=VALUE"}
+        how = {"action": KeyValues, "nargs": "*", "metavar": "KEY=VALUE"}
     elif get_origin(kind) is tuple:
         how = {
             "type": get_args(kind)[0],
@@ -95,11 +96,14 @@ def _add(group: Any, name: str, kind: Any, description: str) -> None:
     group.add_argument(*names, help=description, default=argparse.SUPPRESS, **how)
 
 
+def add_options(group: Any, fields: Iterable[Field[Any]]) -> None:
+    for item in fields:
+        _add(group, item.name, item.type, item.metadata["help"])
+
+
 def add_train_flags(parser: argparse.ArgumentParser) -> None:
     """Add every flag. One that is not given stays out of the result, so a recipe can fill it."""
-    run = parser.add_argument_group("the run")
-    for item in options(TrainConfig):
-        _add(run, item.name, item.type, item.metadata["help"])
+    add_options(parser.add_argument_group("the run"), options(TrainConfig))
 
     method = parser.add_argument_group("the method")
     for term in TERMS:

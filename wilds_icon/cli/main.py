@@ -2,17 +2,25 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from wilds_icon import __version__
 from wilds_icon.cli.doctor import doctor
 from wilds_icon.cli.flags import Parser, add_train_flags
+from wilds_icon.cli.pretrain import add_pretrain_flags, pretrain
 from wilds_icon.cli.recipes import print_recipes
+from wilds_icon.cli.submit import add_submit_flags, submit
+from wilds_icon.cli.sweep import PLACEHOLDER, add_sweep_flags, sweep
 from wilds_icon.cli.train import train
 from wilds_icon.errors import UserError
 
 USER_ERROR, INTERRUPTED = 2, 130
+COMMANDS: dict[str, Callable[..., None]] = {
+    "submit": submit,
+    "pretrain": pretrain,
+    "recipes": print_recipes,
+}
 
 
 def build_parser() -> Parser:
@@ -24,6 +32,15 @@ def build_parser() -> Parser:
     usage = "%(prog)s --algorithm ICON --dataset digits [FLAG ...]"
     description = f"{about.capitalize()}. --dry_run shows the value of each flag."
     add_train_flags(commands.add_parser("train", help=about, usage=usage, description=description))
+
+    about = "train every official seed or fold of a data set"
+    description = (
+        f"{about.capitalize()}, and skip those that have finished. Other flags go on to `train`, "
+        f"with {PLACEHOLDER} replaced by a run's name, such as seed_0."
+    )
+    add_sweep_flags(commands.add_parser("sweep", help=about, description=description))
+    add_submit_flags(commands.add_parser("submit", help="check a sweep, and pack its predictions"))
+    add_pretrain_flags(commands.add_parser("pretrain", help="train a backbone with SwAV"))
 
     recipes = commands.add_parser("recipes", help="show each default and its source")
     recipes.add_argument("dataset", nargs="?", help="default: all")
@@ -55,12 +72,14 @@ def _dispatch(argv: Sequence[str] | None) -> int:
     command = flags.pop("command")
     if command == "train":
         train(flags, extras)
+    elif command == "sweep":
+        return 0 if sweep(extras, **flags) else 1
     elif extras:
         parser.error(f"unrecognized arguments: {' '.join(extras)}")
-    elif command == "recipes":
-        print_recipes(**flags)
-    elif not doctor(**flags):
-        return 1
+    elif command == "doctor":
+        return 0 if doctor(**flags) else 1
+    else:
+        COMMANDS[command](**flags)
     return 0
 
 

@@ -5,10 +5,11 @@ import logging
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from wilds_icon.cli.flags import flag_names
-from wilds_icon.config import uses_objective
+from wilds_icon.config import TrainConfig, uses_objective
 from wilds_icon.errors import UserError, suggestion
 from wilds_icon.plugin.checkout import Checkout, debuggers_optional, find_checkout
 from wilds_icon.plugin.seams import require_seams
@@ -22,25 +23,53 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+class Host:
+    """The loop that a command line asks for. `extras` are the words that we did not parse."""
+
+    def __init__(self, given: Mapping[str, Any], extras: Sequence[str]) -> None:
+        self.checkout, self.extras = _choose_loop(given), extras
+        if extras and self.checkout is None:
+            _refuse(extras)
+
+    def flags(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        loop = "wilds" if self.checkout else "builtin"
+        return {"progress_bar": sys.stderr.isatty(), **given, "loop": loop}
+
+    def configure(self, flags: Mapping[str, Any]) -> TrainConfig:
+        if self.checkout is None:
+            return resolve(flags)
+        with redirect_stdout(sys.stderr):  # a checkout may print while it is imported
+            return self.loop.configure(flags)
+
+    @cached_property
+    def loop(self) -> "Loop":
+        if self.checkout is None:
+            from wilds_icon.engine.loop import BuiltinLoop
+
+            return BuiltinLoop()
+        self.checkout.activate()  # before anything imports `wilds`
+        try:
+            with debuggers_optional():
+                from wilds_icon.plugin.loop import WildsLoop
+
+                return WildsLoop(self.extras)
+        except (ImportError, SyntaxError) as error:
+            raise UserError(
+                f"The WILDS checkout cannot be imported: {error}. Install what it lacks, or use "
+                f"--loop builtin."
+            ) from error
+
+
 def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
     """`given` are the flags that we parsed, and `extras` the words that we did not."""
-    checkout = _choose_loop(given)
-    if extras and checkout is None:
-        _refuse(extras)
+    host = Host(given, extras)
     if missing := [f"--{name}" for name in ("algorithm", "dataset") if name not in given]:
         raise UserError(f"Give {' and '.join(missing)}, as in: --algorithm ICON --dataset digits")
-    loop_name = "wilds" if checkout else "builtin"
-    flags = {"progress_bar": sys.stderr.isatty(), **given, "loop": loop_name}
-    ours = uses_objective(flags["algorithm"], loop_name)
+    flags = host.flags(given)
+    ours = uses_objective(flags["algorithm"], flags["loop"])
+    recipe_suffices = ours and not extras and flags["dataset"] in dataset_recipes()
+    config = resolve(flags) if flags.get("dry_run") and recipe_suffices else host.configure(flags)
 
-    loop = None
-    needs_no_import = ours and not extras and flags["dataset"] in dataset_recipes()
-    if checkout is None or (flags.get("dry_run") and needs_no_import):
-        config = resolve(flags)
-    else:
-        with redirect_stdout(sys.stderr):  # a checkout may print while it is imported
-            loop = _open_loop(checkout, extras)
-            config = loop.configure(flags)
     if ours and not config.eval_only:
         for notice in notices(flags, config):
             logger.info("Note: %s", notice)
@@ -50,7 +79,7 @@ def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
         print(json.dumps(config.to_flags(), indent=2, default=str))
         return
 
-    loop = loop or _open_loop(checkout, extras)
+    loop = host.loop
     from wilds_icon.cli.stages import run_stages
 
     run_stages(loop, flags, config)
@@ -87,21 +116,3 @@ def _refuse(extras: Sequence[str]) -> None:
         f"The built-in loop cannot honour {', '.join(names)}.{suggestion(names[0], flag_names())} "
         f"Flags that only WILDS or a fork has need its loop: give --wilds_dir."
     )
-
-
-def _open_loop(checkout: Checkout | None, extras: Sequence[str]) -> "Loop":
-    if checkout is None:
-        from wilds_icon.engine.loop import BuiltinLoop
-
-        return BuiltinLoop()
-    checkout.activate()  # before anything imports `wilds`
-    try:
-        with debuggers_optional():
-            from wilds_icon.plugin.loop import WildsLoop
-
-            return WildsLoop(extras)
-    except (ImportError, SyntaxError) as error:
-        raise UserError(
-            f"The WILDS checkout cannot be imported: {error}. Install what it lacks, or use "
-            f"--loop builtin."
-        ) from error

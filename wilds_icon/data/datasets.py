@@ -50,7 +50,7 @@ class Datasets:
         """Stands in for `wilds.get_dataset`."""
         key = repr((dataset, version, unlabeled, sorted(kwargs.items())))
         if key not in self._opened:
-            self._opened[key] = opened = _open(dataset, version, unlabeled, kwargs)
+            self._opened[key] = opened = open_dataset(dataset, version, unlabeled, kwargs)
             if unlabeled:
                 _keep_share(opened, self._config)
                 if self._config.icon is not None:
@@ -71,7 +71,8 @@ class Datasets:
         return Subsets(splits, target, CombinatorialGrouper(dataset, config.groupby_fields))
 
 
-def _open(name: str, version: str | None, unlabeled: bool, kwargs: dict[str, Any]) -> Any:
+def open_dataset(name: str, version: str | None, unlabeled: bool, kwargs: dict[str, Any]) -> Any:
+    """`wilds.get_dataset`, repaired and with our data sets. `kwargs` has root_dir and download."""
     with blaming(f"Cannot open the {'unlabelled ' * unlabeled}data set {name}", OSError):
         if name in EMBEDDED:
             return EMBEDDED[name][unlabeled](version=version, **kwargs)

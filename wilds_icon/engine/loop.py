@@ -83,7 +83,7 @@ class Trainer:
             results |= {split: self.evaluate(split, epoch) for split in self.splits_to_evaluate()}
             self.schedule.after_epoch({split: result.metrics for split, result in results.items()})
 
-            score = results["val"].metrics[config.val_metric]
+            score = float(results["val"].metrics[config.val_metric])
             is_best = best is None or (
                 score < best if config.val_metric_decreasing else score > best
             )

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
-from wilds_icon.training.folder import RunFolder, append_row
+from wilds_icon.training.files import append_row
+from wilds_icon.training.folder import RunFolder
 from wilds_icon.training.predictions import write_predictions
 
 logger = logging.getLogger(__name__)

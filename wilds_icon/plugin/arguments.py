@@ -18,7 +18,7 @@ class _Resolved(Exception):
 def command_line(flags: Mapping[str, Any], extras: Sequence[str]) -> list[str]:
     """WILDS' share of the flags as `sys.argv`. `extras` are words that only the checkout knows."""
     words = ["run_expt.py"]
-    for name, value in {"root_dir": "data", **flags}.items():
+    for name, value in {"root_dir": "data", "log_dir": "./logs", **flags}.items():
         if name in OWN_FLAGS or name.startswith("icon_") or value is None:
             continue
         if isinstance(value, dict):

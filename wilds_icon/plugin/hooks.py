@@ -35,6 +35,14 @@ from wilds_icon.training.learner import Learner
 from wilds_icon.training.monitor import diverged, require_finite
 
 
+class _Settings(Namespace):
+    """Some forks move `log_dir` to a folder of their own naming, where we would lose the run."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "log_dir" or name not in self:
+            super().__setattr__(name, value)
+
+
 def namespace_of(config: TrainConfig) -> Namespace:
     """The config as WILDS' code reads it."""
     flags = config.to_flags() | {"resume": RunFolder(config).resumes}
@@ -43,7 +51,7 @@ def namespace_of(config: TrainConfig) -> Namespace:
     if config.icon is not None and not config.eval_only:
         # Its loader gives the learner's batches, and training scores it anyway.
         flags["eval_splits"] = [split for split in config.eval_splits if split != "train"]
-    return Namespace(**flags)
+    return _Settings(**flags)
 
 
 def build_icon(config: TrainConfig, namespace: Namespace, subsets: Subsets) -> ICON:

@@ -23,6 +23,7 @@ class WildsLoop:
 
     def __init__(self, extras: Sequence[str] = ()) -> None:
         self.extras = extras
+        self._argv: list[str] = []
         repair_examples()
         self.additions = importlib.import_module("wilds_icon.plugin.additions")
         self.additions.install()
@@ -33,7 +34,9 @@ class WildsLoop:
         require_choice("dataset", flags["dataset"], self.run_expt.wilds.supported_datasets)
         require_choice("algorithm", flags["algorithm"], self.run_expt.supported.algorithms)
         self.additions.set_embedded_defaults(flags)
-        return resolve(flags, checkout_flags(self.run_expt, command_line(flags, self.extras)))
+        argv = command_line(flags, self.extras)
+        self._argv = self._argv or argv
+        return resolve(flags, checkout_flags(self.run_expt, argv))
 
     def check(self, config: TrainConfig, datasets: Datasets) -> None:
         """Build the model and load its weights, since `main()` empties the logs before it does."""
@@ -54,10 +57,9 @@ class WildsLoop:
             self.hooks.Hooks(config, datasets).load(model, config.teacher_model_path)
 
     def run(self, config: TrainConfig, datasets: Datasets) -> None:
-        # The parser only has to accept this line: the hooks replace its result with the config.
-        argv = command_line({"dataset": config.dataset, "algorithm": config.algorithm}, self.extras)
+        # The parser only has to accept the user's line: the hooks replace its result.
         with (
-            patch.object(sys, "argv", argv),
+            patch.object(sys, "argv", self._argv),
             self.hooks.Hooks(config, datasets).installed(),
             torch.enable_grad(),  # WILDS leaves gradients off after its last evaluation
         ):

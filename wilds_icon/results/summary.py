@@ -6,7 +6,8 @@ from importlib.metadata import version
 from typing import Any
 
 from wilds_icon import __version__
-from wilds_icon.training.folder import RunFolder, read_rows, write_json
+from wilds_icon.training.files import read_rows, write_json
+from wilds_icon.training.folder import RunFolder
 
 LIBRARIES = ("torch", "torchvision", "wilds", "accelerate", "transformers", "numpy", "pandas")
 Metrics = dict[str, float | None]

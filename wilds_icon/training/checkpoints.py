@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from wilds_icon.errors import UserError
 from wilds_icon.models.weights import FORMAT, export_weights, load_weights, read_checkpoint
-from wilds_icon.training.folder import replacing
+from wilds_icon.training.files import replacing
 from wilds_icon.training.learner import Learner
 
 

@@ -1,17 +1,15 @@
 """A run's folder: the names of its files, and the guard against overwriting them."""
 
-import csv
 import json
 import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from wilds_icon.config import TrainConfig
 from wilds_icon.errors import UserError
+from wilds_icon.training.files import FORMAT, read_rows, write_json, write_rows
 
-FORMAT = 1
 # Settings that may differ between two launches of the same run.
 LAUNCH_FLAGS = frozenset({
     "resume", "overwrite", "dry_run", "log_dir", "root_dir", "wilds_dir", "download", "device",
@@ -25,35 +23,28 @@ EVALUATION_FLAGS = frozenset({
 logger = logging.getLogger(__name__)
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Give a path to write to, and move it onto `path` only once it is whole."""
-    aside = path.with_name(f".{path.name}.partial")
+def stored_flags(folder: Path) -> dict[str, Any] | None:
+    """The flags in a run's config.json, unless that is missing or is somebody else's file."""
+    path = folder / "config.json"
     try:
-        yield aside
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
+        stored = json.loads(path.read_bytes())
+        version, flags = stored["format"], stored["config"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+    if version != FORMAT:
+        raise UserError(f"{path} is in the format {version}. Upgrade wilds-icon.")
+    return flags
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    with replacing(path) as aside:
-        text = json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False, default=str)
-        aside.write_text(text + "\n", encoding="utf-8")
-
-
-def append_row(path: Path, row: Mapping[str, Any]) -> None:
-    """Add a row to a CSV file, whose first row fixes the columns."""
-    with path.open("a", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, fieldnames=list(row))
-        if file.tell() == 0:
-            writer.writeheader()
-        writer.writerow(row)
-
-
-def read_rows(path: Path) -> list[dict[str, str]]:
-    with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
+def differences(
+    then: Mapping[str, Any], now: Mapping[str, Any], ignored: Collection[str] = ()
+) -> str:
+    """How the settings of two launches differ, in words. It is empty for the same run."""
+    return "; ".join(
+        f"--{name} was {then[name]}, not {now[name]}"
+        for name in sorted((then.keys() & now.keys()) - LAUNCH_FLAGS - set(ignored))
+        if then[name] != now[name]
+    )
 
 
 def _replicate(flags: Mapping[str, Any]) -> str:
@@ -139,12 +130,7 @@ class RunFolder:
 
     def changes(self, ignored: Collection[str] = ()) -> str:
         """How the run that the folder records differs from this config, in words."""
-        then, now = self._stored_flags() or {}, self._flags
-        return "; ".join(
-            f"--{name} was {then[name]}, not {now[name]}"
-            for name in sorted((then.keys() & now.keys()) - LAUNCH_FLAGS - set(ignored))
-            if then[name] != now[name]
-        )
+        return differences(stored_flags(self.path) or {}, self._flags, ignored)
 
     def begin(self, splits: Iterable[str]) -> None:
         """Clear what an earlier run left, unless this one continues it."""
@@ -161,11 +147,7 @@ class RunFolder:
     def rewind(self, epoch: int, splits: Iterable[str]) -> None:
         """Drop the rows that an interrupted run logged from this epoch on."""
         for path in self._tables(splits):
-            rows = [row for row in read_rows(path) if int(row["epoch"]) < epoch]
-            with replacing(path) as aside:
-                aside.touch()
-                for row in rows:
-                    append_row(aside, row)
+            write_rows(path, [row for row in read_rows(path) if int(row["epoch"]) < epoch])
 
     def _require_same(self, ignored: Collection[str]) -> None:
         if changes := self.changes(ignored):
@@ -174,20 +156,9 @@ class RunFolder:
                 f"choose another --log_dir."
             )
 
-    def _stored_flags(self) -> dict[str, Any] | None:
-        """The flags in config.json, unless that is missing or is somebody else's file."""
-        try:
-            stored = json.loads(self.settings.read_bytes())
-            version, flags = stored["format"], stored["config"]
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            return None
-        if version != FORMAT:
-            raise UserError(f"{self.settings} is in the format {version}. Upgrade wilds-icon.")
-        return flags
-
     def _worth_keeping(self) -> list[Path]:
         """What a new run would replace. One of ours with no checkpoint left nothing of worth."""
-        if self._stored_flags() is not None:
+        if stored_flags(self.path) is not None:
             return [path for path in self._epoch_files() if path.name.endswith("_model.pth")]
         others = [self.settings, self.log, self.terms, self.metrics("val")]
         return [*self._epoch_files(), *filter(Path.exists, others)]
@@ -199,7 +170,7 @@ class RunFolder:
 
     def _epoch_files(self) -> list[Path]:
         """The checkpoints and predictions of this run, and of the one that the folder records."""
-        runs = [self._flags, self._stored_flags() or self._flags]
+        runs = [self._flags, stored_flags(self.path) or self._flags]
         patterns = [f"{flags['dataset']}_*{_replicate(flags)}_epoch:*" for flags in runs]
         either = [pattern.replace(":", "[:_]") for pattern in patterns]
         return sorted({path for pattern in either for path in self.path.glob(pattern)})

@@ -11,7 +11,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from wilds_icon.errors import DivergedError
 from wilds_icon.method.objective import Loss
-from wilds_icon.training.folder import RunFolder, append_row
+from wilds_icon.training.files import append_row
+from wilds_icon.training.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

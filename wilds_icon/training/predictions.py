@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from wilds_icon.training.folder import replacing
+from wilds_icon.training.files import replacing
 
 
 def write_predictions(path: Path, predictions: Any) -> None:

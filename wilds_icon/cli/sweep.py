@@ -1,0 +1,118 @@
+"""`wilds-icon sweep`: a data set's official replicates, each a `train` run in its own folder."""
+
+import json
+import sys
+from argparse import ArgumentParser
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from wilds_icon.cli.flags import KeyValues, Parser, add_train_flags
+from wilds_icon.cli.launchers import Job, in_turn, on_gpus, on_slurm
+from wilds_icon.cli.train import Host
+from wilds_icon.errors import UserError
+from wilds_icon.recipes.layers import Leaderboard, dataset_recipes
+from wilds_icon.training.folder import differences, stored_flags
+
+TRAIN = (sys.executable, "-m", "wilds_icon", "train")
+PLACEHOLDER = "{replicate}"
+
+
+def add_sweep_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("-d", "--dataset", required=True)
+    parser.add_argument("--log_dir", required=True, help="gets a folder for each replicate")
+    parser.add_argument("--algorithm", default="ICON")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--gpus", type=int, nargs="+", metavar="N", help="one run on each at a time")
+    where.add_argument(
+        "--slurm",
+        action=KeyValues,
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="one Slurm job for each replicate, with these of submitit's parameters",
+    )
+
+
+def sweep(
+    words: Sequence[str],
+    dataset: str,
+    log_dir: str,
+    algorithm: str,
+    gpus: list[int] | None,
+    slurm: dict[str, Any] | None,
+) -> bool:
+    """`words` go on to `train`. Return whether every replicate has finished."""
+    given, extras = _parsed(words)
+    recipe = dataset_recipes().get(dataset)
+    leaderboard = recipe.leaderboard if recipe else Leaderboard()
+    _check(given, leaderboard, gpus)
+    jobs = [
+        _job(replicate, Path(log_dir), ["-d", dataset, "--algorithm", algorithm, *words], given)
+        for replicate in leaderboard.replicates
+    ]
+    # A bad flag is reported once, and not by every replicate.
+    host = Host(given, extras)
+    configs = {
+        job.name: host.configure(host.flags(_parsed(job.command[len(TRAIN) :])[0])).to_flags()
+        for job in jobs
+    }
+    if given.get("dry_run"):
+        print(json.dumps(configs, indent=2, default=str))
+        return True
+
+    finished = [] if given.get("overwrite") else [job for job in jobs if job.finished]
+    for job in finished:
+        _require_same(job, json.loads(json.dumps(configs[job.name], default=str)))
+    waiting = [job for job in jobs if job not in finished]
+    if slurm is not None:
+        failures = on_slurm(waiting, Path(log_dir, "slurm"), slurm)
+    else:
+        failures = on_gpus(waiting, gpus) if gpus else in_turn(waiting)
+
+    for job in jobs:
+        outcome = "skipped: finished earlier" if job in finished else "finished"
+        print(f"{job.name:8}{f'FAILED: {failures[job.name]}' if job.name in failures else outcome}")
+    if failures:
+        print(f"{len(failures)} of {len(jobs)} failed. The same command tries those again.")
+    elif leaderboard.metrics:
+        print(f"Next: wilds-icon submit {log_dir} --out DIR")
+    return not failures
+
+
+def _parsed(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    parser = Parser(prog="wilds-icon train")
+    add_train_flags(parser)
+    given, extras = parser.parse_known_args(words)
+    return vars(given), extras
+
+
+def _check(given: Mapping[str, Any], leaderboard: Leaderboard, gpus: list[int] | None) -> None:
+    if leaderboard.folds and "fold" in given.get("dataset_kwargs", {}):
+        raise UserError("A sweep runs every fold. Leave out fold=, or use `wilds-icon train`.")
+    if not leaderboard.folds and "seed" in given:
+        raise UserError("A sweep runs every seed. Leave out --seed, or use `wilds-icon train`.")
+    if given.get("eval_only"):
+        raise UserError("A sweep trains. Give --eval_only to `wilds-icon train`, for one run.")
+    if gpus and "device" in given:
+        raise UserError("--gpus gives each run its GPU. Leave out --device.")
+
+
+def _job(replicate: str, log_dir: Path, words: list[str], given: Mapping[str, Any]) -> Job:
+    """The last of a repeated flag counts, so ours come after the user's."""
+    kind, value = replicate.split(":")
+    name = f"{kind}_{value}"
+    own = ["--seed", value]
+    if kind == "fold":
+        kwargs = given.get("dataset_kwargs", {}) | {"fold": value}
+        own = ["--dataset_kwargs", *(f"{key}={x}" for key, x in kwargs.items())]
+    own += ["--log_dir", str(log_dir / name), *([] if given.get("overwrite") else ["--resume"])]
+    filled = [word.replace(PLACEHOLDER, name) for word in words]
+    return Job(name, (*TRAIN, *filled, *own), log_dir / name)
+
+
+def _require_same(job: Job, config: Mapping[str, Any]) -> None:
+    if changes := differences(stored_flags(job.folder) or {}, config):
+        raise UserError(
+            f"The finished run in {job.folder} had other settings: {changes}. Give the same ones, "
+            f"choose another --log_dir, or run every replicate again with --overwrite."
+        )

@@ -1,0 +1,1 @@
+"""Self-supervised pre-training on S and T, with SwAV."""

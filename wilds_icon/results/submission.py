@@ -1,0 +1,149 @@
+"""A leaderboard submission: every prediction file is scored again, and then copied."""
+
+import filecmp
+import pickle
+import shutil
+import tarfile
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from wilds_icon.data.datasets import open_dataset
+from wilds_icon.data.loaders import truth_of
+from wilds_icon.errors import UserError, blaming
+from wilds_icon.recipes.layers import dataset_recipes
+from wilds_icon.results.replicates import faults, find_runs
+from wilds_icon.training.files import replacing
+from wilds_icon.training.folder import RunFolder
+from wilds_icon.training.predictions import read_predictions
+
+
+@dataclass
+class Entry:
+    """One data set's files, under the names that the scorer wants, and each replicate's scores."""
+
+    dataset: str
+    algorithm: str
+    files: dict[str, Path] = field(default_factory=dict)
+    scores: dict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
+
+
+def collect(folders: Iterable[Path], root_dir: str | None = None) -> list[Entry]:
+    """Check and score the sweeps in these folders. One error names every fault."""
+    entries, problems = [], []
+    for dataset, runs in find_runs(folders).items():
+        recipe = dataset_recipes().get(dataset)
+        official = [
+            run for run in runs if recipe and run.replicate in recipe.leaderboard.replicates
+        ]
+        if found := faults(dataset, official or runs):
+            problems += found
+            continue
+        entry = Entry(dataset, official[0].config.algorithm)
+        opened: dict[str | None, Any] = {}
+        for run in official:
+            fold = run.config.dataset_kwargs.get("fold")
+            if fold not in opened:
+                opened[fold] = _open(run, root_dir)
+            problems += _add(entry, run, opened[fold])
+        entries.append(entry)
+    if problems:
+        raise UserError(f"This is not a whole submission: {'; '.join(problems)}.")
+    return entries
+
+
+def _open(run: RunFolder, root_dir: str | None) -> Any:
+    """The data set as WILDS' evaluate.py opens it."""
+    fold = {key: x for key, x in run.config.dataset_kwargs.items() if key == "fold"}
+    root = Path(root_dir or run.config.root_dir).resolve()
+    try:
+        return open_dataset(
+            run.config.dataset, None, False, {"root_dir": str(root), "download": False, **fold}
+        )
+    except UserError as error:
+        raise UserError(
+            f"The predictions are checked against {run.config.dataset}'s labels, which cannot be "
+            f"read from {root}. Give --root_dir."
+        ) from error
+
+
+def _add(entry: Entry, run: RunFolder, dataset: Any) -> list[str]:
+    """Score one run's predictions into the entry, and return what is wrong with them."""
+    problems = []
+    for split in (split for split in dataset.split_dict if split != "train"):
+        path = run.predictions(split, "best")
+        try:
+            metrics = _score(path, dataset.get_subset(split))
+        except UserError as error:
+            problems.append(str(error))
+            continue
+        name = f"{entry.dataset}_split:{split}_{run.replicate}_epoch:best_pred{path.suffix}"
+        entry.files[name] = path
+        for metric in dataset_recipes()[entry.dataset].leaderboard.metrics:
+            entry.scores[split, metric].append(float(metrics[metric]))
+    return problems
+
+
+def _score(path: Path, subset: Any) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"{path} is missing")
+    labels, metadata = truth_of(subset, slice(None))
+    with blaming(f"{path} holds no predictions", RuntimeError, EOFError, pickle.UnpicklingError):
+        predictions = read_predictions(path)
+    if len(predictions) != len(labels):
+        raise UserError(f"{path} has {len(predictions)} rows, and the split {len(labels)}")
+    if isinstance(labels, Tensor):
+        if predictions.numel() != labels.numel() or not predictions.isfinite().all():
+            raise UserError(f"{path} needs {labels[0].numel()} finite numbers in each row")
+        predictions = predictions.reshape(labels.shape)
+    with blaming(f"WILDS cannot score {path}", KeyError, RuntimeError):
+        return subset.eval(predictions, labels, metadata)[0]
+
+
+def write(entries: list[Entry], out: Path, *, overwrite: bool = False) -> Path:
+    """Write OUT/DATASET for each entry, and all of OUT's data sets as OUT.tar.gz."""
+    archive = out.resolve().with_name(f"{out.resolve().name}.tar.gz")
+    for entry in entries:
+        for path in (out / entry.dataset).glob("*"):
+            if path.name not in entry.files:
+                raise UserError(
+                    f"{path} would mislead the scorer. Move it, or choose another --out."
+                )
+            if not (overwrite or filecmp.cmp(path, entry.files[path.name], shallow=False)):
+                raise UserError(f"{path} is of another sweep. Add --overwrite, or change --out.")
+    if archive.exists() and not (overwrite or out.exists()):
+        raise UserError(f"{archive} exists. Add --overwrite, or change --out.")
+    for entry in entries:
+        (out / entry.dataset).mkdir(parents=True, exist_ok=True)
+        for name, path in entry.files.items():
+            with replacing(out / entry.dataset / name) as aside:
+                shutil.copyfile(path, aside)
+    with replacing(archive) as aside, tarfile.open(aside, "w:gz") as tar:
+        for dataset in dataset_recipes():
+            for path in sorted((out / dataset).glob("*_epoch:best_pred.*")):
+                tar.add(path, f"{dataset}/{path.name}")
+    return archive
+
+
+def describe(entry: Entry) -> str:
+    """Means and sample standard deviations, as the leaderboard gives them, beside the paper's."""
+    board = dataset_recipes()[entry.dataset].leaderboard
+    scale, digits = (100, 2) if board.percent else (1, 4)
+    lines = [
+        f"{entry.algorithm} on {entry.dataset}: mean (standard deviation) of "
+        f"{len(board.replicates)} replicates{', in percent' * board.percent}"
+    ]
+    for (split, metric), values in entry.scores.items():
+        mean, deviation = scale * fmean(values), scale * np.std(values, ddof=1)
+        line = f"  {split:8} {metric:22} {mean:.{digits}f} ({deviation:.{digits}f})"
+        if (split, metric) == ("test", board.metrics[0]):
+            published = (f"{name} {it[0]} ({it[1]})" for name, it in board.published.items())
+            line += f"   the authors' figures: {', '.join(published)}"
+        lines.append(line)
+    return "\n".join(lines)
