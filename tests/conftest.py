@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from hypothesis import settings
 
 from wilds_icon.cli.main import main
+from wilds_icon.plugin.checkout import find_checkout
 
 REPO = Path(__file__).parent.parent
 # Read once and then removed, so that only a test that asks for the checkout gets the WILDS loop.
@@ -52,6 +54,26 @@ def miniature(tmp_path_factory):
         return root
 
     return write
+
+
+@pytest.fixture
+def own_miniature(miniature, tmp_path):
+    """Copies a miniature's folders, for a test that changes them, and returns the new root."""
+
+    def copy(name):
+        for folder in miniature(name).glob(f"{name}*"):
+            shutil.copytree(folder, tmp_path / "data" / folder.name)
+        return tmp_path / "data"
+
+    return copy
+
+
+@pytest.fixture
+def wilds_loop(wilds_dir):
+    find_checkout(str(wilds_dir)).activate()
+    from wilds_icon.plugin.loop import WildsLoop
+
+    return WildsLoop()
 
 
 class Outcome(NamedTuple):

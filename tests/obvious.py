@@ -142,3 +142,42 @@ def terms(config, heads, source, target, epoch=0):
         "eqinv_contrast": low + high,
         "eqinv_variance": (low - high) ** 2,
     }
+
+
+def regression_label_pairs(labels):
+    return [[1 if abs(a - b) < 0.25 else -1 for b in labels] for a in labels]
+
+
+def regression_pair_loss(weak, strong, pairs):
+    total = 0 * (weak.sum() + strong.sum())
+    for i, row in enumerate(pairs):
+        for j, label in enumerate(row):
+            gap = weak[i, 0] - strong[j, 0]
+            if label == 1 and abs(gap) >= 0.1:
+                total = total + gap**2
+            elif label == -1 and abs(gap) <= 0.25:
+                total = total - gap**2
+    return total / len(pairs) ** 2
+
+
+def multitask_label_pairs(labels):
+    def disagree(first, second):
+        shared = [(a, b) for a, b in zip(first, second, strict=True) if not math.isnan(a + b)]
+        return any(a != b for a, b in shared)
+
+    return [[-1 if disagree(a, b) else 1 for b in labels] for a in labels]
+
+
+def multitask_pair_loss(weak, strong, pairs):
+    losses = []
+    for i, row in enumerate(pairs):
+        for j, label in enumerate(row):
+            cosine = weak[i] @ strong[j] / (weak[i].norm() * strong[j].norm())
+            if label:
+                losses.append(1 - cosine if label == 1 else cosine.clamp_min(0))
+    return 0 * (weak.sum() + strong.sum()) + mean(losses or [0])
+
+
+def multitask_loss(logits, labels):
+    chances = zip(logits.sigmoid().flatten(), labels.flatten(), strict=True)
+    return mean([-(p if y else 1 - p).log() for p, y in chances if not y.isnan()] or [0])

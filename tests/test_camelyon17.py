@@ -19,7 +19,7 @@ SMALL = (
     "--model small_cnn --target_resolution 16 16 --batch_size 20 --unlabeled_batch_size 20 "
     "--precision fp32"
 )
-# At full weight EqInv drowns the miniature's faint stripes: see docs/camelyon17.md.
+# At full weight EqInv drowns the miniature's faint stripes: see docs/reproducing.md.
 LIGHT_EQINV = "--icon_eqinv_contrast_weight 0.05 --icon_eqinv_variance_weight 0.05"
 
 

@@ -15,7 +15,7 @@ REPO = Path(__file__).parent.parent
 TIERS = [
     {"__main__", "register"},
     {"cli"},
-    {"plugin", "engine", "results"},
+    {"plugin", "engine", "results", "pretraining"},
     {"training"},
     {"data", "models", "recipes"},
     {"config", "repairs", "tasks"},

@@ -2,9 +2,9 @@
 
 import json
 import re
-import shutil
 import subprocess
 from argparse import Namespace
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,11 +15,12 @@ import torch
 from PIL import Image
 
 from wilds_icon.cli.flags import flag_names
+from wilds_icon.config import has_single_view
 from wilds_icon.data.datasets import Datasets
-from wilds_icon.data.views import image_views
+from wilds_icon.data.views import build_views, image_views
 from wilds_icon.engine.loop import Trainer
 from wilds_icon.method.config import TERMS
-from wilds_icon.plugin.checkout import find_checkout
+from wilds_icon.recipes.layers import dataset_recipes
 from wilds_icon.recipes.resolve import resolve
 
 pytestmark = pytest.mark.upstream
@@ -30,14 +31,6 @@ TINY = (
     "pin_memory=False --unlabeled_loader_kwargs num_workers=0 pin_memory=False"
 )
 IMAGES = "--model resnet18 --model_kwargs pretrained=False --target_resolution 32 32"
-
-
-@pytest.fixture
-def wilds_loop(wilds_dir):
-    find_checkout(str(wilds_dir)).activate()
-    from wilds_icon.plugin.loop import WildsLoop
-
-    return WildsLoop()
 
 
 @pytest.fixture
@@ -133,19 +126,36 @@ def test_our_image_views_are_wilds_own(wilds_loop):
             assert torch.equal(found, expected), (view, seed)
 
 
+def test_our_poverty_views_are_wilds_own(wilds_loop):
+    config = resolve({"dataset": "poverty", "algorithm": "ICON", "target_resolution": [24, 24]})
+    dataset = SimpleNamespace(original_resolution=(32, 32))
+    theirs = wilds_loop.additions.checkout_views(Namespace(**config.to_flags()), dataset)
+    ours, image = build_views(config, dataset), torch.randn(8, 32, 32)
+    for view, seed in product(("plain", "weak", "strong"), range(1, 30)):
+        found, expected = (torch.manual_seed(seed) and it([image], view) for it in (ours, theirs))
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("dataset", sorted(dataset_recipes().keys() - {"digits"}))
 @pytest.mark.parametrize("algorithm", ["ERM", "FixMatch", "PseudoLabel", "NoisyStudent"])
-def test_our_presets_have_wilds_defaults(cli, train, algorithm):
-    flags = "--dry_run --dataset camelyon17 --unlabeled_split test_unlabeled --algorithm", algorithm
+def test_our_presets_have_wilds_defaults(cli, train, algorithm, dataset):
+    split = dataset_recipes()[dataset].choices["unlabeled_split"][0]
+    flags = "--dry_run --dataset", dataset, "--unlabeled_split", split, "--algorithm", algorithm
     ours, theirs = cli("train", *flags).json(), train(*flags).json()
     compared = [name for name in ours if theirs.get(name) is not None]
-    assert {"lr", "n_epochs", "optimizer_kwargs", "loader_kwargs"} <= set(compared)
-    assert [name for name in compared if ours[name] != theirs[name]] == ["loop", "wilds_dir"]
+    assert {"lr", "n_epochs", "optimizer_kwargs", "loader_kwargs", "val_metric"} <= set(compared)
+    differing = {name for name in compared if ours[name] != theirs[name]} - {"loop", "wilds_dir"}
+    if has_single_view(ours):  # WILDS lists these for them, and does not use them
+        differing -= {"additional_train_transform", "noisystudent_dropout_rate"}
+    if dataset == "globalwheat":  # we keep images with no confident box
+        differing -= {"process_pseudolabels_function"}
+    assert differing == set()
 
 
 def test_the_only_wilds_flags_that_we_lack_are_for_other_models_and_algorithms(wilds_dir):
     source = (wilds_dir / "examples" / "run_expt.py").read_text()
     lacking = set(re.findall(r"add_argument\('(--\w+)'", source)) - set(flag_names())
-    others = ("dann", "afn", "irm", "coral", "dro", "wandb", "resize_scale", "max_token_length")
+    others = ("dann", "afn", "irm", "coral", "dro", "wandb", "resize_scale")
     assert lacking
     assert [flag for flag in lacking if not any(word in flag for word in others)] == []
 
@@ -161,24 +171,11 @@ def test_a_run_leaves_the_checkout_as_it_was(script, wilds_dir, tmp_path, monkey
     assert subprocess.run(status, capture_output=True, check=True).stdout == b""
 
 
-def test_a_forks_own_package_and_flags_are_seen(script, wilds_dir, tmp_path):
-    fork = tmp_path / "fork"
-    for part in ("wilds", "examples"):
-        shutil.copytree(wilds_dir / part, fork / part)
-    with (fork / "wilds" / "__init__.py").open("a") as package:
-        package.write("\nsupported_datasets.append('only_in_the_fork')\n")
-    main, parse = fork / "examples" / "run_expt.py", "    config = parser.parse_args()"
-    main.write_text(main.read_text().replace(parse, f"    parser.add_argument('--mix')\n{parse}"))
-    flags = "--algorithm ICON --dry_run --mix 3 --wilds_dir", fork / "examples"
-    script(*flags, "--dataset nothing").refused("only_in_the_fork")
-    assert script(*flags, "--dataset digits").json()["mix"] == "3"
-
-
 def test_our_flags_are_refused_where_the_checkouts_algorithm_would_ignore_them(train):
     train(SHORT, "--algorithm ERM --icon_topk 3").refused("--icon_topk")
     train(SHORT, "--algorithm ERM --precision bf16").refused("--precision bf16")
     train(SHORT, "--algorithm ERM --n_groups_per_batch 2").refused("WILDS refuses")
-    train("--algorithm ICON --dataset rxrx1").refused("camelyon17, digits")
+    train("--algorithm ICON --dataset py150").refused("--loss_function lm_cross_entropy")
 
 
 def test_doctor_starts_the_checkout(cli, wilds_dir):

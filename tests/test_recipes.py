@@ -125,6 +125,66 @@ def test_doctor_reports_what_is_found_and_missing(cli, miniature):
     report = cli("doctor").ok().out
     assert "built-in loop" in report
     assert "not in" in report
-    assert "not in" not in cli("doctor --root_dir", miniature("camelyon17")).ok().out
+    lines = cli("doctor --root_dir", miniature("camelyon17")).ok().out.splitlines()
+    assert ["camelyon17", "in", str(miniature("camelyon17"))] in [line.split() for line in lines]
     broken = cli("doctor --wilds_dir nowhere")
     assert (broken.status, "not a WILDS checkout" in broken.out) == (1, True)
+
+
+# For each data set: T, the batches, the rate, the epochs, dropout, and `consistency`'s first epoch.
+TABLE = {
+    "iwildcam": ("extra_unlabeled", 6, 12, 0.0002253717686699905, 21, 0.5, 3),
+    "fmow": ("test_unlabeled", 14, 42, 0.00013443151989778619, 31, 0.5, 2),
+    "poverty": ("test_unlabeled", 30, 90, 7.5e-4, 38, 0.5, 2),
+    "globalwheat": ("test_unlabeled", 2, 6, 8e-6, 3, 0, 0),
+    "ogb-molpcba": ("test_unlabeled", 1024, 3072, 1e-3, 50, 0, 2),
+    "civilcomments": ("extra_unlabeled", 12, 36, 1.2e-5, 3, 0, 0),
+    "amazon": ("test_unlabeled", 6, 18, 1.2e-5, 2, 0, 0),
+}
+COLUMNS = (
+    "unlabeled_split", "batch_size", "unlabeled_batch_size", "lr", "n_epochs", "icon_dropout",
+    "icon_consistency_start_epoch",
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("dataset", TABLE)
+def test_paper_and_released_differ_only_in_invariance_and_relabelling(cli, dataset):
+    paper, released = (
+        cli("train --dry_run --algorithm ICON -d", dataset, "--recipe", name).json()
+        for name in ("paper", "released")
+    )
+    assert tuple(paper[name] for name in COLUMNS) == TABLE[dataset]
+    assert (paper["gradient_accumulation_steps"], paper["scheduler"]) == (4, "FixMatchLR")
+    assert weights(paper) == weights(released) | {"invariance": 0.1}
+    assert paper["icon_invariance_start_epoch"] == paper["icon_consistency_start_epoch"]
+    relabelling = released["icon_relabel_every"], released["icon_relabel_from"]
+    expected = {"iwildcam": (5, "best"), "fmow": (15, "best")}.get(dataset, (1, "current"))
+    assert (relabelling, paper["icon_relabel_every"]) == (expected, 1)
+    rate = next(
+        line for line in cli("recipes", dataset).out.splitlines() if line.startswith("  lr")
+    )
+    assert rate.split()[1] == ("released" if dataset in ("iwildcam", "fmow") else "ours")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "--dataset fmow --lr 1e-4 --self_training_lambda 1 --self_training_threshold 0.8 "
+        "--scheduler FixMatchLR --teacher_model_path t.pth --pretrained_model_path t.pth "
+        "--noisystudent_dropout_rate 0.5 --soft_pseudolabels --batch_size 9 "
+        "--loader_kwargs num_workers=4 pin_memory=True",
+        "--dataset globalwheat --process_pseudolabels_function pseudolabel_detection --lr 1e-4 "
+        "--batch_size 1 --unlabeled_batch_size 7 --noisystudent_add_dropout False",
+        "--dataset civilcomments --groupby_fields y --uniform_over_groups --pseudolabel_T2 0.4 "
+        "--lr 1e-4 --batch_size 3 --max_token_length 300",
+        "--dataset poverty --dataset_kwargs fold=B --lr 1e-4 --batch_size 1 --device 0",
+        "--dataset ogb-molpcba --download --lr 1e-4 --groupby_fields from_source_domain "
+        "--batch_size 512",
+    ],
+)
+def test_a_command_in_the_style_of_wilds_worksheet_is_taken_as_it_is(cli, loop, command):
+    common = "--root_dir . --log_dir out --seed 1 --gradient_accumulation_steps 4 --n_epochs 6"
+    config = cli("train --dry_run --algorithm ICON", loop, command, common).json()
+    assert (config["lr"], config["n_epochs"]) == (1e-4, 6)
+    assert f"--batch_size {config['batch_size']} " in f"{command} "
+    assert config["icon_cluster_weight"] == 1

@@ -21,4 +21,4 @@ def read_predictions(path: Path) -> Any:
     """A tensor (rows, columns), or a list with each image's boxes."""
     if path.suffix == ".pth":
         return torch.load(path, map_location="cpu", weights_only=True)
-    return torch.tensor(pd.read_csv(path, header=None, float_precision="round_trip").to_numpy())
+    return torch.tensor(pd.read_csv(path, header=None).to_numpy())

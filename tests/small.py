@@ -1,0 +1,73 @@
+"""Flags that fit each data set's recipe to its miniature, and readers of a run's files."""
+
+import json
+from pathlib import Path
+
+import torch
+from torch import nn
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.ops import MultiScaleRoIAlign
+
+QUICK = (
+    "--batch_size 8 --unlabeled_batch_size 8 --n_epochs 1 --teacher_n_epochs 1 "
+    "--loader_kwargs num_workers=0 --unlabeled_loader_kwargs num_workers=0"
+)
+IMAGES = "--model_kwargs pretrained=False --target_resolution 32 32"
+# Each data set's own model, with no download of torchvision's weights.
+REAL = {
+    "camelyon17": f"{IMAGES} --frac 0.1 --unlabeled_frac 0.001",
+    "iwildcam": IMAGES,
+    "fmow": IMAGES,
+    "poverty": "--target_resolution 32 32",
+    "globalwheat": "--batch_size 2 --unlabeled_batch_size 2 --model_kwargs pretrained_model=False "
+    "pretrained_backbone=False min_size=128 max_size=128",
+    "ogb-molpcba": "",
+    "civilcomments": "--max_token_length 16",
+    "amazon": "--max_token_length 16",
+}
+SMALL = {
+    "iwildcam": f"{IMAGES} --model small_cnn --icon_umap_dim 0",
+    "fmow": f"{IMAGES} --model small_cnn",
+    "poverty": "--target_resolution 32 32 --model small_cnn",
+    "globalwheat": REAL["globalwheat"],
+    "ogb-molpcba": "--model_kwargs emb_dim=32 num_layers=2",
+    "civilcomments": "--max_token_length 16 --model_kwargs n_layers=1",
+    "amazon": "--max_token_length 16 --model_kwargs n_layers=1",
+}
+
+
+def summary(folder="logs"):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def checkpoint(folder="logs", epoch="last"):
+    (path,) = Path(folder).glob(f"*epoch?{epoch}_model.pth")
+    return torch.load(path, weights_only=True)
+
+
+def small_detector(n_outputs, **_):
+    """A Faster R-CNN that learns the miniature's bright boxes in seconds."""
+    widths = [(3, 8), (8, 16), (16, 16)]
+    body = nn.Sequential(*(x for a, b in widths for x in (nn.Conv2d(a, b, 3, 2, 1), nn.ReLU())))
+
+    class Pyramid(nn.Sequential):
+        out_channels = 16
+
+        def forward(self, images):
+            return {"0": super().forward(images)}
+
+    return FasterRCNN(
+        Pyramid(body, nn.Conv2d(16, 16, 3, padding=1)),
+        min_size=64,
+        max_size=64,
+        image_mean=[0.0] * 3,
+        image_std=[1.0] * 3,
+        rpn_anchor_generator=AnchorGenerator(((12, 16),), ((1.0,),)),
+        box_roi_pool=MultiScaleRoIAlign(["0"], 4, 2),
+        box_head=TwoMLPHead(16 * 4 * 4, 64),
+        box_predictor=FastRCNNPredictor(64, n_outputs),
+        box_batch_size_per_image=64,
+        box_nms_thresh=0.3,
+    )
