@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from hypothesis import settings
+from own_files import reviews, write_domain, write_table, write_text_model
 
 from wilds_icon.cli.main import main
 from wilds_icon.plugin.checkout import find_checkout
@@ -130,3 +131,27 @@ def script(tmp_path):
         return Outcome(done.returncode, done.stdout, done.stderr)
 
     return run
+
+
+@pytest.fixture
+def folders(tmp_path):
+    """Writes the class folders S and T, and returns the flags that name them."""
+    write_domain(tmp_path / "S", 0)
+    write_domain(tmp_path / "T", 3)
+    return "adapt --source S --target T --log_dir run"
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    return write_text_model(tmp_path_factory.mktemp("text_model"))
+
+
+@pytest.fixture
+def tables(tmp_path, text_model):
+    """Writes the tables S.csv and T.csv, and returns the flags that name them and a model."""
+    write_table(tmp_path / "S.csv", reviews("book"))
+    write_table(tmp_path / "T.csv", reviews("oven"))
+    return [
+        "adapt --source S.csv --target T.csv --log_dir run --precision fp32 --model",
+        text_model,
+    ]

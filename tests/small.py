@@ -20,7 +20,7 @@ REAL = {
     "camelyon17": f"{IMAGES} --frac 0.1 --unlabeled_frac 0.001",
     "iwildcam": IMAGES,
     "fmow": IMAGES,
-    "poverty": "--target_resolution 32 32",
+    "poverty": "--target_resolution 32 32 --frac 0.25",
     "globalwheat": "--batch_size 2 --unlabeled_batch_size 2 --model_kwargs pretrained_model=False "
     "pretrained_backbone=False min_size=128 max_size=128",
     "ogb-molpcba": "",

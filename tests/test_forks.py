@@ -25,7 +25,7 @@ from wilds.datasets.unlabeled.wilds_unlabeled_dataset import WILDSUnlabeledDatas
 from wilds.datasets.wilds_dataset import WILDSDataset
 
 class Sums(WILDSDataset):
-    _dataset_name, _data_dir, _split_scheme, _y_size = "sums", ".", "official", 1
+    _dataset_name, _data_dir, _split_scheme, _y_size = "Sums_v2", ".", "official", 1
 
     def __init__(self, splits=(0, 0, 1, 2)):
         self.x = torch.randn(400, 6, generator=torch.Generator().manual_seed(splits[0]))

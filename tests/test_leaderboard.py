@@ -15,14 +15,16 @@ from small import QUICK, SMALL, summary
 from wilds_icon.cli import sweep as sweeps
 from wilds_icon.cli.launchers import Job, on_gpus, on_slurm
 from wilds_icon.cli.main import main
-from wilds_icon.errors import UserError
+from wilds_icon.recipes.resolve import resolve
+from wilds_icon.results.replicates import faults
+from wilds_icon.training.folder import RunFolder
 
 SPLITS = ("val", "test", "id_val", "id_test")
 
 
 def in_this_process(jobs):
     """Stands in for a launcher, to spare each replicate the imports."""
-    return {job.name: "failed" for job in jobs if main(job.command[3:])}
+    return {job.name: "failed" for job in jobs if main(job.command[len(sweeps.TRAIN) - 1 :])}
 
 
 def sweep_flags(dataset, root):
@@ -79,6 +81,7 @@ def test_poverty_has_five_folds_at_one_seed_and_a_teacher_for_each(cli):
         ("-d poverty --dataset_kwargs fold=B", "every fold"),
         ("-d fmow --gpus 0 --device 1", "--device"),
         ("-d fmow --icon_topkk 3", "--icon_topk"),
+        ("-d fmow --gpus 0 99", "does not exist"),
         ("-d fmow --lr -1", "--lr"),
         ("-d fmo", "Did you mean fmow?"),
     ],
@@ -94,6 +97,7 @@ def test_a_sweep_skips_what_has_finished_and_goes_on_after_a_failure(cli, runs, 
     for name in ("seed_0", "seed_2"):
         shutil.rmtree(runs / name)
     (runs / "seed_0").write_text("in the way")
+    Path("wilds.py").write_text("raise ImportError")  # as in the root of a fork
     outcome = cli(*flags)
     lines = outcome.out.splitlines()
     assert outcome.status == 1
@@ -117,8 +121,6 @@ def test_each_gpu_runs_one_job_at_a_time(tmp_path, monkeypatch):
     jobs = [script_job(f"seed_{n}", tmp_path, code) for n in range(5)]
     assert on_gpus(jobs, [0, 2]) == {}
     assert {log.read_text().strip() for log in tmp_path.glob("*.log")} == {"4", "6"}
-    with pytest.raises(UserError, match="counts from 0"):
-        on_gpus(jobs, [3])
 
 
 def test_submitit_runs_every_job_and_reports_the_one_that_failed(tmp_path):
@@ -192,6 +194,27 @@ def test_a_partial_or_mixed_sweep_is_refused(cli, runs, damage, words):
     assert not list(Path().glob("entry*"))
 
 
+def test_the_folds_of_poverty_must_share_their_seed():
+    def run(fold, seed):
+        flags = {"dataset": "poverty", "algorithm": "ICON", "dataset_kwargs": {"fold": fold}}
+        return RunFolder(resolve(flags | {"seed": seed}))
+
+    assert faults("poverty", [run(fold, 0) for fold in "ABCDE"]) == []
+    (fault,) = faults("poverty", [run(fold, 5 * (fold == "B")) for fold in "ABCDE"])
+    assert "--seed was 0, not 5" in fault
+
+
+def test_a_replicate_that_stopped_within_its_first_epoch_starts_again(cli, loop):
+    flags = "train --algorithm ICON -d digits --frac 0.05 --n_epochs 1 --resume", loop
+    cli(*flags).ok()
+    expected = summary()["metrics"]
+    for name in ("summary.json", "digits_seed:0_epoch:last_model.pth"):
+        Path("logs", name).unlink()
+    cli(*flags, "--lr 0.5").refused("--lr was")
+    cli(*flags).ok()
+    assert summary()["metrics"] == expected
+
+
 def test_files_that_a_fork_spells_without_colons_get_the_leaderboards_names(cli, runs):
     for path in runs.glob("*/*_pred.csv"):
         path.rename(path.with_name(path.name.replace(":", "_")))
@@ -200,6 +223,10 @@ def test_files_that_a_fork_spells_without_colons_get_the_leaderboards_names(cli,
 
 
 def test_an_earlier_submission_is_replaced_only_when_asked(cli, runs):
+    Path("entry").mkdir()
+    Path("entry.tar.gz").write_text("a backup")
+    cli("submit runs --out entry").refused("entry.tar.gz exists")
+    Path("entry.tar.gz").unlink()
     cli("submit runs --out entry").ok()
     predictions(runs).write_text("11\n" * 35 + "3\n")
     cli("submit runs --out entry").refused("--overwrite")

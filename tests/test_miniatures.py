@@ -136,6 +136,7 @@ def test_graphs_and_boxes_pass_through_loader_workers(train, dataset):
         ("poverty", "--icon_eqinv_contrast_weight 1", ["`eqinv_contrast` needs one class"]),
         ("poverty", "--target_resolution 224 224", ["views of poverty", "--target_resolution"]),
         ("poverty", "--model resnet18 --model_kwargs num_channels=3", ["--model_kwargs"]),
+        ("poverty", "--frac 0.02", ["--frac 0.02", "to score"]),
         ("poverty", "--val_metric acc_avg", ["r_wg"]),
         ("poverty", "--dataset_kwargs fold=F", ["Fold must be"]),
         ("ogb-molpcba", "--icon_entropy_weight 1", ["`entropy` needs one class"]),

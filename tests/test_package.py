@@ -9,15 +9,17 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 REPO = Path(__file__).parent.parent
 # A part imports only from the rows below its own.
 TIERS = [
     {"__main__", "register"},
     {"cli"},
-    {"plugin", "engine", "results", "pretraining"},
+    {"api"},
+    {"plugin", "engine", "results", "pretraining", "adapting", "demo"},
     {"training"},
-    {"data", "models", "recipes"},
+    {"data", "inputs", "models", "recipes"},
     {"config", "repairs", "tasks"},
     {"method"},
     {"options"},
@@ -48,7 +50,8 @@ def test_a_wheel_runs_in_an_empty_folder(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel], check=True
     )
-    assert (site / "wilds_icon" / "py.typed").exists()
+    for name in ("py.typed", "results/report.html", "recipes/adapt.toml"):
+        assert (site / "wilds_icon" / name).exists()
 
     empty.mkdir()
     flags = "train --algorithm ICON --dataset digits --frac 0.1 --n_epochs 1"
@@ -62,8 +65,21 @@ def test_a_wheel_runs_in_an_empty_folder(tmp_path):
     assert "transformers" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
 
 
-def test_the_example_in_the_docs_trains_all_three_heads():
+def test_the_loop_in_the_docs_learns_a_shifted_target():
+    def sample(shift):
+        labels = torch.randint(3, (32,))
+        points = 3 * torch.eye(3, 8)[labels] + shift + torch.randn(32, 8) / 2
+        return points, points + torch.randn(32, 8) / 2, labels
+
+    torch.manual_seed(0)
+    scope = {
+        "n_features": 32,
+        "n_classes": 3,
+        "backbone": torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU()),
+        "batches": [(sample(0), sample(0.5)[:2]) for _ in range(100)],
+    }
     page = (REPO / "docs" / "method.md").read_text(encoding="utf-8")
-    scope = {}
     exec(page.split("```python")[1].split("```")[0], scope)
     assert all(parameter.grad.any() for parameter in scope["heads"].parameters())
+    points, _, labels = sample(0.5)
+    assert (scope["model"](points).argmax(1) == labels).float().mean() > 0.9

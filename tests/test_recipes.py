@@ -102,7 +102,16 @@ def test_keyword_arguments_keep_their_type(value):
     assert type(flags.model_kwargs["key"]) is type(value)
 
 
-@pytest.mark.parametrize("flags", ["train --help", CAMELYON, "recipes"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "train --help",
+        CAMELYON,
+        "recipes",
+        "classic DIR -s A -t W --dry_run",
+        "adapt --source S --target T --log_dir D --dry_run",
+    ],
+)
 def test_help_and_dry_runs_import_nothing_heavy_and_write_nothing(flags, tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "wilds_icon", *flags.split()]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)

@@ -13,9 +13,10 @@ from wilds_icon.plugin.checkout import find_checkout
 
 LIBRARIES = (
     "torch", "torchvision", "wilds", "accelerate", "tensorboard", "mlxtend", "scikit-learn",
-    "pandas", "transformers", "torch-geometric", "ogb", "umap-learn",
+    "pandas", "transformers", "torch-geometric", "ogb", "umap-learn", "timm",
+    "pytorch-optimizer", "pyarrow", "matplotlib",
 )  # fmt: skip
-EXTRAS = {"lightly": "`pretrain`", "submitit": "`sweep --slurm`"}
+EXTRAS = {"lightly": "`pretrain`", "submitit": "`sweep --slurm`", "onnxscript": "ONNX export"}
 # Each data set's folders: the labelled part's, and the unlabelled part's if that has its own.
 FOLDERS = {
     "amazon": ["amazon_v2.1"],

@@ -101,19 +101,22 @@ def add_options(group: Any, fields: Iterable[Field[Any]]) -> None:
         _add(group, item.name, item.type, item.metadata["help"])
 
 
-def add_train_flags(parser: argparse.ArgumentParser) -> None:
-    """Add every flag. One that is not given stays out of the result, so a recipe can fill it."""
-    add_options(parser.add_argument_group("the run"), options(TrainConfig))
-
+def add_method_flags(parser: argparse.ArgumentParser) -> None:
     method = parser.add_argument_group("the method")
     for term in TERMS:
         _add(method, f"icon_{term}_weight", float, f"weight of `{term}`; 0 turns it off")
         _add(method, f"icon_{term}_start_epoch", int, f"first epoch in which `{term}` counts")
-    kinds: dict[str, Any] = {"icon_self_training_weight": float}
     for item in options(IconConfig):
-        kinds[f"icon_{item.name}"] = item.type
         _add(method, f"icon_{item.name}", item.type, item.metadata["help"])
 
+
+def add_train_flags(parser: argparse.ArgumentParser) -> None:
+    """Add every flag. One that is not given stays out of the result, so a recipe can fill it."""
+    add_options(parser.add_argument_group("the run"), options(TrainConfig))
+
+    add_method_flags(parser)
+    kinds: dict[str, Any] = {f"icon_{item.name}": item.type for item in options(IconConfig)}
+    kinds["icon_self_training_weight"] = float
     wilds = parser.add_argument_group(
         "more of WILDS' flags", "In the WILDS loop, any flag not listed goes on to the checkout."
     )

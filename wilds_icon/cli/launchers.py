@@ -61,14 +61,8 @@ def in_turn(jobs: Sequence[Job]) -> dict[str, str]:
 
 def on_gpus(jobs: Sequence[Job], gpus: Sequence[int]) -> dict[str, str]:
     """Each GPU takes the next job when it is free. Numbers count among the visible GPUs."""
-    names = [str(gpu) for gpu in gpus]
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        by_number = dict(enumerate(filter(None, visible.split(","))))
-        if set(gpus) - by_number.keys():
-            raise UserError(
-                f"--gpus counts from 0 within CUDA_VISIBLE_DEVICES, which is {visible!r}."
-            )
-        names = [by_number[gpu] for gpu in gpus]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
     waiting: SimpleQueue[Job] = SimpleQueue()
     for job in jobs:
         waiting.put(job)

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from wilds_icon import __version__
+from wilds_icon.cli import own_data
+from wilds_icon.cli.classic import add_classic_flags, classic
+from wilds_icon.cli.demo import add_demo_flags, demo
 from wilds_icon.cli.doctor import doctor
 from wilds_icon.cli.flags import Parser, add_train_flags
 from wilds_icon.cli.pretrain import add_pretrain_flags, pretrain
@@ -17,6 +20,12 @@ from wilds_icon.errors import UserError
 
 USER_ERROR, INTERRUPTED = 2, 130
 COMMANDS: dict[str, Callable[..., None]] = {
+    "adapt": own_data.adapt,
+    "predict": own_data.predict,
+    "export": own_data.export,
+    "report": own_data.report,
+    "classic": classic,
+    "demo": demo,
     "submit": submit,
     "pretrain": pretrain,
     "recipes": print_recipes,
@@ -27,6 +36,20 @@ def build_parser() -> Parser:
     parser = Parser(prog="wilds-icon", description="Adapt a model to unlabelled data with ICON.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    about = "adapt from your own labelled images or texts to unlabelled ones"
+    usage = "%(prog)s --source S --target T --log_dir DIR [--freeze_backbone] [FLAG ...]"
+    description = f"{about.capitalize()}. --dry_run shows the value of each flag."
+    own_data.add_adapt_flags(
+        commands.add_parser("adapt", help=about, usage=usage, description=description)
+    )
+    own_data.add_predict_flags(commands.add_parser("predict", help="classify new data with a run"))
+    own_data.add_export_flags(commands.add_parser("export", help="write a run's classifier alone"))
+    own_data.add_report_flags(commands.add_parser("report", help="describe runs on one HTML page"))
+
+    about = "train on Office-Home, VisDA-2017 or Office-31"
+    usage = "%(prog)s DIR -d OfficeHome -s Ar -t Cl [FLAG ...]"
+    add_classic_flags(commands.add_parser("classic", help=about, usage=usage))
 
     about = "train on digits or a WILDS data set"
     usage = "%(prog)s --algorithm ICON --dataset digits [FLAG ...]"
@@ -41,6 +64,8 @@ def build_parser() -> Parser:
     add_sweep_flags(commands.add_parser("sweep", help=about, description=description))
     add_submit_flags(commands.add_parser("submit", help="check a sweep, and pack its predictions"))
     add_pretrain_flags(commands.add_parser("pretrain", help="train a backbone with SwAV"))
+
+    add_demo_flags(commands.add_parser("demo", help="draw the paper's Figure 2 on MNIST"))
 
     recipes = commands.add_parser("recipes", help="show each default and its source")
     recipes.add_argument("dataset", nargs="?", help="default: all")

@@ -14,7 +14,8 @@ from wilds_icon.errors import UserError
 from wilds_icon.recipes.layers import Leaderboard, dataset_recipes
 from wilds_icon.training.folder import differences, stored_flags
 
-TRAIN = (sys.executable, "-m", "wilds_icon", "train")
+# -P: started in a fork's root, Python would import that `wilds`, even for the built-in loop.
+TRAIN = (sys.executable, "-P", "-m", "wilds_icon", "train")
 PLACEHOLDER = "{replicate}"
 
 
@@ -73,7 +74,8 @@ def sweep(
         outcome = "skipped: finished earlier" if job in finished else "finished"
         print(f"{job.name:8}{f'FAILED: {failures[job.name]}' if job.name in failures else outcome}")
     if failures:
-        print(f"{len(failures)} of {len(jobs)} failed. The same command tries those again.")
+        again = "The same command" + " without --overwrite" * bool(given.get("overwrite"))
+        print(f"{len(failures)} of {len(jobs)} failed. {again} tries those again.")
     elif leaderboard.metrics:
         print(f"Next: wilds-icon submit {log_dir} --out DIR")
     return not failures
@@ -95,6 +97,12 @@ def _check(given: Mapping[str, Any], leaderboard: Leaderboard, gpus: list[int] |
         raise UserError("A sweep trains. Give --eval_only to `wilds-icon train`, for one run.")
     if gpus and "device" in given:
         raise UserError("--gpus gives each run its GPU. Leave out --device.")
+    if gpus and not given.get("dry_run"):
+        import torch
+
+        # A run that saw no GPU would train on the CPU.
+        if absent := set(gpus) - set(range(count := torch.cuda.device_count())):
+            raise UserError(f"--gpus {min(absent)} does not exist: there are {count} GPUs.")
 
 
 def _job(replicate: str, log_dir: Path, words: list[str], given: Mapping[str, Any]) -> Job:

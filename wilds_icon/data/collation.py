@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 
@@ -22,6 +23,8 @@ def stack(samples: Sequence[Any]) -> Any:
 def join(batches: Sequence[Any]) -> Any:
     """Batches as one, in order."""
     if isinstance(batches[0], Tensor):
+        if len({batch.shape[1:] for batch in batches}) > 1:  # texts, each padded to its longest
+            return pad_sequence([row for batch in batches for row in batch], batch_first=True)
         return torch.cat(list(batches))
     if isinstance(batches[0], list):
         return [entry for batch in batches for entry in batch]

@@ -40,6 +40,8 @@ class Datasets:
         )
         _check_labeled(config, self.labeled)
         self.unlabeled = None
+        if config.frac < 1:
+            _check_cuts(config, self.subsets(config).splits)
         if config.needs_target:
             self.unlabeled = self.get(config.dataset, config.unlabeled_version, True, **where)
             _check_unlabeled(config, self.unlabeled)
@@ -57,6 +59,7 @@ class Datasets:
                     _erase_labels(opened)
             else:
                 repair_eval(opened)
+                opened._dataset_name = dataset  # which WILDS' loop names its files by
         return self._opened[key]
 
     def subsets(self, config: TrainConfig) -> Subsets:
@@ -115,24 +118,36 @@ def _check_labeled(config: TrainConfig, dataset: Any) -> None:
                 f"--frac {config.frac} leaves too few samples in `{split}`. Raise it, or cut only "
                 f"the unlabelled data with --unlabeled_frac."
             )
-    if (metrics := _metric_names(config, dataset)) is not None:
+    if _labels_can_be_scored(config, dataset):
+        metrics = _score_labels(dataset, _rows(dataset, "val"))
         require_choice("val_metric", config.val_metric, metrics)
         if config.icon is not None and config.scheduler_metric_name is not None:
             require_choice("scheduler_metric_name", config.scheduler_metric_name, metrics)
 
 
-def _metric_names(config: TrainConfig, dataset: Any) -> list[str] | None:
-    """Score `val`'s own labels to list the metrics, where labels can stand in for predictions."""
-    classes = config.other.get("process_outputs_function") == "multiclass_logits_to_pred"
-    if not (dataset.y_size == 1 if classes else config.icon is not None):
-        return None
-    rows = _rows(dataset, "val")
+def _check_cuts(config: TrainConfig, splits: dict[str, Any]) -> None:
+    """A correlation needs two samples in each group, and an average precision both labels."""
+    for name, subset in splits.items():
+        if _labels_can_be_scored(config, subset.dataset):
+            too_few = f"--frac {config.frac} leaves too little of `{name}` to score. Raise it"
+            with blaming(too_few, IndexError, RuntimeError):
+                _score_labels(subset.dataset, subset.indices)
+
+
+def _labels_can_be_scored(config: TrainConfig, dataset: Any) -> bool:
+    """Whether the labels are known to have the form of predictions."""
+    if config.other.get("process_outputs_function") == "multiclass_logits_to_pred":
+        return dataset.y_size == 1
+    return config.other.get("loss_function") in ("mse", "multitask_bce", "fasterrcnn_criterion")
+
+
+def _score_labels(dataset: Any, rows: np.ndarray) -> dict[str, Any]:
     labels = take(dataset.y_array, rows)
     if dataset.is_detection:
         perfect = [boxes | {"scores": torch.ones(len(boxes["labels"]))} for boxes in labels]
     else:
         perfect = labels.nan_to_num()
-    return list(dataset.eval(perfect, labels, dataset.metadata_array[rows])[0])
+    return dataset.eval(perfect, labels, dataset.metadata_array[rows])[0]
 
 
 def _check_unlabeled(config: TrainConfig, dataset: Any) -> None:

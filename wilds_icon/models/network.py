@@ -9,11 +9,19 @@ from wilds_icon.method.heads import Heads
 
 
 class Network(nn.Module):
-    """Called on inputs, it is a plain classifier. The objective reads `features` and `heads`."""
+    """Called on inputs, it is a plain classifier. The heads read the bottleneck, if any."""
 
-    def __init__(self, backbone: nn.Module, heads: Heads, *, autocast: bool = False) -> None:
+    def __init__(
+        self,
+        backbone: nn.Module,
+        heads: Heads,
+        *,
+        autocast: bool = False,
+        bottleneck: nn.Module | None = None,
+    ) -> None:
         super().__init__()
         self.backbone = backbone
+        self.bottleneck = bottleneck or nn.Identity()
         self.heads = heads
         self.autocast = autocast
 
@@ -37,4 +45,4 @@ class Network(nn.Module):
             return self.backbone(self.laid_out(inputs)).float()
 
     def forward(self, inputs: Any) -> Tensor:
-        return self.heads.classifier(self.heads.dropout(self.features(inputs)))
+        return self.heads.classifier(self.heads.dropout(self.bottleneck(self.features(inputs))))

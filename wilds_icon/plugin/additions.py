@@ -23,7 +23,7 @@ from wilds_icon.config import SOURCE_VIEWS, has_single_view
 from wilds_icon.data.datasets import EMBEDDED
 from wilds_icon.data.digit_views import DigitViews
 from wilds_icon.data.views import SampleViews, Views
-from wilds_icon.errors import UserError
+from wilds_icon.errors import UserError, blaming
 from wilds_icon.method.config import View
 from wilds_icon.models.backbones import DETECTOR, LAST_LAYERS, build_backbone, building
 from wilds_icon.models.text import DISTILBERT, TextBackbone
@@ -66,7 +66,11 @@ def initialize_model(
 ) -> Any:
     """The checkout's function, with `small_cnn` and, where we know the layouts, strict loading."""
     if config.model not in LAST_LAYERS or config.model == DISTILBERT:  # see repairs.py
-        with building(config.model), numpy_scalars_allowed():
+        theirs = blaming(f"The checkout cannot build --model {config.model}", OSError)
+        with (
+            building(DISTILBERT) if config.model == DISTILBERT else theirs,
+            numpy_scalars_allowed(),
+        ):
             return _initialize_model(config, d_out, is_featurizer, **more)
     if config.model == "small_cnn":
         model = _small_cnn(config, d_out, is_featurizer)

@@ -25,7 +25,7 @@ from wilds_icon.models.weights import FORMAT, read_checkpoint
 from wilds_icon.pretraining.config import SwavConfig
 from wilds_icon.pretraining.crops import Crops
 from wilds_icon.training.files import replacing, write_rows
-from wilds_icon.training.folder import differences
+from wilds_icon.training.folder import differences, require_folder
 from wilds_icon.training.hardware import seed_stage, uses_bfloat16
 
 HIDDEN, PROJECTED = 2048, 128
@@ -59,7 +59,9 @@ class Pretrainer:
 
     def __init__(self, config: SwavConfig) -> None:
         self.config, run = config, config.run
-        self.accelerator = accelerator = Accelerator(mixed_precision="no")
+        # Without `cpu`, processes on a CPU would each run alone.
+        accelerator = Accelerator(mixed_precision="no", cpu=not torch.cuda.is_available())
+        self.accelerator = accelerator
         self.flags = json.loads(json.dumps(config.to_flags()))
         self.path = Path(run.log_dir, f"{run.dataset}_swav.pth")
         earlier = self._earlier_state()
@@ -93,8 +95,7 @@ class Pretrainer:
     def _earlier_state(self) -> dict[str, Any] | None:
         """The checkpoint to go on from. One that would be lost unasked is an error."""
         run = self.config.run
-        if any(folder.is_file() for folder in self.path.parents):
-            raise UserError(f"--log_dir {run.log_dir} is a file, or lies in one. Name a folder.")
+        require_folder(self.path.parent)
         if run.overwrite or not self.path.exists():
             return None
         if not run.resume:

@@ -47,6 +47,9 @@ class Recipe:
     layers: tuple[Layer, ...]
     leaderboard: Leaderboard = Leaderboard()
 
+    def values(self, flags: Mapping[str, Any]) -> dict[str, Any]:
+        return merge(layer.values for layer in self.applying(flags))
+
     def applying(self, flags: Mapping[str, Any]) -> list[Layer]:
         """The layers whose conditions the user's flags meet."""
         weights = flags.get("pretrained_model_path")
@@ -78,6 +81,12 @@ def _read(path: Path) -> Recipe:
 @cache
 def algorithm_presets() -> Recipe:
     return _read(FOLDER / "algorithms.toml")
+
+
+@cache
+def command_recipe(command: str) -> Recipe:
+    """The recipe of `adapt` or of `classic`."""
+    return _read(FOLDER / f"{command}.toml")
 
 
 @cache

@@ -5,6 +5,7 @@ from typing import Any
 
 from wilds_icon.config import SOURCE_VIEWS, TrainConfig
 from wilds_icon.errors import UserError, require_choice
+from wilds_icon.method.config import IconConfig
 
 ALGORITHMS = ("ICON", "ERM", "FixMatch", "PseudoLabel", "NoisyStudent")
 BUILTIN_CHOICES = {
@@ -96,13 +97,7 @@ def check_config(config: TrainConfig) -> None:
         raise UserError("ICON needs --additional_train_transform weak or randaugment.")
     if config.needs_teacher and icon.relabel_from == "best" and not config.save_best:
         raise UserError("--icon_relabel_from best needs the best checkpoint. Leave --save_best on.")
-    if config.algorithm != "ICON":
-        own = ("source",) if config.algorithm == "ERM" else ("source", "self_training")
-        if foreign := [term for term in icon.terms if term not in own]:
-            raise UserError(
-                f"{config.algorithm} has no `{foreign[0]}` term. Leave out its weight, or use "
-                f"--algorithm ICON."
-            )
+    check_baseline(config.algorithm, icon)
     if config.scheduler == "ReduceLROnPlateau" and config.scheduler_metric_name is None:
         raise UserError("--scheduler ReduceLROnPlateau needs --scheduler_metric_name.")
     if config.loop == "builtin":
@@ -111,6 +106,16 @@ def check_config(config: TrainConfig) -> None:
                 require_choice(name, value, valid)
         if (config.transform == "bert") != ("bert" in config.model):
             raise UserError(f"--model {config.model} cannot read {config.dataset}'s inputs.")
+
+
+def check_baseline(algorithm: str, icon: IconConfig) -> None:
+    """A baseline's name must not stand over another method's terms."""
+    own = ("source",) if algorithm == "ERM" else ("source", "self_training")
+    if algorithm != "ICON" and (foreign := [term for term in icon.terms if term not in own]):
+        raise UserError(
+            f"{algorithm} has no `{foreign[0]}` term. Leave out its weight, or use "
+            f"--algorithm ICON."
+        )
 
 
 def idle_flags(flags: Mapping[str, Any], config: TrainConfig) -> list[str]:

@@ -67,7 +67,7 @@ def faults(dataset: str, runs: list[RunFolder]) -> list[str]:
 def _common_flags(config: TrainConfig) -> dict[str, Any]:
     flags = config.to_flags() | {name: getattr(config, name) and "given" for name in WEIGHTS}
     flags["dataset_kwargs"] = {k: v for k, v in config.dataset_kwargs.items() if k != "fold"}
-    return flags | {"seed": None}
+    return flags if "fold" in config.dataset_kwargs else flags | {"seed": None}
 
 
 def _unofficial(config: TrainConfig, official: Mapping[str, Any]) -> list[str]:

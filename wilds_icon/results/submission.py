@@ -117,7 +117,7 @@ def write(entries: list[Entry], out: Path, *, overwrite: bool = False) -> Path:
                 )
             if not (overwrite or filecmp.cmp(path, entry.files[path.name], shallow=False)):
                 raise UserError(f"{path} is of another sweep. Add --overwrite, or change --out.")
-    if archive.exists() and not (overwrite or out.exists()):
+    if archive.exists() and not (overwrite or any(out.glob("*/*_epoch:best_pred.*"))):
         raise UserError(f"{archive} exists. Add --overwrite, or change --out.")
     for entry in entries:
         (out / entry.dataset).mkdir(parents=True, exist_ok=True)

@@ -1,34 +1,31 @@
 """summary.json: a function of the metrics that either loop logged. It marks a run as finished."""
 
 import math
-import platform
-from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-from wilds_icon import __version__
 from wilds_icon.training.files import read_rows, write_json
 from wilds_icon.training.folder import RunFolder
+from wilds_icon.training.versions import versions
 
-LIBRARIES = ("torch", "torchvision", "wilds", "accelerate", "transformers", "numpy", "pandas")
 Metrics = dict[str, float | None]
 
 
 def write_summary(folder: RunFolder, splits: list[str]) -> dict[str, Any]:
     """Select the first epoch that is best on `val`, as WILDS does, and record it."""
     config = folder.config
-    history = {split: _history(folder, split) for split in splits}
+    history = {split: metrics_by_epoch(folder.metrics(split)) for split in splits}
     scores = {epoch: metrics[config.val_metric] for epoch, metrics in history["val"].items()}
     finite = {epoch: score for epoch, score in scores.items() if score is not None}
     choose = min if config.val_metric_decreasing else max
     selected = choose(finite, key=finite.__getitem__, default=min(scores))
-    versions = {"wilds_icon": __version__, "python": platform.python_version()}
     summary = {
         "loop": config.loop,
         "algorithm": config.algorithm,
         "dataset": config.dataset,
         "seed": config.seed,
         "config": config.to_flags(),
-        "versions": versions | {name: version(name) for name in LIBRARIES},
+        "versions": versions(),
         "selected_epoch": selected,
         "selected_by": f"val.{config.val_metric}",
         "metrics": _at(history, selected),
@@ -51,8 +48,8 @@ def describe(summary: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _history(folder: RunFolder, split: str) -> dict[int, Metrics]:
-    path = folder.metrics(split)
+def metrics_by_epoch(path: Path) -> dict[int, Metrics]:
+    """The content of a SPLIT_eval.csv, if there is one."""
     rows = read_rows(path) if path.exists() else []
     history: dict[int, Metrics] = {}
     for row in rows:  # a later row for the same epoch comes from --eval_only

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from wilds_icon.data.collation import join
 from wilds_icon.data.loaders import Batch
@@ -13,18 +14,26 @@ from wilds_icon.models.network import Network
 from wilds_icon.tasks.detection import Boxes, Detection
 
 
-def sample_domains(network: Network, batches: list[Batch]) -> list[Domain]:
-    """Run the backbone once for each view, on S and T together, so that BatchNorm sees both."""
-    features: list[list[torch.Tensor]] = [[] for _ in batches]
+def sample_domains(
+    network: Network, batches: list[Batch], *, rank_bottleneck: bool = False
+) -> list[Domain]:
+    """Run the network once for each view, on S and T together, so that BatchNorm sees both.
+
+    The rank statistics read the backbone's features, unless `rank_bottleneck`.
+    """
+    narrow: list[list[Tensor]] = [[] for _ in batches]
+    ranked: dict[int, Tensor] = {}
     for view in ("plain", "weak", "strong"):
         if having := {i: batch for i, batch in enumerate(batches) if view in batch.views}:
-            joined = network.features(join([batch.views[view] for batch in having.values()]))
-            parts = joined.split([len(batch.rows) for batch in having.values()])
-            for i, part in zip(having, parts, strict=True):
-                features[i].append(part)
+            sizes = [len(batch.rows) for batch in having.values()]
+            wide = network.features(join([batch.views[view] for batch in having.values()]))
+            parts = zip(network.bottleneck(wide).split(sizes), wide.split(sizes), strict=True)
+            for i, (after, before) in zip(having, parts, strict=True):
+                narrow[i].append(after)
+                ranked.setdefault(i, after if rank_bottleneck else before)
     return [
-        Domain(views[0], views[-1], batch.labels)
-        for batch, views in zip(batches, features, strict=True)
+        Domain(views[0], views[-1], batch.labels, ranked[i])
+        for i, (batch, views) in enumerate(zip(batches, narrow, strict=True))
     ]
 
 
@@ -56,7 +65,7 @@ def _domain(regions: list[Regions]) -> Domain:
 
 
 @torch.no_grad()
-def _guess(detector: Detector, task: Detection, images: torch.Tensor) -> list[Boxes]:
+def _guess(detector: Detector, task: Detection, images: Tensor) -> list[Boxes]:
     """Without a teacher, the model's own confident boxes say where T's objects are."""
     detections = detector.eval()(images)
     detector.train()

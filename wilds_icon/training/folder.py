@@ -10,10 +10,11 @@ from wilds_icon.config import TrainConfig
 from wilds_icon.errors import UserError
 from wilds_icon.training.files import FORMAT, read_rows, write_json, write_rows
 
+TERMS_FILE, TENSORBOARD = "terms.csv", "tensorboard"
 # Settings that may differ between two launches of the same run.
 LAUNCH_FLAGS = frozenset({
     "resume", "overwrite", "dry_run", "log_dir", "root_dir", "wilds_dir", "download", "device",
-    "progress_bar", "log_every", "eval_only", "eval_epoch",
+    "progress_bar", "log_every", "eval_only", "eval_epoch", "workers", "cache_dir", "print_freq",
 })  # fmt: skip
 # Settings that decide what a split's predictions are of. --eval_only rewrites those files.
 EVALUATION_FLAGS = frozenset({
@@ -21,6 +22,11 @@ EVALUATION_FLAGS = frozenset({
     "target_resolution", "max_token_length",
 })  # fmt: skip
 logger = logging.getLogger(__name__)
+
+
+def require_folder(log_dir: Path) -> None:
+    if any(path.is_file() for path in (log_dir, *log_dir.parents)):
+        raise UserError(f"--log_dir {log_dir} is a file, or lies in one. Name a folder.")
 
 
 def stored_flags(folder: Path) -> dict[str, Any] | None:
@@ -62,8 +68,8 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.settings = self.path / "config.json"
         self.log = self.path / "log.txt"
-        self.terms = self.path / "terms.csv"
-        self.tensorboard = self.path / "tensorboard"
+        self.terms = self.path / TERMS_FILE
+        self.tensorboard = self.path / TENSORBOARD
         self._flags = json.loads(json.dumps(config.to_flags(), default=str))
         self.replicate = _replicate(self._flags)
 
@@ -98,8 +104,7 @@ class RunFolder:
     def check(self) -> None:
         """Refuse to start where that would destroy a run, or continue a different one."""
         config = self.config
-        if any(path.is_file() for path in (self.path, *self.path.parents)):
-            raise UserError(f"--log_dir {self.path} is a file, or lies in one. Name a folder.")
+        require_folder(self.path)
         if config.eval_only:
             self._require_same(ignored=self._flags.keys() - EVALUATION_FLAGS)
         elif self.resumes:
@@ -112,6 +117,10 @@ class RunFolder:
                 f"{self.path} holds a finished run. Choose another --log_dir, or replace it with "
                 f"--overwrite."
             )
+        elif config.resume and config.save_last and stored_flags(self.path) is not None:
+            # WILDS' loop saves `best` before its first epoch is whole. That epoch is run again.
+            if self._worth_keeping():
+                self._require_same(ignored=())
         elif in_the_way := self._worth_keeping():
             can_resume = self.checkpoint("last").exists()
             raise UserError(
@@ -170,7 +179,7 @@ class RunFolder:
 
     def _epoch_files(self) -> list[Path]:
         """The checkpoints and predictions of this run, and of the one that the folder records."""
-        runs = [self._flags, stored_flags(self.path) or self._flags]
+        runs = [self._flags, self._flags | (stored_flags(self.path) or {})]
         patterns = [f"{flags['dataset']}_*{_replicate(flags)}_epoch:*" for flags in runs]
         either = [pattern.replace(":", "[:_]") for pattern in patterns]
         return sorted({path for pattern in either for path in self.path.glob(pattern)})

@@ -10,10 +10,14 @@ from wilds_icon.config import TrainConfig
 from wilds_icon.errors import UserError
 
 
-def claim_device(config: TrainConfig) -> None:
-    """Make `--device` the GPU that "cuda" means, or refuse a launch that cannot work."""
+def require_one_process() -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("Training runs in one process. Start it without torchrun or accelerate.")
+
+
+def claim_device(config: TrainConfig) -> None:
+    """Make `--device` the GPU that "cuda" means, or refuse a launch that cannot work."""
+    require_one_process()
     count = torch.cuda.device_count()
     if max(config.device) >= max(count, 1):
         raise UserError(f"--device {max(config.device)} does not exist: there are {count} GPUs.")

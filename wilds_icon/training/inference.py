@@ -52,13 +52,18 @@ def label_all(
 def embed_all(
     network: Network, domains: list[Iterable[Batch]], dim: int, *, seed: int, progress_bar: bool
 ) -> list[Tensor]:
-    """One UMAP embedding of all the domains' features, as (rows, dim) for each, on the CPU."""
-    from umap import UMAP
-
+    """The UMAP embedding of each domain, on the CPU."""
     features = [
         apply_to_all(network, network.features, batches, "Embedding", progress_bar)
         for batches in domains
     ]
+    return umap_embedding(features, dim, seed)
+
+
+def umap_embedding(features: list[Tensor], dim: int, seed: int) -> list[Tensor]:
+    """One embedding of several domains' features, as (rows, dim) for each."""
+    from umap import UMAP
+
     sizes = [len(domain) for domain in features]
     if sum(sizes) < dim + 2:
         raise UserError(f"{sum(sizes)} samples are too few for --icon_umap_dim {dim}. Lower it.")

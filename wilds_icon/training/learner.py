@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class Learner:
         self.task = task_of(source.dataset, self.icon)
         self.network = build_network(config, self.task, build_model, device)
         self.objective = Objective(self.icon, self.task).to(device)
-        self.monitor = Monitor(RunFolder(config))
+        self.monitor = Monitor(Path(config.log_dir))
 
         self.loaders = Loaders(config, views)
         with blaming("Cannot build the loaders from these flags"):

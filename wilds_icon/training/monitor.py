@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 from wilds_icon.errors import DivergedError
 from wilds_icon.method.objective import Loss
 from wilds_icon.training.files import append_row
-from wilds_icon.training.folder import RunFolder
+from wilds_icon.training.folder import TENSORBOARD, TERMS_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Monitor:
     An epoch's last row comes before its checkpoint, so a run that diverged saves nothing more.
     """
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.latest: dict[str, float] = {}
         self._names: list[str] = []
@@ -44,7 +45,7 @@ class Monitor:
 
     @cached_property
     def _board(self) -> SummaryWriter:
-        return SummaryWriter(str(self.folder.tensorboard))
+        return SummaryWriter(str(self.folder / TENSORBOARD))
 
     def record(self, loss: Loss) -> None:
         figures = {**loss.terms, "objective": loss.total, **loss.health}
@@ -58,7 +59,7 @@ class Monitor:
         if len(bad):
             raise diverged(dict(zip(self._names, bad[0].tolist(), strict=True)), epoch)
         self.latest = dict(zip(self._names, batches.mean(0).tolist(), strict=True))
-        append_row(self.folder.terms, {"epoch": epoch, "step": step, **self.latest})
+        append_row(self.folder / TERMS_FILE, {"epoch": epoch, "step": step, **self.latest})
         shown = "  ".join(f"{name} {value:.4f}" for name, value in self.latest.items())
         logger.debug("Epoch %d, step %d: %s", epoch, step, shown)
         for name, value in self.latest.items():

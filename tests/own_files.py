@@ -1,0 +1,57 @@
+"""Small folders, tables and models that stand for a user's own."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+from mini_wilds import save_image, sentence, stripes
+
+CLASSES = ("Alarm_Clock", "Bike", "Desk_Lamp")
+# A network with random weights tells these stripes apart.
+TINY = "--model test_resnet --pretrained False --image_size 32 --precision fp32"
+FROZEN = f"{TINY} --freeze_backbone --n_epochs 2 --steps_per_epoch 10"
+WORDS = "[PAD] [UNK] good bad book oven the really today this was quite and so"
+
+
+def write_domain(folder, domain, per_class=8):
+    """Class folders of striped images. The domain sets their tint."""
+    rng = np.random.default_rng(domain)
+    for label, name in enumerate(CLASSES):
+        for number in range(per_class):
+            path = Path(folder, name, f"{domain}{label}{number:03d}.png")
+            save_image(path, stripes(rng, (0, 1, 7)[label], domain), 32)
+    return Path(folder)
+
+
+def reviews(topic, count=40):
+    rng = np.random.default_rng(len(topic) + ord(topic[0]))
+    cues = [("good", "positive"), ("bad", "negative")] * (count // 2)
+    return [(sentence(rng, cue, topic) + " so" * rng.integers(4), label) for cue, label in cues]
+
+
+def write_table(path, rows, header=("text", "label"), **dialect):
+    with Path(path).open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, **dialect).writerows([header, *rows])
+    return Path(path)
+
+
+def write_text_model(folder):
+    """A one-layer DistilBERT with random weights and a dozen words."""
+    import tokenizers
+    import torch
+    import transformers
+
+    vocabulary = {word: number for number, word in enumerate(WORDS.split())}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    sizes = {"dim": 32, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.DistilBertConfig(vocab_size=len(vocabulary), **sizes)
+    transformers.DistilBertModel(config).save_pretrained(folder)
+    return folder
+
+
+def read_csv(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))

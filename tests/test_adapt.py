@@ -1,0 +1,276 @@
+"""`wilds-icon adapt`, and the same from Python."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from conftest import REPO
+from own_files import CLASSES, FROZEN, TINY, read_csv, reviews, write_domain, write_table
+from safetensors.torch import load_file
+from small import summary
+
+from wilds_icon import api
+from wilds_icon.adapting.features import Passes
+from wilds_icon.adapting.selection import chosen_epoch
+from wilds_icon.adapting.trainer import Trainer
+from wilds_icon.errors import UserError
+
+TUNED = f"{TINY} --n_epochs 2 --steps_per_epoch 3 --batch_size 8"
+
+
+def weights(folder="run"):
+    return load_file(Path(folder, "model.safetensors"))
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("algorithm", ["ICON", "ERM", "FixMatch"])
+def test_images_are_learnt_and_the_files_agree(cli, folders, algorithm):
+    flags = "--n_epochs 3 --steps_per_epoch 12 --batch_size 12 --backbone_lr_share 3 --lr 0.003"
+    printed = cli(folders, TINY, flags, "--algorithm", algorithm).ok().out
+    found, rows, epochs = (
+        summary("run"),
+        read_csv("run/predictions.csv"),
+        pd.read_csv("run/epochs.csv"),
+    )
+    accuracy = sum(row["id"].startswith(row["prediction"]) for row in rows) / 24
+    assert list(rows[0]) == ["id", "prediction", "confidence"]
+    assert found["metrics"].keys() == {"source_val", "target"}
+    assert found["metrics"]["target"]["acc_avg"] == accuracy > 0.75
+    assert epochs["target"][found["selected_epoch"]] == pytest.approx(accuracy)
+    assert found["oracle"]["metrics"]["target"]["acc_avg"] == pytest.approx(epochs["target"].max())
+    assert "oracle" in printed
+    assert ("cluster" in pd.read_csv("run/terms.csv")) == (algorithm == "ICON")
+
+
+@pytest.mark.parametrize("flags", ["--freeze_backbone", "--backbone_lr_share 1"])
+def test_texts_are_learnt_and_keep_their_order(cli, tables, flags):
+    cli(tables, flags, "--n_epochs 3 --steps_per_epoch 20").ok()
+    rows = read_csv("run/predictions.csv")
+    assert [row["id"] for row in rows] == [str(number) for number in range(40)]
+    right = [
+        row["prediction"] == label for row, (_, label) in zip(rows, reviews("oven"), strict=True)
+    ]
+    assert sum(right) / 40 == summary("run")["metrics"]["target"]["acc_avg"] > 0.9
+
+
+def flatten(folder):
+    for path in folder.glob("*/*"):
+        path.rename(folder / path.name)
+
+
+def nest(folder):
+    for number, path in enumerate(sorted(folder.glob("*/*"))):
+        (folder / f"day{number % 5}" / "camera").mkdir(parents=True, exist_ok=True)
+        path.rename(folder / f"day{number % 5}" / "camera" / path.name)
+
+
+def mislabel(folder):
+    for number, path in enumerate(sorted(folder.glob("*/*"))):
+        path.rename(folder / CLASSES[number % 3] / path.name)
+
+
+def clutter(folder):
+    (folder / "__MACOSX").mkdir()
+    for name in (".DS_Store", "Thumbs.db", "Bike/._1.png", "__MACOSX/1.png"):
+        (folder / name).write_text("no image")
+
+
+@pytest.mark.parametrize("flags", [FROZEN, TUNED])
+def test_neither_the_layout_of_t_nor_its_labels_change_the_model(cli, folders, flags):
+    def by_name(run):
+        return {Path(row.pop("id")).name: row for row in read_csv(f"{run}/predictions.csv")}
+
+    cli(folders, flags).ok()
+    for change in (flatten, nest, mislabel, clutter):
+        name = change.__name__
+        change(Path(shutil.copytree("T", f"T_{name}")))
+        cli(folders, flags, f"--target T_{name} --log_dir {name}").ok()
+        assert_same_weights("run", name)
+        assert by_name(name) == by_name("run")
+    assert summary("flatten")["metrics"].keys() == {"source_val"}
+    assert "oracle" not in summary("flatten")
+
+
+def test_the_seed_changes_a_run_and_the_number_of_workers_does_not(cli, folders):
+    cli(folders, TUNED).ok()
+    cli(folders, TUNED, "--workers 2 --log_dir workers").ok()
+    cli(folders, TUNED, "--seed 1 --log_dir other").ok()
+    assert_same_weights("run", "workers")
+    assert not torch.equal(weights()["classifier.bias"], weights("other")["classifier.bias"])
+
+
+def test_a_frozen_backbone_stays_and_its_features_are_computed_once(cli, folders, monkeypatch):
+    through_backbone, call = [], Passes.__call__
+
+    def spy(self, module, inputs, *args, **kwargs):
+        through_backbone.append(hasattr(inputs, "contents"))
+        return call(self, module, inputs, *args, **kwargs)
+
+    monkeypatch.setattr(Passes, "__call__", spy)
+    cli(folders, FROZEN, "--cache_dir cache").ok()
+    cli(folders, FROZEN, "--cache_dir cache --algorithm ERM --lr 0.1 --log_dir erm").ok()
+    assert sum(through_backbone) == 2
+    backbone = [key for key in weights() if key.startswith("backbone.")]
+    assert all(torch.equal(weights()[key], weights("erm")[key]) for key in backbone)
+    next(Path("T").glob("*/*")).unlink()
+    cli(folders, FROZEN, "--cache_dir cache --overwrite").ok()
+    cli(folders, FROZEN, "--cache_dir cache --overwrite --seed 1").ok()  # other random weights
+    assert sum(through_backbone) == 5
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_pairs_rank_the_backbone_unless_it_is_frozen(cli, folders, monkeypatch, frozen):
+    from wilds_icon.method import objective
+
+    widths, rank_pairs = set(), objective.rank_pairs
+    monkeypatch.setattr(
+        objective, "rank_pairs", lambda x, k: widths.add(x.shape[1]) or rank_pairs(x, k)
+    )
+    cli(folders, FROZEN if frozen else TUNED, "--bottleneck_dim 20").ok()
+    assert widths == {20 if frozen else weights()["bottleneck.0.weight"].shape[1]}
+
+
+@pytest.mark.parametrize("select", ["last", "source_val", "ami"])
+def test_the_model_is_that_of_the_chosen_epoch(cli, folders, select):
+    flags = folders, FROZEN, "--steps_per_epoch 2 --lr_gamma 0 --icon_invariance_start_epoch 0"
+    cli(*flags, "--n_epochs 6 --select", select).ok()
+    epochs, chosen = pd.read_csv("run/epochs.csv"), summary("run")["selected_epoch"]
+    assert chosen == (5 if select == "last" else epochs[select][::-1].idxmax())
+    cli(*flags, "--select last --log_dir short --n_epochs", chosen + 1).ok()
+    assert_same_weights("run", "short")
+
+
+def test_of_equally_good_epochs_the_last_is_chosen():
+    assert chosen_epoch([{"ami": x} for x in (0.1, 0.5, 0.5, -0.2)], "ami") == 2
+
+
+@pytest.mark.parametrize("flags", [FROZEN, TUNED])
+def test_one_image_in_a_class_a_tiny_t_and_100_to_1_all_train(cli, folders, flags):
+    write_domain("many", 1, 100)
+    shutil.rmtree("S/Bike")
+    shutil.move("many/Bike", "S/Bike")
+    for path in [*sorted(Path("S/Desk_Lamp").iterdir())[1:], *sorted(Path("T").glob("*/*"))[1:]]:
+        path.unlink()
+    cli(folders, flags, "--source_val 0.5").ok()
+    assert len(read_csv("run/predictions.csv")) == 1
+    assert summary("run")["classes"] == list(CLASSES)
+    assert "Desk_Lamp" not in summary("run")["class_accuracy"]["source_val"]
+
+
+@pytest.mark.parametrize(
+    "flags", [FROZEN, f"{TUNED} --optimizer sam --icon_confident_pairs cosine"]
+)
+def test_an_interrupted_run_resumes_to_the_same_end(cli, folders, flags, monkeypatch):
+    cli(folders, flags, "--select last --log_dir whole").ok()
+    evaluate = Trainer._evaluate
+
+    def interrupted(self, epoch):
+        if epoch == 1:
+            raise KeyboardInterrupt
+        evaluate(self, epoch)
+
+    flags = folders, flags, "--select last"
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_evaluate", interrupted)
+        assert cli(*flags).status == 130
+    cli(*flags).refused("--resume")
+    cli(*flags, "--resume --lr 0.5").refused("--lr was")
+    cli(*flags, "--resume --target S").refused("S or T has changed")
+    assert "Resuming from epoch 1" in cli(*flags, "--resume").ok().err
+    assert_same_weights("run", "whole")
+    for name in ("terms.csv", "epochs.csv", "predictions.csv"):
+        assert Path("run", name).read_text() == Path("whole", name).read_text()
+    assert "has finished" in cli(*flags, "--resume").ok().err
+
+
+def test_nothing_of_worth_is_replaced_unasked(cli, folders):
+    Path("run").mkdir()
+    Path("run/predictions.csv").write_text("mine")
+    cli(folders, FROZEN).refused("predictions.csv", "--overwrite")
+    cli(folders, FROZEN, "--overwrite").ok()
+    before = weights()
+    cli(folders, FROZEN).refused("summary.json")
+    cli(folders, FROZEN, "--overwrite --target nowhere").refused("nowhere")
+    torch.testing.assert_close(weights(), before)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--source nowhere", ["no folder or file", "nowhere"]),
+        ("--target T.csv", ["both be folders"]),
+        ("--source T.csv --target T.csv", ["reads images"]),
+        ("--model test_resnet.no_such_tag", ["Cannot load the model"]),
+        ("--model ./S", ["Cannot load the model"]),
+        ("--model test_vit --image_size 9", ["test_vit"]),
+        ("--bottleneck_dim 4", ["would match every pair"]),
+        ("--algorithm ERM --icon_cluster_weight 1", ["ERM has no `cluster`"]),
+        ("--icon_self_training noisy_student", ["only in `train`"]),
+        ("--select source_val --source_val 0", ["--source_val"]),
+        ("--select oracle", ["oracle", "last"]),
+        ("--batch_size 1", ["at least 2"]),
+        ("--log_dir T.csv", ["is a file"]),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(cli, folders, flags, words):
+    write_table("T.csv", reviews("oven"))
+    cli(folders, FROZEN, flags).refused(*words)
+    assert not Path("run").exists()
+
+
+def test_a_rate_that_is_far_too_high_ends_the_run(cli, folders):
+    cli(folders, TUNED, "--optimizer sgd --lr 1e30").refused("finite", "--lr")
+    assert not Path("run/summary.json").exists()
+
+
+def test_a_dry_run_needs_no_data_and_gives_every_algorithm_the_same_training(cli):
+    flags = "adapt --dry_run --target T --log_dir run --source"
+    icon, erm = (cli(flags, "S --algorithm", name).json() for name in ("ICON", "ERM"))
+    assert [key for key in icon if icon[key] != erm[key] and not key.startswith("icon_")] == [
+        "algorithm"
+    ]
+    assert (icon["icon_entropy_weight"], icon["icon_invariance_start_epoch"]) == (
+        0.015,
+        icon["n_epochs"] // 5,
+    )
+    assert "distilbert" in cli(flags, "S.csv.gz").json()["model"]
+    assert "--text_column will have no effect" in cli(flags, "S --text_column a").ok().err
+
+
+def test_the_python_example_in_the_docs_runs(cli, folders, monkeypatch):
+    page = (REPO / "docs" / "own-data.md").read_text(encoding="utf-8")
+    code = page.split("## From Python")[1].split("```python")[1].split("```")[0]
+    small = {"model": "test_resnet", "pretrained": False, "image_size": 32, "n_epochs": 1}
+    adapt, scope = api.adapt, {}
+    monkeypatch.setattr(api, "adapt", lambda *args, **kwargs: adapt(*args, **kwargs, **small))
+    exec(code.replace("labelled", "S").replace("unS", "T").replace('"new"', '"T"'), scope)
+    assert scope["summary"] == summary("run")
+    assert [it.prediction for it in scope["predictions"]] == [
+        row["prediction"] for row in read_csv("run/predictions.csv")
+    ]
+    with pytest.raises(UserError, match="Did you mean n_epochs"):
+        adapt(Path("S"), Path("T"), "other", n_epoch=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model", ["resnet18.a1_in1k", "timm/resnet18.a1_in1k", "facebook/dinov2-small"]
+)
+def test_pretrained_backbones_adapt_by_name(cli, folders, model):
+    cli(folders, "--freeze_backbone --image_size 56 --n_epochs 2 --model", model).ok()
+    assert summary("run")["metrics"]["target"]["acc_avg"] > 0.75
+    cli("predict run T --out again.csv").ok()
+    assert read_csv("again.csv") == read_csv("run/predictions.csv")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", [FROZEN, f"{TUNED} --optimizer sam"])
+def test_adapt_and_predict_run_on_a_gpu(cli, folders, flags):
+    assert "on cuda" in cli(folders, flags, "--precision bf16").ok().err
+    cli("predict run T --out again.csv").ok()
+    assert read_csv("again.csv") == read_csv("run/predictions.csv")

@@ -1,0 +1,169 @@
+"""What is made from a run: `predict`, `export` and `report`."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import REPO
+from own_files import FROZEN, TINY, read_csv, reviews, write_table
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from wilds_icon.results import figures
+
+
+def example(title):
+    page = (REPO / "docs" / "own-data.md").read_text(encoding="utf-8")
+    return page.split(f"### {title}")[1].split("```python")[1].split("```")[0]
+
+
+def without_this_package(code):
+    """Runs code in another process, where importing wilds_icon fails, and returns its lines."""
+    script = f"import sys\nsys.modules['wilds_icon'] = None\n{code}"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+@pytest.fixture
+def quick_map(monkeypatch):
+    """UMAP takes half a minute to compile."""
+    monkeypatch.setattr(figures, "_flattened", lambda points: points[:, :2])
+
+
+@pytest.mark.parametrize("flags", [FROZEN, f"{TINY} --n_epochs 1 --precision bf16"])
+def test_predict_repeats_the_run_from_its_folder_or_its_export_alone(cli, folders, flags):
+    cli(folders, flags).ok()
+    shutil.rmtree("S")
+    Path("run").rename("moved")
+    cli("predict moved T --out new/again.csv").ok()
+    assert Path("new/again.csv").read_bytes() == Path("moved/predictions.csv").read_bytes()
+    cli("export moved --out model.safetensors").ok()
+    assert {key.split(".")[0] for key in load_file("model.safetensors")} == {
+        "backbone",
+        "bottleneck",
+        "classifier",
+    }
+    first = read_csv("moved/predictions.csv")[0]
+    shutil.rmtree("moved")
+    cli("predict model.safetensors --out one.csv", Path("T", first["id"])).ok()
+    assert read_csv("one.csv")[0]["prediction"] == first["prediction"]
+
+
+def test_predict_needs_neither_the_text_models_folder_nor_the_columns_name_again(
+    cli, tables, text_model
+):
+    for name, topic in (("S.csv", "book"), ("T.csv", "oven")):
+        write_table(name, reviews(topic), ("review", "stars"))
+    shutil.copytree(text_model, "model")
+    cli(tables, "--model model --n_epochs 1 --text_column review --label_column stars").ok()
+    shutil.rmtree("model")
+    cli("predict run T.csv --out again.csv").ok()
+    assert read_csv("again.csv") == read_csv("run/predictions.csv")
+    write_table("odd.csv", [("", "x"), ("so " * 2000, "x")], ("review", "other"))
+    cli("predict run odd.csv --out odd_out.csv").ok()
+    assert [row["id"] for row in read_csv("odd_out.csv")] == ["0", "1"]
+
+
+@pytest.mark.parametrize("title", ["An image model in ONNX", "A timm model in safetensors"])
+def test_the_docs_examples_give_the_runs_classes_for_images(cli, folders, title):
+    cli(folders, FROZEN, "--steps_per_epoch 40").ok()
+    cli("export run --out", "model.onnx" if "ONNX" in title else "model.safetensors").ok()
+    rows = read_csv("run/predictions.csv")
+    paths = [f"T/{row['id']}" for row in rows]
+    found = without_this_package(f"paths = {paths}\n{example(title)}")
+    assert found == [row["prediction"] for row in rows]
+    assert len(set(found)) == 3
+
+
+def test_the_docs_example_gives_the_runs_classes_for_texts(cli, tables):
+    cli(tables, "--freeze_backbone --n_epochs 2").ok()
+    cli("export run --out model.onnx").ok()
+    texts = [text for text, _ in reviews("oven")]
+    found = without_this_package(f"texts = {texts}\n{example('A text model in ONNX')}")
+    assert found == [row["prediction"] for row in read_csv("run/predictions.csv")]
+    assert len(set(found)) == 2
+
+
+def test_mistakes_with_a_run_are_named_and_lose_nothing(cli, folders):
+    cli(folders, FROZEN).ok()
+    mine = write_table("mine.csv", reviews("oven"))
+    before = mine.read_bytes()
+    cli("predict run T --out mine.csv").refused("--overwrite")
+    cli("report run --out mine.csv").refused("not a report")
+    assert mine.read_bytes() == before
+    cli("predict run mine.csv --out a.csv").refused("takes a folder of images")
+    cli("predict S T --out a.csv").refused("finished `adapt` or `classic` run")
+    cli("predict mine.csv T --out a.csv").refused("not a model of ours")
+    cli("export run --out a.pt").refused(".safetensors or .onnx")
+    cli("report S").refused("no summary.json")
+    metadata = safe_open("run/model.safetensors", "pt").metadata() | {"format": "2"}
+    save_file({"a": torch.ones(1)}, "newer.safetensors", metadata)
+    cli("predict newer.safetensors T --out a.csv").refused("newer format 2")
+    assert not list(Path().glob("a.*"))
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.usefixtures("quick_map")
+def test_names_stay_text_in_the_csv_and_the_report(cli, folders):
+    for domain in ("S", "T"):
+        for old, new in (("Alarm_Clock", "=1+1"), ("Bike", "<b>"), ("Desk_Lamp", "-1")):
+            Path(domain, old).rename(Path(domain, new))
+    next(Path("T/<b>").iterdir()).rename('T/@SUM(1)"><script>$\\x$.png')
+    cli(folders, FROZEN, "--steps_per_epoch 40 --log_dir <i>").ok()
+    rows = read_csv("<i>/predictions.csv")
+    assert {row["prediction"] for row in rows} == {"'=1+1", "<b>", "-1"}
+    assert not [row["id"] for row in rows if row["id"][0] in "=+-@"]
+    cli("report <i>").ok()
+    page = Page("<i>/report.html")
+    assert not {tag for tag, _ in page.tags} & {"b", "i", "script"}
+    assert all(name in page.text for name in ("=1+1", "<b>", "<script>", "<i>"))
+
+
+@pytest.mark.usefixtures("quick_map")
+def test_one_page_covers_runs_of_every_kind_and_needs_no_other_file(cli, folders, tables):
+    cli(folders, FROZEN).ok()
+    write_table("T.csv", [(f"<u>{text}",) for text, _ in reviews("oven")], ["text"])
+    cli(tables, "--freeze_backbone --n_epochs 1 --algorithm ERM --log_dir texts").ok()
+    cli("train --algorithm ICON --dataset digits --frac 0.05 --n_epochs 1").ok()
+    for name in ("S", "T"):
+        shutil.rmtree(name)
+    for _ in range(2):  # a report may replace a report
+        cli("report run texts logs --out page.html").ok()
+    page = Page("page.html")
+    sources = [it["src"] for tag, it in page.tags if tag == "img"]
+    assert [source[:15] for source in sources].count("data:image/jpeg") == 24
+    assert [source[:14] for source in sources].count("data:image/png") == 5
+    assert not [tag for tag, it in page.tags if "href" in it or tag in ("script", "u")]
+    assert page.text.count("Accuracy on target") == 1
+    accuracy = json.loads(Path("run/summary.json").read_text())["class_accuracy"]["target"]["Bike"]
+    assert re.search(rf"Bike\s+33\.3%\s+[\d.]+%.*{100 * accuracy:.1f}%", page.text, re.S)
+
+
+@pytest.mark.slow
+def test_the_picture_of_s_and_t_keeps_apart_what_is_apart():
+    torch.manual_seed(0)
+    points = torch.randn(60, 8) + 20 * (torch.arange(60) < 30)[:, None]
+    flat = torch.tensor(figures._flattened(points.numpy()))
+    nearest = torch.cdist(flat, flat).fill_diagonal_(1e9).argmin(1)
+    assert torch.equal(nearest < 30, torch.arange(60) < 30)

@@ -1,0 +1,117 @@
+"""Tables of text as people really save them."""
+
+import gzip
+import json
+
+import pandas as pd
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from own_files import write_table
+
+from wilds_icon.errors import UserError
+from wilds_icon.inputs.samples import class_numbers, classes_of
+from wilds_icon.inputs.tables import read_texts
+
+ROWS = [("NA", "None"), ("007", "007"), ('two\nlines; "quoted", café', "null"), ("null", "7")]
+CLEAN = 'text,label\nNA,None\n007,007\n"two\nlines; ""quoted"", café",null\nnull,7\n'
+RECORDS = [{"text": text, "label": label} for text, label in ROWS]
+JSON_LINES = "\n".join(map(json.dumps, RECORDS))
+SAVED_AS = {
+    "clean.csv": CLEAN.encode(),
+    "excel.CSV": b"\xef\xbb\xbf" + CLEAN.replace("\n", "\r\n").encode(),
+    "packed.csv.gz": gzip.compress(CLEAN.encode()),
+    "blank_rows.csv": ("\n" + CLEAN.replace("None\n", "None\n\n,\n  \n") + ",\n\n").encode(),
+    "titled.csv": f"sep=,\nReviews, 2020, all\n\n{CLEAN}".encode(),
+    "headers.csv": CLEAN.replace("text,label", " Text ,LABEL").encode(),
+    "semicolons.csv": lambda path: write_table(path, ROWS, delimiter=";"),
+    "tabs.tsv": lambda path: write_table(path, ROWS, delimiter="\t"),
+    "packed.tsv.gz": lambda path: pd.DataFrame(RECORDS).to_csv(path, sep="\t"),
+    "indexed.csv": lambda path: pd.DataFrame(RECORDS)[["label", "text"]].to_csv(path),
+    "lines.jsonl": JSON_LINES.encode(),
+    "marked.jsonl": b"\xef\xbb\xbf" + JSON_LINES.replace("\n", "\r\n\r\n").encode(),
+    "packed.jsonl.gz": gzip.compress(JSON_LINES.encode()),
+    "columns.parquet": lambda path: (
+        pd.DataFrame(RECORDS).astype({"label": "category"}).to_parquet(path)
+    ),
+}
+
+
+def read(path, labelled=True):
+    return read_texts(path, "text", "label", labelled=labelled)
+
+
+def saved(path, content):
+    content(path) if callable(content) else path.write_bytes(content)
+    return path
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_every_way_of_saving_gives_the_same_rows(tmp_path, name):
+    expected = [(row, text, (label,)) for row, (text, label) in enumerate(ROWS)]
+    assert read(saved(tmp_path / name, SAVED_AS[name])) == expected
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    texts=st.lists(st.text('ab,;\t"|\n=é ').map(lambda text: f"x{text}x"), min_size=1, max_size=5),
+    delimiter=st.sampled_from(",;\t|"),
+)
+def test_any_quoted_text_comes_back_as_it_was(tmp_path, texts, delimiter):
+    path = write_table(tmp_path / "a.csv", [(text, "y") for text in texts], delimiter=delimiter)
+    assert [sample.content for sample in read(path)] == texts
+
+
+def test_a_tsv_with_no_quoting_keeps_its_quotes_and_its_rows(tmp_path):
+    path = saved(
+        tmp_path / "a.tsv", b'text\tlabel\n"Great" oven\ta\n"so it begins\tb\nends" here\tc\n'
+    )
+    assert [sample.content for sample in read(path)] == [
+        '"Great" oven',
+        '"so it begins',
+        'ends" here',
+    ]
+
+
+def test_t_needs_no_labels_and_may_have_some(tmp_path):
+    only_text = saved(tmp_path / "a.csv", b'text\nfine; good\n"so, so"\n')
+    assert read(only_text, labelled=False) == [(0, "fine; good", ()), (1, "so, so", ())]
+    numbers = saved(tmp_path / "a.jsonl", b'{"text": "a", "label": 1}\n{"text": 2, "label": null}')
+    assert read(numbers, labelled=False) == [(0, "a", ("1",)), (1, "2", ())]
+
+
+def test_labels_that_differ_in_case_or_outer_spaces_are_one_class(tmp_path):
+    samples = read(write_table(tmp_path / "a.csv", enumerate(["Good.", " good", "good ", "BAD"])))
+    assert classes_of(samples, tmp_path) == ["BAD", "good"]
+    assert class_numbers(samples, ["BAD", "good"]) == [1, 1, 1, 0]
+
+
+def test_a_text_at_the_limit_is_read(tmp_path):
+    (sample,) = read(write_table(tmp_path / "a.csv", [("x" * 1_000_000, "y")]))
+    assert len(sample.content) == 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.csv", b"review,stars\nfine,3\n", "no columns named text.*review, stars.*--text_column"),
+        ("a.csv", b"text\nfine\n", "--label_column"),
+        ("a.csv", b"Text,TEXT,label\na,b,c\n", "2 columns named text"),
+        ("a.csv", b"text,label\nfine,a\npoor,\n", r"\(from 0\) have no label: 1"),
+        ("a.csv", b"text,label\nfine, really,a\n", "must stand in quotes"),
+        ("a.csv", b'text,label\n"never closed,a\npoor,b\n', "must stand in quotes"),
+        ("a.csv", "text,label\ncafé,a\n".encode("cp1252"), "not UTF-8"),
+        ("a.csv", "text,label\ncafé,a\n".encode("utf-16"), "not UTF-8"),
+        ("a.csv", b"text,label\n", "no rows"),
+        ("a.csv", b"", "Cannot read"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode())[:30], "Cannot read"),
+        ("a.jsonl", b'{"text": ', "Cannot read"),
+        ("a.parquet", b"text,label\n", "Cannot read"),
+        ("a.xlsx", b"PK", "Save it as CSV"),
+        ("a.csv", lambda path: write_table(path, [("x" * 1_000_001, "y")]), "1,000,000 characters"),
+    ],
+)
+def test_a_table_that_cannot_be_read_is_named_with_the_cause(tmp_path, name, content, words):
+    with pytest.raises(UserError, match=words) as error:
+        read(saved(tmp_path / name, content))
+    assert name in str(error.value)

@@ -1,0 +1,1 @@
+"""The built-in loop for two folders or two tables: `adapt` and `classic`."""

@@ -1,0 +1,105 @@
+"""Passes over a whole domain, and the features of a frozen backbone, which are computed once."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from wilds_icon.adapting.batches import InOrder, Inputs, loaded
+from wilds_icon.method.config import View
+from wilds_icon.training.files import replacing
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Runs a module over a domain in evaluation mode.
+
+    The plain view is always in float32, so that a run, `predict` and an export agree.
+    """
+
+    device: torch.device
+    workers: int = 0
+    progress_bar: bool = False
+    bfloat16: bool = False
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        module: nn.Module,
+        inputs: Inputs,
+        rows: np.ndarray | None = None,
+        views: Sequence[View] = ("plain",),
+    ) -> Tensor:
+        """The module's outputs, (views, rows, width), on the CPU."""
+        batches = InOrder(inputs, np.arange(len(inputs)) if rows is None else rows, views)
+        was_training, outputs, done = module.training, torch.empty(0), 0
+        module.eval()
+        for batch in tqdm(
+            loaded(batches, self.workers), leave=False, disable=not self.progress_bar
+        ):
+            found = torch.stack(
+                [self._apply(module, *pair) for pair in zip(batch, views, strict=True)]
+            )
+            if not done:  # one block: many small ones between large batches fragment the heap
+                outputs = torch.empty(len(views), len(batches.rows), found.shape[2])
+            outputs[:, done : done + found.shape[1]] = found
+            done += found.shape[1]
+        module.train(was_training)
+        return outputs
+
+    def _apply(self, module: nn.Module, inputs: Tensor, view: View) -> Tensor:
+        inputs, coarse = (
+            inputs.to(self.device, non_blocking=True),
+            self.bfloat16 and view != "plain",
+        )
+        if coarse and inputs.dim() == 4:
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=coarse):
+            return module(inputs).float()
+
+
+@dataclass(frozen=True)
+class FrozenInputs:
+    """Features, (views, rows, width). The first view is the plain one, which serves as the weak."""
+
+    features: Tensor
+
+    def __len__(self) -> int:
+        return self.features.shape[1]
+
+    def batch(self, rows: Sequence[int], views: Sequence[View], seeds: np.ndarray) -> list[Tensor]:
+        strong = 1 + seeds.astype(np.int64) % max(len(self.features) - 1, 1)
+        return [self.features[strong if view == "strong" else 0, rows] for view in views]
+
+
+def frozen(
+    backbone: nn.Module, inputs: Inputs, strong_views: int, passes: Passes, cache: Path, key: Any
+) -> FrozenInputs:
+    """A domain's features, from the cache if it has those of the same weights and `key`."""
+    digest = hashlib.sha256(
+        json.dumps([key, strong_views, passes.bfloat16 and strong_views]).encode()
+    )
+    for weight in backbone.state_dict().values():
+        digest.update(weight.cpu().flatten().view(torch.uint8).numpy())
+    path = cache / f"features_{digest.hexdigest()[:24]}.safetensors"
+    if path.exists():
+        return FrozenInputs(load_file(path)["features"])
+    views: list[View] = ["plain"]
+    views += ["strong"] * strong_views
+    logger.info("Computing the features of %d samples, in %d views.", len(inputs), len(views))
+    features = passes(backbone, inputs, views=views)
+    cache.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as aside:
+        save_file({"features": features}, aside)
+    return FrozenInputs(features)

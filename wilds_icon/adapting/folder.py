@@ -1,0 +1,89 @@
+"""The folder of an `adapt` or `classic` run, and the guard against overwriting it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from wilds_icon.adapting.config import AdaptConfig
+from wilds_icon.errors import UserError
+from wilds_icon.models.classifier import FILE_NAME
+from wilds_icon.models.weights import FORMAT, read_checkpoint
+from wilds_icon.training.files import read_rows, replacing, write_json, write_rows
+from wilds_icon.training.folder import (
+    TENSORBOARD,
+    TERMS_FILE,
+    differences,
+    require_folder,
+    stored_flags,
+)
+
+# The data is compared by its content, wherever it lies now.
+PLACES = ("source", "target", "root", "log_root", "exp_name")
+
+
+class AdaptFolder:
+    def __init__(self, config: AdaptConfig) -> None:
+        self.config, self.path = config, Path(config.log_dir)
+        self.summary = self.path / "summary.json"
+        self.settings = self.path / "config.json"
+        self.checkpoint = self.path / "checkpoint.pth"
+        self.model = self.path / FILE_NAME
+        self.predictions = self.path / "predictions.csv"
+        self.epochs = self.path / "epochs.csv"
+        self.evidence = self.path / "evidence.json"
+        self.terms = self.path / TERMS_FILE
+        self.cache = Path(config.cache_dir or self.path / "cache")
+
+    @property
+    def resumes(self) -> bool:
+        return self.config.resume and self.checkpoint.exists()
+
+    def _files(self) -> list[Path]:
+        results = [self.summary, self.checkpoint, self.model, self.predictions, self.evidence]
+        logs = [self.epochs, self.terms, *(self.path / TENSORBOARD).glob("events.out.*")]
+        return [path for path in [*results, *logs, self.settings] if path.exists()]
+
+    def check(self) -> None:
+        """Refuse to start where that would destroy a run, or continue a different one."""
+        require_folder(self.path)
+        stored = stored_flags(self.path)
+        if self.resumes or (self.config.resume and self.summary.exists()):
+            if changes := differences(stored or {}, self.config.to_flags(), PLACES):
+                raise UserError(
+                    f"The run in {self.path} had other settings: {changes}. Give the same ones, or "
+                    f"choose another folder."
+                )
+        elif not self.config.overwrite:
+            # A run of ours that ended before its first checkpoint left nothing of worth.
+            ours = stored is not None and "source" in stored
+            worth = [self.summary, self.checkpoint] if ours else self._files()
+            if in_the_way := next(filter(Path.exists, worth), None):
+                can_resume = self.checkpoint.exists() and not self.summary.exists()
+                raise UserError(
+                    f"{self.path} already holds {in_the_way.name}. Choose another folder, "
+                    f"{'continue that run with --resume, ' * can_resume}or add --overwrite."
+                )
+
+    def begin(self, data: str) -> dict[str, Any] | None:
+        """Clear what an earlier run left, or return the state of the one that this continues."""
+        state = None
+        if self.resumes:
+            checkpoint = read_checkpoint(self.checkpoint)
+            if checkpoint.get("data") != data:
+                raise UserError(f"S or T has changed since the run in {self.path} began.")
+            state = checkpoint["training"] | {"network": checkpoint["state_dict"]}
+            rows = read_rows(self.terms) if self.terms.exists() else []
+            write_rows(self.terms, [it for it in rows if int(it["epoch"]) < len(state["history"])])
+        else:
+            for path in self._files():
+                path.unlink()
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_json(self.settings, {"config": self.config.to_flags()})
+        return state
+
+    def save(self, state: dict[str, Any], data: str) -> None:
+        """`data` is a hash of S, its labels and T."""
+        content = {"format": FORMAT, "state_dict": state.pop("network"), "data": data}
+        with replacing(self.checkpoint) as aside:
+            torch.save(content | {"training": state}, aside)

@@ -1,0 +1,42 @@
+"""`adapt` and `predict` from Python. Mistakes raise `errors.UserError`.
+
+Progress goes to the logger `wilds_icon`, at the level INFO.
+"""
+
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from wilds_icon.adapting.config import resolve_adapt
+from wilds_icon.adapting.predictions import Prediction, predict_samples
+from wilds_icon.adapting.run import adapt_files
+from wilds_icon.inputs.shift import read_samples
+from wilds_icon.models.classifier import Classifier
+
+Place = str | PathLike[str]
+
+
+def adapt(source: Place, target: Place, log_dir: Place, **settings: Any) -> dict[str, Any]:
+    """Adapt from a labelled folder or table to an unlabelled one, and return the run's summary.
+
+    `settings` are the flags of `wilds-icon adapt`, as in `freeze_backbone=True`.
+    """
+    flags = {"source": source, "target": target, "log_dir": log_dir, **settings}
+    return adapt_files(
+        resolve_adapt({k: fspath(v) if isinstance(v, PathLike) else v for k, v in flags.items()})
+    )
+
+
+def predict(
+    run: Place,
+    data: Place,
+    *,
+    text_column: str | None = None,
+    workers: int | None = None,
+    progress_bar: bool = False,
+) -> list[Prediction]:
+    """Classify a folder of images or a table of texts, with a run or its safetensors file."""
+    model = Classifier.load(Path(run))
+    column = text_column or model.description.get("text_column", "text")
+    samples = read_samples(Path(data), column, None, labelled=False)
+    return predict_samples(model, samples, workers=workers, progress_bar=progress_bar)

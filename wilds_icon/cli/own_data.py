@@ -1,0 +1,88 @@
+"""`wilds-icon adapt`, and the commands that read its run: `predict`, `export` and `report`."""
+
+import json
+import logging
+import sys
+from argparse import ArgumentParser
+from pathlib import Path
+from typing import Any
+
+from wilds_icon.adapting.config import AdaptConfig, idle_flags, resolve_adapt
+from wilds_icon.cli.flags import add_method_flags, add_options
+from wilds_icon.errors import UserError
+from wilds_icon.options import options
+
+logger = logging.getLogger(__name__)
+
+
+def add_adapt_flags(parser: ArgumentParser) -> None:
+    add_options(parser.add_argument_group("the run"), options(AdaptConfig))
+    add_method_flags(parser)
+
+
+def adapt(**flags: Any) -> None:
+    config = resolve_adapt({"progress_bar": sys.stderr.isatty(), **flags})
+    if idle := idle_flags(flags, config):
+        logger.info("Note: in this run, %s will have no effect.", ", ".join(idle))
+    if config.dry_run:
+        print(json.dumps(config.to_flags(), indent=2))
+        return
+    from wilds_icon.adapting.run import adapt_files, describe
+
+    print(describe(config, adapt_files(config)))
+
+
+def _add_output(parser: ArgumentParser, description: str, **how: Any) -> None:
+    parser.add_argument("--out", type=Path, help=description, **how)
+    parser.add_argument("--overwrite", action="store_true", help="replace that file")
+
+
+def _claim(out: Path, overwrite: bool) -> None:
+    if out.is_dir():
+        raise UserError(f"--out {out} is a folder. Name a file.")
+    if out.exists() and not overwrite:
+        raise UserError(f"{out} exists. Choose another --out, or add --overwrite.")
+
+
+def add_predict_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or its safetensors")
+    parser.add_argument("data", type=Path, metavar="INPUT", help="a folder, an image or a table")
+    _add_output(parser, "the CSV file to write", required=True)
+    parser.add_argument("--text_column", help="default: that of the run")
+
+
+def predict(run: Path, data: Path, out: Path, overwrite: bool, text_column: str | None) -> None:
+    _claim(out, overwrite)
+    from wilds_icon import api
+    from wilds_icon.adapting.predictions import write_predictions
+
+    predictions = api.predict(run, data, text_column=text_column, progress_bar=sys.stderr.isatty())
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_predictions(out, predictions)
+    print(f"{len(predictions)} predictions are in {out}.")
+
+
+def add_export_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder")
+    _add_output(parser, "a .safetensors or an .onnx file", required=True)
+
+
+def export(run: Path, out: Path, overwrite: bool) -> None:
+    _claim(out, overwrite)
+    from wilds_icon.results.export import export_classifier
+
+    export_classifier(run, out)
+    print(f"{out} has the classifier, with its classes and preprocessing as metadata.")
+
+
+def add_report_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a finished run's folder")
+    parser.add_argument("--out", type=Path, help="default: report.html in the first run")
+
+
+def report(runs: list[Path], out: Path | None) -> None:
+    from wilds_icon.results.report import write_report
+
+    out = out or runs[0] / "report.html"
+    write_report(runs, out)
+    print(f"The report is {out}.")

@@ -1,0 +1,1 @@
+"""The paper's Figure 2, on real MNIST digits."""

@@ -1,0 +1,58 @@
+"""A finished classifier of people's own data, and the one safetensors file that holds it."""
+
+import json
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import nn
+
+from wilds_icon.errors import UserError, blaming
+from wilds_icon.models.hub import Description, rebuild_backbone
+
+FORMAT = 1
+FILE_NAME = "model.safetensors"
+
+
+def bottleneck(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs), nn.ReLU())
+
+
+class Classifier(nn.Sequential):
+    """`description` has the backbone, the preprocessing and the `classes`."""
+
+    def __init__(
+        self, backbone: nn.Module, neck: nn.Module, head: nn.Module, description: Description
+    ) -> None:
+        super().__init__(OrderedDict(backbone=backbone, bottleneck=neck, classifier=head))
+        self.description = description
+
+    def metadata(self) -> dict[str, str]:
+        """The description for a file that holds only strings: each value as JSON."""
+        return {key: json.dumps(x) for key, x in {"format": FORMAT, **self.description}.items()}
+
+    def save(self, path: Path) -> None:
+        weights = {key: x.cpu().contiguous().clone() for key, x in self.state_dict().items()}
+        path.write_bytes(save(weights, self.metadata()))  # save_file would let only us read it
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """From a run's folder or an exported file, in evaluation mode."""
+        file = path / FILE_NAME if path.is_dir() else path
+        if not file.is_file():
+            raise UserError(
+                f"There is no {file}. Give the folder of a finished `adapt` or `classic` run."
+            )
+        with blaming(f"{file} is not a model of ours", SafetensorError, KeyError, RuntimeError):
+            opened: Any = safe_open(file, "pt")
+            description = {key: json.loads(x) for key, x in (opened.metadata() or {}).items()}
+            if (version := description.pop("format")) > FORMAT:
+                raise UserError(f"{file} is in the newer format {version}. Upgrade wilds-icon.")
+            weights = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+            narrow, wide = weights["bottleneck.0.weight"].shape
+            head = nn.Linear(narrow, len(description["classes"]))
+            model = cls(rebuild_backbone(description), bottleneck(wide, narrow), head, description)
+            model.load_state_dict(weights)
+        return model.eval()

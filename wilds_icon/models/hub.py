@@ -1,0 +1,178 @@
+"""Any timm or Hugging Face model as a backbone, with a description that builds it again."""
+
+import inspect
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor, nn
+
+from wilds_icon.errors import UserError, suggestion
+
+# What a backbone is, and what its inputs are, as JSON. docs/own-data.md lists the keys.
+Description = dict[str, Any]
+logger = logging.getLogger(__name__)
+
+
+class ImageBackbone(nn.Module):
+    """Features of images that are uint8, or else already normalised."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: nn.Module, description: Description) -> None:
+        super().__init__()
+        self.model, self.is_timm = model, description["library"] == "timm"
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.tensor(description[name]).view(-1, 1, 1), False)
+        resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        self.kwargs = {"interpolate_pos_encoding": True} if resizes else {}
+        names = [name for name, _ in model.named_parameters()]
+        self.has_class_token = any(
+            name.endswith(("cls_token", "class_embedding")) for name in names
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.dtype == torch.uint8:
+            images = (images / 255 - self.mean) / self.std
+        if self.is_timm:
+            return self.model(images)
+        # Not transformers' pooler, whose weights a classifier's checkpoint lacks.
+        states = self.model(pixel_values=images, **self.kwargs).last_hidden_state
+        if states.dim() == 4:
+            return states.mean((2, 3))
+        return states[:, 0] if self.has_class_token else states.mean(1)
+
+
+class MeanOfTokens(nn.Module):
+    """Features of texts, (batch, tokens, 2): each token's number and its mask."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        numbers, mask = tokens.unbind(2)
+        states = self.model(input_ids=numbers, attention_mask=mask).last_hidden_state
+        return (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+def load_backbone(
+    name: str, *, pretrained: bool, image_size: int | None = None, max_tokens: int = 512
+) -> tuple[nn.Module, Description]:
+    """A backbone for images of this size or, without a size, for text."""
+    with _fetching(name):
+        if (timm_name := _timm_name(name)) is None:
+            model, description = _from_transformers(name, pretrained, image_size, max_tokens)
+        elif image_size is None:
+            raise UserError(f"--model {name} reads images, and S is a table of text.")
+        else:
+            model, description = _from_timm(timm_name, pretrained, image_size)
+    return _wrapped(model, description), description
+
+
+def rebuild_backbone(description: Description) -> nn.Module:
+    """The same backbone with random weights. Nothing is downloaded."""
+    if description["library"] == "timm":
+        model = timm.create_model(description["architecture"], **description["arguments"])
+    else:
+        from transformers import AutoConfig, AutoModel
+
+        model = AutoModel.from_config(AutoConfig.for_model(**description["config"])).float()
+    return _wrapped(model, description)
+
+
+def _wrapped(model: Any, description: Description) -> nn.Module:
+    if description["input"] == "image":
+        return ImageBackbone(getattr(model, "vision_model", model), description)
+    encoder = model.get_encoder() if model.config.is_encoder_decoder else model
+    return MeanOfTokens(getattr(encoder, "text_model", encoder))
+
+
+def _timm_name(name: str) -> str | None:
+    """The name under which timm loads this model, unless it is one for transformers."""
+    if Path(name, "config.json").is_file():
+        config = json.loads(Path(name, "config.json").read_bytes())
+        return f"local-dir:{name}" if "architecture" in config else None
+    bare = name.removeprefix("timm/")
+    return bare if timm.is_model(bare) or name.startswith(("hf-hub:", "hf_hub:")) else None
+
+
+def _from_timm(name: str, pretrained: bool, size: int) -> tuple[nn.Module, Description]:
+    arguments = {"num_classes": 0}
+    with torch.device("meta"):
+        settings: Any = timm.create_model(name).pretrained_cfg
+    if settings.get("fixed_input_size") and settings["input_size"][-1] != size:
+        arguments["img_size"] = size
+    model = timm.create_model(name, pretrained, **arguments)  # type: ignore[arg-type]
+    architecture = ".".join(filter(None, [settings["architecture"], settings.get("tag")]))
+    own = {"library": "timm", "architecture": architecture, "arguments": arguments}
+    return model, own | _image_input(size, settings)
+
+
+def _from_transformers(
+    name: str, pretrained: bool, size: int | None, max_tokens: int
+) -> tuple[nn.Module, Description]:
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # it reports each head that a backbone leaves out
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if pretrained:
+        model = transformers.AutoModel.from_pretrained(name, config=config).float()
+    else:
+        model = transformers.AutoModel.from_config(config).float()
+    needed = "input_ids" if size is None else "pixel_values"
+    if needed not in inspect.signature(model.forward).parameters:
+        raise UserError(f"--model {name} does not read {'text' if size is None else 'images'}.")
+    own = {"library": "transformers", "config": json.loads(config.to_json_string(use_diff=False))}
+    if size is not None:
+        return model, own | _image_input(size, _normalisation(name))
+    wrapper = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = wrapper.backend_tokenizer
+    limit = min(
+        max_tokens, wrapper.model_max_length, getattr(config, "max_position_embeddings", max_tokens)
+    )
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(limit)
+    return model, own | {"input": "text", "max_tokens": limit, "tokenizer": tokenizer.to_str()}
+
+
+def _normalisation(name: str) -> dict[str, Any]:
+    from transformers import ImageProcessingMixin
+
+    if Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")):
+        logger.info("Note: %s has no preprocessor_config.json, so ImageNet's mean applies.", name)
+        return {}
+    settings, _ = ImageProcessingMixin.get_image_processor_dict(name)
+    return {key: settings[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in settings}
+
+
+def _image_input(size: int, settings: Mapping[str, Any]) -> Description:
+    mean, std = (
+        settings.get("mean", IMAGENET_DEFAULT_MEAN),
+        settings.get("std", IMAGENET_DEFAULT_STD),
+    )
+    return {"input": "image", "crop": size, "mean": mean, "std": std}
+
+
+@contextmanager
+def _fetching(name: str) -> Iterator[None]:
+    """Nothing falls back to other weights, or to random ones."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # each hub client has errors of its own
+        reason = (str(error).strip().splitlines() or [repr(error)])[0]
+        close = "" if timm.is_model(name) else suggestion(name, timm.list_models())
+        raise UserError(
+            f"Cannot load the model {name}: {reason}{close} Give a timm name, a Hugging Face name "
+            f"or a model's folder. Weights come from huggingface.co, or from HF_HOME when offline."
+        ) from error

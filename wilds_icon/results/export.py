@@ -1,0 +1,65 @@
+"""Writes a run's classifier alone, as safetensors or as ONNX."""
+
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from wilds_icon.errors import UserError, blaming
+from wilds_icon.models.classifier import Classifier
+from wilds_icon.training.files import replacing
+
+
+def export_classifier(run: Path, out: Path) -> None:
+    """The format follows from the file's suffix."""
+    writers = {".safetensors": Classifier.save, ".onnx": _save_onnx}
+    if out.suffix.lower() not in writers:
+        raise UserError(f"--out {out} must end in {' or '.join(writers)}.")
+    model = Classifier.load(run)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as aside:
+        writers[out.suffix.lower()](model, aside)
+
+
+class _TakingTokens(nn.Module):
+    """Takes the two inputs that tokenisers give."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        return self.model(torch.stack([input_ids, attention_mask], dim=2))
+
+
+def _save_onnx(model: Classifier, path: Path) -> None:
+    if find_spec("onnxscript") is None:
+        raise UserError("ONNX needs onnxscript. Run `pip install onnxscript`, the extra `onnx`.")
+    module: nn.Module = model
+    if model.description["input"] == "image":
+        side = model.description["crop"]
+        examples, axes = {"pixel_values": torch.zeros(2, 3, side, side)}, {0: "batch"}
+    else:
+        module, axes = _TakingTokens(model).eval(), {0: "batch", 1: "tokens"}
+        examples = {name: torch.ones(2, 4).long() for name in ("input_ids", "attention_mask")}
+        examples["attention_mask"][0, -1] = 0
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with (
+        blaming("torch cannot write this backbone as ONNX", RuntimeError),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        program = torch.onnx.export(
+            module,
+            tuple(examples.values()),
+            input_names=list(examples),
+            output_names=["logits"],
+            dynamic_shapes=(axes,) * len(examples),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    program.model.metadata_props.update(model.metadata())
+    path.write_bytes(program.model_proto.SerializeToString())

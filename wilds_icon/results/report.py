@@ -1,0 +1,92 @@
+"""One self-contained HTML page about finished runs. It reads their files, and trains nothing."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+
+from wilds_icon.errors import UserError, blaming
+from wilds_icon.method.config import TERMS
+from wilds_icon.results import figures
+from wilds_icon.results.summary import metrics_by_epoch
+from wilds_icon.training.files import FORMAT, replacing
+from wilds_icon.training.folder import TERMS_FILE
+
+HEALTH = (
+    "rank_same",
+    "pairs_same",
+    "pairs_different",
+    "pairs_ignored",
+    "clusters_in_use",
+    "pseudo_labels_kept",
+)
+SCORES = ("source_val", "ami", "ami_start", "val", "test", "target")
+MARK = '<meta name="generator" content="wilds-icon">'
+
+
+@dataclass(frozen=True)
+class Run:
+    """`evidence` is there for runs of `adapt` and `classic`, and not for those of `train`."""
+
+    path: Path
+    summary: dict[str, Any]
+    metric: str
+    terms: figures.Table
+    epochs: figures.Table
+    evidence: dict[str, Any] | None
+
+
+def read_run(path: Path) -> Run:
+    if not (path / "summary.json").is_file():
+        raise UserError(f"{path} is not a finished run: it has no summary.json.")
+    with blaming(f"The files in {path} are damaged, or not ours", KeyError):
+        summary = json.loads((path / "summary.json").read_bytes())
+        if summary["format"] > FORMAT:
+            raise UserError(f"{path} is in the format {summary['format']}. Upgrade wilds-icon.")
+        config, terms = summary["config"], _table(path / TERMS_FILE)
+        if "classes" in summary:
+            metric = "recall-macro_all" if config["per_class_eval"] else "acc_avg"
+            evidence = json.loads((path / "evidence.json").read_bytes())
+            return Run(path, summary, metric, terms, _table(path / "epochs.csv"), evidence)
+        metric = config["val_metric"]
+        scores = {
+            split: {epoch: row[metric] for epoch, row in history.items()}
+            for split in ("val", "test")
+            if (history := metrics_by_epoch(path / f"{split}_eval.csv"))
+        }
+        epochs = pd.DataFrame(scores).reset_index(names="epoch").to_dict("list")
+        return Run(path, summary, metric, terms, epochs, None)
+
+
+def _table(path: Path) -> figures.Table:
+    return pd.read_csv(path).to_dict("list") if path.exists() else {}
+
+
+def write_report(paths: Sequence[Path], out: Path) -> None:
+    """An earlier report is replaced, and any other file is not."""
+    if out.exists() and not (out.is_file() and MARK.encode() in out.read_bytes()):
+        raise UserError(f"{out} exists, and is not a report. Choose another --out.")
+    runs = [read_run(path) for path in paths]
+    terms = [run.terms for run in runs]
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["percent"] = lambda share: f"{100 * share:.1f}%"
+    page = environment.get_template("report.html").render(
+        runs=runs,
+        figures=figures,
+        scores=figures.curves([run.epochs for run in runs], "epoch", SCORES),
+        terms=figures.curves(terms, "step", ["objective", *TERMS]),
+        health=figures.curves(terms, "step", HEALTH),
+    )
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as aside:
+        aside.write_text(page, encoding="utf-8", errors="backslashreplace")
