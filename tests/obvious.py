@@ -98,6 +98,20 @@ def contrast(anchors, labels, negatives):
     return mean(losses)
 
 
+def neighbours(features, weak, strong, count):
+    """With all of T in one batch."""
+
+    def nearest(i):
+        others = [j for j in range(len(features)) if j != i]
+        return sorted(others, key=lambda j: -features[i] @ features[j] / features[j].norm())[:count]
+
+    return mean(
+        (1 - softmax(strong[i]) @ softmax(weak[j]).detach()) * (i in nearest(j))
+        for i in range(len(features))
+        for j in nearest(i)
+    )
+
+
 def terms(config, heads, source, target, epoch=0):
     """Every term on a first batch, with `confident_pairs` in mode `rank`."""
     f, g, e = heads.classifier, heads.cluster_head, heads.eqinv_head
@@ -141,6 +155,7 @@ def terms(config, heads, source, target, epoch=0):
         "eqinv_cluster": pair(e, eqinv_domains, eqinv_pairs, detached=True),
         "eqinv_contrast": low + high,
         "eqinv_variance": (low - high) ** 2,
+        "neighbours": neighbours(target.weak, f(target.weak), f(target.strong), count=1),
     }
 
 

@@ -28,7 +28,7 @@ def assert_same_weights(first, second):
     torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("algorithm", ["ICON", "ERM", "FixMatch"])
+@pytest.mark.parametrize("algorithm", ["ICON", "ICON --recipe paper", "ERM", "FixMatch"])
 def test_images_are_learnt_and_the_files_agree(cli, folders, algorithm):
     flags = "--n_epochs 3 --steps_per_epoch 12 --batch_size 12 --backbone_lr_share 3 --lr 0.003"
     printed = cli(folders, TINY, flags, "--algorithm", algorithm).ok().out
@@ -44,7 +44,11 @@ def test_images_are_learnt_and_the_files_agree(cli, folders, algorithm):
     assert epochs["target"][found["selected_epoch"]] == pytest.approx(accuracy)
     assert found["oracle"]["metrics"]["target"]["acc_avg"] == pytest.approx(epochs["target"].max())
     assert "oracle" in printed
-    assert ("cluster" in pd.read_csv("run/terms.csv")) == (algorithm == "ICON")
+    terms = pd.read_csv("run/terms.csv")
+    assert ("cluster" in terms, "neighbours" in terms) == (
+        "paper" in algorithm,
+        algorithm == "ICON",
+    )
 
 
 @pytest.mark.parametrize("flags", ["--freeze_backbone", "--backbone_lr_share 1"])
@@ -131,13 +135,13 @@ def test_the_pairs_rank_the_backbone_unless_it_is_frozen(cli, folders, monkeypat
     monkeypatch.setattr(
         objective, "rank_pairs", lambda x, k: widths.add(x.shape[1]) or rank_pairs(x, k)
     )
-    cli(folders, FROZEN if frozen else TUNED, "--bottleneck_dim 20").ok()
+    cli(folders, FROZEN if frozen else TUNED, "--bottleneck_dim 20 --recipe paper").ok()
     assert widths == {20 if frozen else weights()["bottleneck.0.weight"].shape[1]}
 
 
 @pytest.mark.parametrize("select", ["last", "source_val", "ami"])
 def test_the_model_is_that_of_the_chosen_epoch(cli, folders, select):
-    flags = folders, FROZEN, "--steps_per_epoch 2 --lr_gamma 0 --icon_invariance_start_epoch 0"
+    flags = folders, FROZEN, "--steps_per_epoch 2 --lr_gamma 0 --icon_warm_up 0 --verdict False"
     cli(*flags, "--n_epochs 6 --select", select).ok()
     epochs, chosen = pd.read_csv("run/epochs.csv"), summary("run")["selected_epoch"]
     assert chosen == (5 if select == "last" else epochs[select][::-1].idxmax())
@@ -163,7 +167,7 @@ def test_one_image_in_a_class_a_tiny_t_and_100_to_1_all_train(cli, folders, flag
 
 
 @pytest.mark.parametrize(
-    "flags", [FROZEN, f"{TUNED} --optimizer sam --icon_confident_pairs cosine"]
+    "flags", [FROZEN, f"{TUNED} --optimizer sam --recipe paper --icon_confident_pairs cosine"]
 )
 def test_an_interrupted_run_resumes_to_the_same_end(cli, folders, flags, monkeypatch):
     cli(folders, flags, "--select last --log_dir whole").ok()
@@ -172,7 +176,7 @@ def test_an_interrupted_run_resumes_to_the_same_end(cli, folders, flags, monkeyp
     def interrupted(self, epoch):
         if epoch == 1:
             raise KeyboardInterrupt
-        evaluate(self, epoch)
+        return evaluate(self, epoch)
 
     flags = folders, flags, "--select last"
     with monkeypatch.context() as patch:
@@ -208,13 +212,14 @@ def test_nothing_of_worth_is_replaced_unasked(cli, folders):
         ("--model test_resnet.no_such_tag", ["Cannot load the model"]),
         ("--model ./S", ["Cannot load the model"]),
         ("--model test_vit --image_size 9", ["test_vit"]),
-        ("--bottleneck_dim 4", ["would match every pair"]),
+        ("--bottleneck_dim 4 --recipe paper", ["would match every pair"]),
         ("--algorithm ERM --icon_cluster_weight 1", ["ERM has no `cluster`"]),
         ("--icon_self_training noisy_student", ["only in `train`"]),
         ("--select source_val --source_val 0", ["--source_val"]),
         ("--select oracle", ["oracle", "last"]),
         ("--batch_size 1", ["at least 2"]),
-        ("--log_dir T.csv", ["is a file"]),
+        ("--log_dir T.csv", ["--log_dir T.csv is a file"]),
+        ("--cache_dir T.csv", ["--cache_dir T.csv is a file"]),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_written(cli, folders, flags, words):
@@ -230,10 +235,9 @@ def test_a_rate_that_is_far_too_high_ends_the_run(cli, folders):
 
 def test_a_dry_run_needs_no_data_and_gives_every_algorithm_the_same_training(cli):
     flags = "adapt --dry_run --target T --log_dir run --source"
-    icon, erm = (cli(flags, "S --algorithm", name).json() for name in ("ICON", "ERM"))
-    assert [key for key in icon if icon[key] != erm[key] and not key.startswith("icon_")] == [
-        "algorithm"
-    ]
+    icon, erm = (cli(flags, "S", it).json() for it in ("--recipe paper", "--algorithm ERM"))
+    differing = {key for key in icon if icon[key] != erm[key] and not key.startswith("icon_")}
+    assert differing == {"algorithm", "verdict"}
     assert (icon["icon_entropy_weight"], icon["icon_invariance_start_epoch"]) == (
         0.015,
         icon["n_epochs"] // 5,
@@ -255,6 +259,8 @@ def test_the_python_example_in_the_docs_runs(cli, folders, monkeypatch):
     ]
     with pytest.raises(UserError, match="Did you mean n_epochs"):
         adapt(Path("S"), Path("T"), "other", n_epoch=1)
+    assert adapt("S", "T", "other", dry_run=True, lr=0.5)["lr"] == 0.5
+    assert not Path("other").exists()
 
 
 @pytest.mark.slow

@@ -181,6 +181,7 @@ def test_the_authors_flags_become_the_terms_that_they_mean(cli):
         term: (config[f"icon_{term}_weight"], config[f"icon_{term}_start_epoch"]) for term in TERMS
     }
     assert terms == dict.fromkeys(TERMS, (1, 0)) | {
+        "neighbours": (0, 0),
         "consistency": (1, 5),
         "cluster_source": (1, 5),
         "invariance": (0.25, 5),

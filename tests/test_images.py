@@ -14,7 +14,7 @@ from PIL import Image
 from wilds_icon.errors import UserError
 from wilds_icon.inputs import samples as sample_module
 from wilds_icon.inputs.folders import find_images, find_labelled_images
-from wilds_icon.inputs.images import open_image
+from wilds_icon.inputs.images import check_images, open_image
 from wilds_icon.inputs.samples import Sample, class_key, class_numbers, classes_of
 from wilds_icon.inputs.shift import prepare
 
@@ -120,6 +120,13 @@ def test_every_unreadable_image_of_both_domains_is_named(tmp_path):
     assert all(name in str(error.value) for name in (cut.name, "empty", "phone", "gone"))
 
 
+@pytest.mark.parametrize("pixel", [np.float32(3000), np.float32("nan"), np.int32(-1000)])
+def test_an_image_whose_white_is_unknown_is_named(tmp_path, pixel):
+    Image.fromarray(np.full((4, 4), pixel)).save(tmp_path / "scan.tif")
+    (fault,) = check_images([tmp_path / "scan.tif"])
+    assert "scan.tif (its values run from" in fault
+
+
 def test_a_jpeg_that_is_cut_short_is_named(tmp_path):
     source, cut = write_domain(tmp_path / "S", 0, 1), tmp_path / "S" / "Bike" / "cut.jpg"
     Image.fromarray(np.tile(GREY, (20, 20))).save(cut)
@@ -146,6 +153,7 @@ def test_an_image_past_the_limit_is_refused_by_its_header(tmp_path, side):
         (["a.png", "b.png"], "a folder for each class"),
         (["cat/a.png", "dog/b.png", "c.png"], r"in none: c\.png"),
         (["cat/a.png", "Cat/b.png"], "only the class"),
+        (["train/cat/a.png", "train/dog/b.png", "Val/cat/c.png"], "the splits Val, train"),
         (["cat/a.png"], "only the class cat"),
         (["cat/a.pdf"], r"no images .* only 1 \.pdf"),
         ([f"{n}/a.png" for n in range(4)], "4 classes, and the limit is 3"),

@@ -155,6 +155,7 @@ def test_a_log_dir_that_is_a_file(cli):
     assert Path("file").read_text() == "mine"
 
 
-def test_several_processes_are_refused(cli, monkeypatch):
+@pytest.mark.upstream
+def test_wilds_loop_refuses_several_processes(cli, wilds_dir, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    cli(DIGITS).refused("one process")
+    cli(DIGITS, "--wilds_dir", wilds_dir).refused("one process", "--loop builtin")

@@ -20,7 +20,7 @@ TIERS = [
     {"plugin", "engine", "results", "pretraining", "adapting", "demo"},
     {"training"},
     {"data", "inputs", "models", "recipes"},
-    {"config", "repairs", "tasks"},
+    {"config", "processes", "repairs", "seeds", "signals", "tasks"},
     {"method"},
     {"options"},
     {"errors", "__init__"},

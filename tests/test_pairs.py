@@ -6,9 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from wilds_icon.method import pairs
 from wilds_icon.method.config import IconConfig
 from wilds_icon.method.eqinv import Environments
 from wilds_icon.method.pairs import ConfidentPairs, pair_loss, rank_pairs
+from wilds_icon.tasks.multitask import MultiTask
 
 seeds = st.integers(0, 10_000)
 bounds = st.none() | st.sampled_from([-0.5, 0.25, 0.5, 0.75])
@@ -30,9 +32,9 @@ def test_rank_pairs_ignore_the_order_within_the_top():
 def test_pair_loss_matches_the_obvious_version_with_ignored_pairs(seed, size):
     torch.manual_seed(seed)
     weak, strong = torch.randn(2, size, 4)
-    pairs = torch.randint(-1, 2, (size, size)).float()
+    labels = torch.randint(-1, 2, (size, size)).float()
     torch.testing.assert_close(
-        pair_loss(weak, strong, pairs), obvious.pair_loss(weak, strong, pairs)
+        pair_loss(weak, strong, labels), obvious.pair_loss(weak, strong, labels)
     )
 
 
@@ -89,3 +91,27 @@ def test_environments_remember_the_latest_500_samples_a_class(seed, size):
         found = split(logits, labels)
     expected = obvious.halves(logits, labels.tolist(), memory)
     assert [set(rows.tolist()) for rows in found] == [set(rows) for rows in expected]
+
+
+@given(seed=seeds, levels=st.sampled_from([1, 3, 10**6]), rank=st.integers(1, 60))
+def test_bisection_finds_the_exact_value_of_a_rank(seed, levels, rank):
+    torch.manual_seed(seed)
+    values = (torch.randn(3, 20).clamp(-1, 1) * levels).round() / levels
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pairs, "JOINED_VALUES", 0)
+        found = pairs.kth_smallest(list(values.sort().values), [rank, 1, 60])
+    assert found.tolist() == [values.flatten().kthvalue(k).values.item() for k in (rank, 1, 60)]
+
+
+@pytest.mark.parametrize("loss", [pair_loss, MultiTask(4).pair_loss])
+def test_a_large_batch_in_blocks_has_the_same_loss_and_gradients(loss, monkeypatch):
+    torch.manual_seed(0)
+    logits, labels = (
+        torch.randn(2, 11, 4, requires_grad=True),
+        torch.randint(-1, 2, (11, 11)).float(),
+    )
+    whole = loss(*logits, labels)
+    monkeypatch.setattr(pairs, "BLOCK_PAIRS", 33)
+    blocks = loss(*logits, labels)
+    torch.testing.assert_close(blocks, whole)
+    torch.testing.assert_close(*(torch.autograd.grad(it, logits) for it in (blocks, whole)))

@@ -9,6 +9,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from conftest import REPO
 from own_files import FROZEN, TINY, read_csv, reviews, write_table
@@ -56,6 +57,15 @@ def test_predict_repeats_the_run_from_its_folder_or_its_export_alone(cli, folder
     shutil.rmtree("moved")
     cli("predict model.safetensors --out one.csv", Path("T", first["id"])).ok()
     assert read_csv("one.csv")[0]["prediction"] == first["prediction"]
+
+
+def test_a_timm_folder_with_arguments_of_its_own_is_built_again(cli, folders):
+    model = timm.create_model("test_vit", depth=1, img_size=32)
+    arguments = {"depth": 1, "img_size": 32}
+    timm.models._hub.save_for_hf(model, "mine", model_args=arguments, safe_serialization=True)
+    cli(folders, FROZEN, "--model mine --pretrained True").ok()
+    cli("predict run T --out again.csv").ok()
+    assert read_csv("again.csv") == read_csv("run/predictions.csv")
 
 
 def test_predict_needs_neither_the_text_models_folder_nor_the_columns_name_again(

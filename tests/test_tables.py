@@ -31,6 +31,8 @@ SAVED_AS = {
     "lines.jsonl": JSON_LINES.encode(),
     "marked.jsonl": b"\xef\xbb\xbf" + JSON_LINES.replace("\n", "\r\n\r\n").encode(),
     "packed.jsonl.gz": gzip.compress(JSON_LINES.encode()),
+    "index.parquet": lambda path: pd.DataFrame(RECORDS).set_index("text").to_parquet(path),
+    "bytes.parquet": lambda path: pd.DataFrame(RECORDS).map(str.encode).to_parquet(path),
     "columns.parquet": lambda path: (
         pd.DataFrame(RECORDS).astype({"label": "category"}).to_parquet(path)
     ),
@@ -80,6 +82,17 @@ def test_t_needs_no_labels_and_may_have_some(tmp_path):
     assert read(numbers, labelled=False) == [(0, "a", ("1",)), (1, "2", ())]
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_with_one_column_a_comma_is_text(tmp_path, name):
+    path = saved(tmp_path / name, b"text\nfine, really\n")
+    assert read(path, labelled=False) == [(0, "fine, really", ())]
+
+
+def test_an_empty_record_of_t_keeps_its_number(tmp_path):
+    path = saved(tmp_path / "a.jsonl", b'{"text": ""}\n{"text": "b", "label": 0.3}')
+    assert read(path, labelled=False) == [(0, "", ()), (1, "b", ("0.3",))]
+
+
 def test_labels_that_differ_in_case_or_outer_spaces_are_one_class(tmp_path):
     samples = read(write_table(tmp_path / "a.csv", enumerate(["Good.", " good", "good ", "BAD"])))
     assert classes_of(samples, tmp_path) == ["BAD", "good"]
@@ -106,6 +119,7 @@ def test_a_text_at_the_limit_is_read(tmp_path):
         ("a.csv", b"", "Cannot read"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:30], "Cannot read"),
         ("a.jsonl", b'{"text": ', "Cannot read"),
+        ("a.jsonl", b'["fine", "a"]', "no columns named text"),
         ("a.parquet", b"text,label\n", "Cannot read"),
         ("a.xlsx", b"PK", "Save it as CSV"),
         ("a.csv", lambda path: write_table(path, [("x" * 1_000_001, "y")]), "1,000,000 characters"),

@@ -24,7 +24,7 @@ def problem(seed=0, n_source=6, n_target=5, clusters=CLASSES):
     torch.manual_seed(seed)
     heads = Heads(nn.Linear(WIDTH, CLASSES), clusters)
     source, target = (
-        Domain(*(2 * torch.randn(2, n, WIDTH)), labels=torch.randint(CLASSES, (n,)))
+        Domain(*(2 * torch.randn(2, n, WIDTH)), torch.randint(CLASSES, (n,)), rows=torch.arange(n))
         for n in (n_source, n_target)
     )
     return heads, source, target
@@ -45,7 +45,9 @@ def gradients(value, leaves):
 
 
 def loss_of(config, heads, source, target, **when):
-    return Objective(config, Classification(CLASSES))(heads, source, target, **when)
+    size = 0 if target is None else len(target.weak)
+    target = target and replace(target, rows=torch.arange(size))
+    return Objective(config, Classification(CLASSES), size)(heads, source, target, **when)
 
 
 @settings(max_examples=25)
@@ -190,7 +192,14 @@ def test_dropout_reaches_only_the_classifier():
     heads.dropout.p = 0.5
     dropped = loss_of(EVERY_TERM, heads, source, target).terms
     changed = {name for name in TERMS if plain[name] != dropped[name]}
-    assert changed == {"source", "self_training", "consistency", "invariance", "entropy"}
+    assert changed == {
+        "source",
+        "self_training",
+        "consistency",
+        "invariance",
+        "entropy",
+        "neighbours",
+    }
 
 
 def test_the_state_dict_carries_the_pool_and_the_memory():
@@ -211,6 +220,8 @@ def test_missing_inputs_are_named():
         loss_of(EVERY_TERM, heads, source, None)
     with pytest.raises(ValueError, match="needs labels"):
         loss_of(EVERY_TERM, heads, replace(source, labels=None), target)
+    with pytest.raises(ValueError, match="`rows`"):
+        Objective(EVERY_TERM, Classification(CLASSES))(heads, source, replace(target, rows=None))
     with pytest.raises(UserError, match="Did you mean cluster"):
         IconConfig(weights={"source": 1, "clutser": 1})
 
@@ -220,5 +231,6 @@ def test_the_objective_is_the_same_on_a_gpu():
     heads, *domains = problem()
     expected = loss_of(EVERY_TERM, heads, *domains).terms
     moved = [Domain(d.weak.cuda(), d.strong.cuda(), d.labels.cuda()) for d in domains]
-    found = Objective(EVERY_TERM, Classification(CLASSES)).cuda()(heads.cuda(), *moved).terms
+    moved[1] = replace(moved[1], rows=torch.arange(5))
+    found = Objective(EVERY_TERM, Classification(CLASSES), 5).cuda()(heads.cuda(), *moved).terms
     torch.testing.assert_close(found, expected, check_device=False, rtol=1e-4, atol=1e-4)

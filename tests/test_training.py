@@ -61,7 +61,7 @@ def test_a_run_writes_its_files_and_they_agree(cli, loop):
 
     terms = pd.read_csv("logs/terms.csv")
     assert terms["step"].tolist() == [5, 8, 13, 16, 21, 24]
-    expected = {*TERMS[:-2], "objective", "pairs_same", "pairs_ignored", "clusters_in_use"}
+    expected = {*TERMS[:-3], "objective", "pairs_same", "pairs_ignored", "clusters_in_use"}
     assert expected <= set(terms.columns)
     curve = EventAccumulator("logs/tensorboard").Reload().Scalars("train/cluster")
     assert [point.value for point in curve] == pytest.approx(terms["cluster"].tolist())
@@ -247,7 +247,7 @@ def test_an_interrupted_run_resumes_to_the_same_end(cli, loop, monkeypatch):
     step = Learner.step
 
     def interrupted(self, *batches):
-        if (self._epoch, self._batches_done) == (1, 5):
+        if (self.position.epoch, self.position.done) == (1, 5):
             raise KeyboardInterrupt
         return step(self, *batches)
 

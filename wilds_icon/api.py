@@ -19,12 +19,14 @@ Place = str | PathLike[str]
 def adapt(source: Place, target: Place, log_dir: Place, **settings: Any) -> dict[str, Any]:
     """Adapt from a labelled folder or table to an unlabelled one, and return the run's summary.
 
-    `settings` are the flags of `wilds-icon adapt`, as in `freeze_backbone=True`.
+    `settings` are the flags of `wilds-icon adapt`, as in `freeze_backbone=True`. With
+    `dry_run=True`, nothing trains and the resolved settings are returned.
     """
     flags = {"source": source, "target": target, "log_dir": log_dir, **settings}
-    return adapt_files(
-        resolve_adapt({k: fspath(v) if isinstance(v, PathLike) else v for k, v in flags.items()})
+    config = resolve_adapt(
+        {k: fspath(v) if isinstance(v, PathLike) else v for k, v in flags.items()}
     )
+    return config.to_flags() if config.dry_run else adapt_files(config)
 
 
 def predict(

@@ -19,7 +19,7 @@ ALIASES = {
 # The options that WILDS' own parser does not have, besides --icon_*.
 OWN_FLAGS = (
     "recipe", "loop", "wilds_dir", "precision", "dry_run", "overwrite", "unlabeled_frac",
-    "teacher_n_epochs",
+    "teacher_n_epochs", "compile", "checkpoint_minutes",
 )  # fmt: skip
 SOURCE_VIEWS: Mapping[str, View] = {"weak": "weak", "randaugment": "strong"}
 # Models with a BatchNorm over single vectors, which cannot train on one sample.
@@ -49,10 +49,11 @@ class TrainConfig:
 
     dataset: str = option("digits, a WILDS data set, or a fork's own")
     algorithm: str = option("ICON, ERM, FixMatch, PseudoLabel, NoisyStudent or a checkout's own")
-    recipe: Literal["paper", "released"] = option("whose settings ICON takes", "paper")
+    recipe: Literal["paper", "released", "robust"] = option("whose settings ICON takes", "paper")
     loop: Literal["wilds", "builtin"] = option("default: wilds if there is a checkout", "builtin")
     wilds_dir: str | None = option("a WILDS checkout; default: WILDS_DIR, then this folder", None)
     precision: Literal["auto", "fp32", "bf16"] = option("auto: bf16 where it is native", "auto")
+    compile: bool = option("run the backbone through torch.compile", False)
     device: tuple[int, ...] = option("the GPU's number", (0,), low=0)
     seed: int = option("seed of the weights, batches and views", 0, low=0, high=2**32 - 1)
     dry_run: bool = option("print the resolved settings as JSON, and stop", False)
@@ -112,7 +113,8 @@ class TrainConfig:
     eval_epoch: int | None = option("with --eval_only: this epoch, not the best", None, low=0)
 
     log_dir: str = option("the run's folder", "./logs")
-    resume: bool = option("continue the run in --log_dir from its last whole epoch", False)
+    resume: bool = option("continue the run in --log_dir", False)
+    checkpoint_minutes: float = option("built-in loop: time between checkpoints", 3.0, low=0)
     overwrite: bool = option("replace the run in --log_dir", False)
     log_every: int = option("optimiser steps between rows of the log", 50, low=1)
     progress_bar: bool = option("default: on in a terminal", False)

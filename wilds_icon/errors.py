@@ -13,6 +13,10 @@ class DivergedError(UserError):
     """Training produced an infinity or a NaN."""
 
 
+class DamagedError(UserError):
+    """A file that should be a checkpoint cannot be read."""
+
+
 def suggestion(word: str, valid: Collection[str]) -> str:
     """Return " Did you mean X?" if `word` looks like a misspelling of one of `valid`."""
     close = get_close_matches(word, valid, n=1, cutoff=0.75)

@@ -8,18 +8,21 @@ import numpy as np
 import torch
 from torch import nn
 
+from wilds_icon.adapting.alignment import align
 from wilds_icon.adapting.batches import Inputs, RawInputs, Steps
 from wilds_icon.adapting.config import AdaptConfig
-from wilds_icon.adapting.features import Passes, frozen
+from wilds_icon.adapting.features import FrozenInputs, Passes, frozen
 from wilds_icon.adapting.trainer import Trainer
 from wilds_icon.errors import UserError, blaming
+from wilds_icon.inputs.samples import Unlabelled
 from wilds_icon.inputs.shift import Shift
 from wilds_icon.inputs.views import PhotoViews, TokenViews, resized_side
 from wilds_icon.method.heads import Heads
 from wilds_icon.models.classifier import Classifier, bottleneck
 from wilds_icon.models.hub import Description, load_backbone
 from wilds_icon.models.network import Network
-from wilds_icon.training.hardware import seed_stage, uses_bfloat16
+from wilds_icon.seeds import seed_stage
+from wilds_icon.training.hardware import uses_bfloat16
 from wilds_icon.training.monitor import Monitor
 
 GPU_WORKERS = 4
@@ -67,39 +70,55 @@ def build_classifier(config: AdaptConfig, shift: Shift) -> Classifier:
         raise UserError(
             f"The top {config.icon.topk} of {ranked} features would match every pair. Use fewer."
         )
+    return with_new_heads(config, backbone, width, description)
+
+
+def with_new_heads(
+    config: AdaptConfig, backbone: nn.Module, width: int, description: Description
+) -> Classifier:
+    """A backbone of `width` features under the bottleneck and classifier that the seed gives."""
     seed_stage(config.seed)
-    head = nn.Linear(config.bottleneck_dim, len(shift.classes))
+    head = nn.Linear(config.bottleneck_dim, len(description["classes"]))
     return Classifier(backbone, bottleneck(width, config.bottleneck_dim), head, description)
 
 
-def build_trainer(config: AdaptConfig, shift: Shift, model: Classifier, cache: Path) -> Trainer:
-    """A trainer of this very model. A frozen backbone is replaced by the features that it gives."""
+def domain_inputs(
+    config: AdaptConfig, model: Classifier, domain: Unlabelled, cache: Path, *, centred: bool = True
+) -> Inputs:
+    """A domain's images or texts or, with a frozen backbone, their features."""
+    inputs = raw_inputs(domain.contents, model.description, random_crop=not centred)
+    if not config.freeze_backbone:
+        return inputs
+    passes = default_passes(config.workers, config.progress_bar, config.precision)
+    count = 0 if config.icon.single_view else config.strong_views
+    preprocessing = [model.description.get(key) for key in ("crop", "mean", "std", "tokenizer")]
+    key = [domain.digest, preprocessing, centred]
+    return frozen(model.to(passes.device)[0], inputs, count, passes, cache, key)
+
+
+def build_trainer(
+    config: AdaptConfig, model: Classifier, source: Inputs, labels: np.ndarray, target: Inputs
+) -> Trainer:
+    """A trainer of this very model. A frozen backbone is left out, as its features stand for it."""
     passes = default_passes(config.workers, config.progress_bar, config.precision)
     backbone, neck, head = model.to(passes.device)
     assert isinstance(head, nn.Linear)
-    source: Inputs = raw_inputs(
-        shift.source.contents, model.description, random_crop=not config.center_crop
-    )
-    target: Inputs = raw_inputs(shift.target.contents, model.description)
     if config.freeze_backbone:
-        count = 0 if config.icon.single_view else config.strong_views
-        preprocessing = [model.description.get(key) for key in ("crop", "mean", "std", "tokenizer")]
-        source, target = (
-            frozen(backbone, inputs, count, passes, cache, [domain.digest, preprocessing, centred])
-            for inputs, domain, centred in (
-                (source, shift.source, config.center_crop),
-                (target, shift.target, True),
-            )
-        )
         backbone, passes = nn.Identity(), Passes(passes.device)
     elif passes.device.type == "cpu" and config.dataset == "custom":
         logger.info("Note: fine-tuning on a CPU is slow. --freeze_backbone takes minutes.")
     seed_stage(config.seed, 0, 0)
-    heads = Heads(head, config.icon.clusters or len(shift.classes), config.icon.dropout)
+    heads = Heads(head, config.icon.clusters or head.out_features, config.icon.dropout)
     network = Network(backbone, heads, autocast=passes.bfloat16, bottleneck=neck).to(passes.device)
-    rows = _training_rows(shift.labels, config.source_val, config.seed)
-    steps = Steps(source, rows, shift.labels, target, config.icon, config.batch_size, config.seed)
-    return Trainer(config, network, steps, passes, Monitor(Path(config.log_dir)))
+    if config.compile and not config.freeze_backbone:
+        network.compile_backbone()
+    rows = _training_rows(labels, config.source_val, config.seed)
+    alignment = None
+    if config.align and isinstance(source, FrozenInputs) and isinstance(target, FrozenInputs):
+        alignment = align(source.features[:, rows], torch.from_numpy(labels[rows]), target.features)
+        target = FrozenInputs(alignment(target.features))
+    steps = Steps(source, rows, labels, target, config.icon, config.batch_size, config.seed)
+    return Trainer(config, network, steps, passes, Monitor(Path(config.log_dir)), alignment)
 
 
 def _training_rows(labels: np.ndarray, held_out_share: float, seed: int) -> np.ndarray:

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from wilds_icon.data.loaders import Batch
+from wilds_icon import processes
+from wilds_icon.data.loaders import SOURCE, TARGET, Batch, as_is
 from wilds_icon.inputs.views import batched
 from wilds_icon.method.config import IconConfig, View
+from wilds_icon.signals import spare_worker
 
-SOURCE, TARGET = 0, 1
 EVALUATION_BATCH = 32
 
 
@@ -90,7 +91,8 @@ class Steps(Dataset[list[Batch]]):
         self, domain: int, inputs: Inputs, rows: Any, views: Sequence[View], step: int
     ) -> Batch:
         seeds = np.random.SeedSequence([self.seed, domain, step]).generate_state(len(rows))
-        made = inputs.batch(rows, views, seeds)
+        own = processes.shard(len(rows))
+        made = inputs.batch(rows[own], views, seeds[own])
         return Batch(dict(zip(views, made, strict=True)), torch.from_numpy(rows))
 
 
@@ -110,19 +112,14 @@ class InOrder(Dataset[list[Tensor]]):
         return self.inputs.batch(rows.tolist(), self.views, rows)
 
 
-def _as_is(batch: Any) -> Any:
-    return batch
-
-
-def loaded(
-    batches: Dataset[Any], workers: int, numbers: Iterable[int] | None = None
-) -> DataLoader[Any]:
-    """Make the batches with these numbers, or all, ahead of their use."""
+def loaded(batches: Dataset[Any], workers: int, numbers: Iterable[int]) -> DataLoader[Any]:
+    """Make the batches with these numbers ahead of their use."""
     return DataLoader(
         batches,
         batch_size=None,
         sampler=numbers,
-        collate_fn=_as_is,
+        collate_fn=as_is,
+        worker_init_fn=spare_worker,
         num_workers=workers,
         pin_memory=torch.cuda.is_available(),
     )

@@ -24,10 +24,15 @@ RENAMED = {
     "inv_start_epoch": "icon_invariance_start_epoch",
 }
 SAME = (
-    "source", "target", "algorithm", "batch_size", "lr", "lr_gamma", "lr_decay", "momentum",
-    "weight_decay", "rho", "bottleneck_dim", "center_crop", "per_class_eval", "workers", "seed",
-    "image_size", "pretrained", "source_val", "select", "precision", "freeze_backbone", "resume",
-    "overwrite", "dry_run", "progress_bar",
+    "source", "target", "algorithm", "recipe", "batch_size", "lr", "lr_gamma", "lr_decay",
+    "momentum", "weight_decay", "rho", "bottleneck_dim", "center_crop", "per_class_eval", "workers",
+    "seed", "image_size", "pretrained", "source_val", "select", "precision", "freeze_backbone",
+    "resume", "overwrite", "dry_run", "progress_bar", "compile", "checkpoint_minutes",
+)  # fmt: skip
+PAPER_ONLY = (
+    "w_st", "threshold", "w_transfer", "temperature", "alpha", "w_inv", "inv_start_epoch", "topk",
+    "con_start_epoch", "con_mode", "back_cluster_start_epoch", "dim_reduction", "reduced_dim",
+    "eqinv",
 )  # fmt: skip
 # The paper's weights are torchvision's first, which timm keeps under this tag.
 TORCHVISION = (
@@ -40,6 +45,7 @@ TORCHVISION = (
     "wide_resnet50_2",
     "wide_resnet101_2",
 )
+ALL_OF_VISDA = 250_000
 CONFIDENT_PAIRS: Mapping[str, Mapping[str, Any]] = {
     "stats": {"icon_confident_pairs": "rank"},
     "sim": {
@@ -67,6 +73,12 @@ def resolve_classic(given: Mapping[str, Any]) -> AdaptConfig:
     theirs["dim_reduction"] = theirs["dim_reduction"] or "none"
     ours = {name: theirs[name] for name in SAME if name in theirs}
     ours |= {new: theirs[old] for old, new in RENAMED.items()} | _terms(theirs)
+    if theirs.get("recipe") == "robust":
+        if unread := [name for name in PAPER_ONLY if name in given]:
+            raise UserError(
+                f"--recipe robust has no use for --{unread[0].replace('_', '-')}. Leave it out."
+            )
+        ours |= command_recipe("robust").values({}) | {"align": ours.get("freeze_backbone", False)}
     ours |= {
         "model": theirs["arch"] + ".tv_in1k" * (theirs["arch"] in TORCHVISION),
         "log_dir": str(Path(theirs["log_root"], theirs["exp_name"])),
@@ -95,6 +107,7 @@ def _terms(flags: Mapping[str, Any]) -> dict[str, Any]:
         **CONFIDENT_PAIRS[flags["con_mode"]],
         "icon_consistency_start_epoch": flags["con_start_epoch"],
         "icon_cluster_source_start_epoch": flags["con_start_epoch"],
+        "icon_umap_samples": ALL_OF_VISDA,
         "icon_umap_dim": flags["reduced_dim"] if flags["dim_reduction"] == "umap" else 0,
     }
 

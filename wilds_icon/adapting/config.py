@@ -1,7 +1,7 @@
 """The settings of one `adapt` or `classic` run. This module imports no torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -11,7 +11,8 @@ from wilds_icon.options import check_options, option, options
 from wilds_icon.recipes.layers import command_recipe
 from wilds_icon.recipes.limits import PAIR_FLAGS, check_baseline
 
-Selection = Literal["last", "source_val", "ami", "ami_start"]
+DEFAULT_RECIPE = "robust"
+Selection = Literal["last", "source_val", "ami"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,9 @@ class AdaptConfig:
     target: str = option("T: a folder of images, or a table of texts")
     log_dir: str = option("the run's folder")
     algorithm: Literal["ICON", "ERM", "FixMatch"] = option("ERM ignores T", "ICON")
-    recipe: Literal["paper"] = option("paper: Office-Home's objective", "paper")
+    recipe: Literal["robust", "paper"] = option("paper: Office-Home's objective", "paper")
+    verdict: bool = option("also train on S alone, and judge whether adapting helped", False)
+    fall_back: bool = option("where adapting seems to have hurt, give that model", True)
     text_column: str = option("the tables' column of texts", "text")
     label_column: str = option("the tables' column of labels", "label")
     source_val: float = option("the share of S that is held out", 0.1, low=0, high=0.5)
@@ -34,6 +37,7 @@ class AdaptConfig:
     model: str = option("a timm or Hugging Face name, or a model's folder")
     pretrained: bool = option("False: start from random weights", True)
     freeze_backbone: bool = option("compute features once, and train only what follows", False)
+    align: bool = option("with a frozen backbone: move T's features onto S's", False)
     strong_views: int = option("with a frozen backbone: strong views of each image", 2, low=1)
     cache_dir: str | None = option("where frozen features are kept; default: the run", None)
     image_size: int = option("the side of the crop that the model sees", 224, low=8, high=4096)
@@ -55,19 +59,27 @@ class AdaptConfig:
     weight_decay: float = option("weight decay", low=0)
     rho: float = option("the radius of sam", 0.5, low=0)
 
-    select: Selection = option("how the epoch is chosen; none reads T's labels", "ami_start")
+    select: Selection = option("how the epoch is chosen; none reads T's labels", "ami")
     per_class_eval: bool = option("score by the mean of the classes' accuracies", False)
     seed: int = option("seed of the heads, batches and views", 0, low=0, high=2**32 - 1)
     precision: Literal["auto", "fp32", "bf16"] = option("auto: bf16 where it is native", "auto")
+    compile: bool = option("run the backbone through torch.compile", False)
     workers: int | None = option("processes that load images; default: 4 with a GPU", None, low=0)
     log_every: int = option("steps between rows of terms.csv", 50, low=1)
     progress_bar: bool = option("default: on in a terminal", False)
     resume: bool = option("continue the run in --log_dir", False)
+    checkpoint_minutes: float = option("time between checkpoints", 3.0, low=0)
     overwrite: bool = option("replace the run in --log_dir", False)
     dry_run: bool = option("print the resolved settings as JSON, and stop", False)
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.recipe == "robust" and self.algorithm != "ICON":
+            raise UserError(f"--recipe chooses ICON's settings. Leave it out for {self.algorithm}.")
+        if self.align and not self.freeze_backbone:
+            raise UserError(
+                "--align moves frozen features. Add --freeze_backbone, or leave it out."
+            )
         check_baseline(self.algorithm, self.icon)
         if self.resume and self.overwrite:
             raise UserError("--resume keeps a run and --overwrite replaces it. Give only one.")
@@ -80,6 +92,19 @@ class AdaptConfig:
     def metric(self) -> str:
         """The name, among WILDS' names, of the figure that a run reports."""
         return "recall-macro_all" if self.per_class_eval else "acc_avg"
+
+    def source_only(self) -> Self:
+        """The same run with ERM, in a folder within this one's."""
+        icon = IconConfig(weights={"source": 1}, single_view=self.icon.single_view)
+        return replace(
+            self,
+            icon=icon,
+            algorithm="ERM",
+            recipe="paper",
+            align=False,
+            verdict=False,
+            log_dir=str(Path(self.log_dir, "source_only")),
+        )
 
     def to_flags(self) -> dict[str, Any]:
         own = {item.name: getattr(self, item.name) for item in options(self)}
@@ -102,7 +127,10 @@ def resolve_adapt(flags: Mapping[str, Any]) -> AdaptConfig:
     source = Path(flags["source"])
     text = source.is_file() or (bool(source.suffix) and not source.is_dir())
     facts = {"algorithm": "ICON", "input": "text" if text else "image", **flags}
-    values = {**command_recipe("adapt").values(facts), **flags}
+    if facts["algorithm"] == "ICON":
+        facts.setdefault("recipe", DEFAULT_RECIPE)
+    robust = command_recipe("robust").values({}) if facts.get("recipe") == "robust" else {}
+    values = {**command_recipe("adapt").values(facts), **robust, **flags}
     if values.get("icon_invariance_weight"):
         values.setdefault("icon_invariance_start_epoch", values["n_epochs"] // 5)
     return AdaptConfig.from_flags(values, text=text)
@@ -114,7 +142,11 @@ def idle_flags(flags: Mapping[str, Any], config: AdaptConfig) -> list[str]:
     idle = (
         images if config.icon.single_view else ["text_column", "label_column", "max_token_length"]
     )
-    idle += ["backbone_lr_share"] if config.freeze_backbone else ["strong_views", "cache_dir"]
+    idle += (
+        ["backbone_lr_share", "compile"]
+        if config.freeze_backbone
+        else ["strong_views", "cache_dir"]
+    )
     idle += {"adamw": ["momentum", "rho"], "sgd": ["rho"], "sam": []}[config.optimizer]
     if config.icon.is_baseline:
         idle += [name for name in flags if name.startswith(PAIR_FLAGS)]

@@ -10,11 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from wilds_icon import processes
 from wilds_icon.adapting.batches import InOrder, Inputs, loaded
+from wilds_icon.errors import blaming
 from wilds_icon.method.config import View
 from wilds_icon.training.files import replacing
 
@@ -44,19 +47,20 @@ class Passes:
         """The module's outputs, (views, rows, width), on the CPU."""
         batches = InOrder(inputs, np.arange(len(inputs)) if rows is None else rows, views)
         was_training, outputs, done = module.training, torch.empty(0), 0
-        module.eval()
-        for batch in tqdm(
-            loaded(batches, self.workers), leave=False, disable=not self.progress_bar
-        ):
+        processes.share_buffers(module.eval())
+        own = processes.block(len(batches))
+        quiet = not self.progress_bar or processes.rank() > 0
+        for batch in tqdm(loaded(batches, self.workers, own), leave=False, disable=quiet):
             found = torch.stack(
                 [self._apply(module, *pair) for pair in zip(batch, views, strict=True)]
             )
             if not done:  # one block: many small ones between large batches fragment the heap
-                outputs = torch.empty(len(views), len(batches.rows), found.shape[2])
+                outputs = torch.empty(len(views), len(own) * found.shape[1], found.shape[2])
             outputs[:, done : done + found.shape[1]] = found
             done += found.shape[1]
         module.train(was_training)
-        return outputs
+        blocks = processes.collect([outputs[:, :done]] if done else [])
+        return torch.cat([part for block in blocks for part in block], dim=1)
 
     def _apply(self, module: nn.Module, inputs: Tensor, view: View) -> Tensor:
         inputs, coarse = (
@@ -99,7 +103,11 @@ def frozen(
     views += ["strong"] * strong_views
     logger.info("Computing the features of %d samples, in %d views.", len(inputs), len(views))
     features = passes(backbone, inputs, views=views)
-    cache.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as aside:
-        save_file({"features": features}, aside)
+    processes.on_main(lambda: _keep(features, path))
     return FrozenInputs(features)
+
+
+def _keep(features: Tensor, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as aside, blaming(f"Cannot write {path}", SafetensorError):
+        save_file({"features": features}, aside)

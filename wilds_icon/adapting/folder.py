@@ -3,13 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from wilds_icon.adapting.config import AdaptConfig
 from wilds_icon.errors import UserError
 from wilds_icon.models.classifier import FILE_NAME
-from wilds_icon.models.weights import FORMAT, read_checkpoint
-from wilds_icon.training.files import read_rows, replacing, write_json, write_rows
+from wilds_icon.models.weights import read_checkpoint
+from wilds_icon.training.files import read_json, rewind_table, write_json
 from wilds_icon.training.folder import (
     TENSORBOARD,
     TERMS_FILE,
@@ -17,6 +15,7 @@ from wilds_icon.training.folder import (
     require_folder,
     stored_flags,
 )
+from wilds_icon.training.saving import previous, save
 
 # The data is compared by its content, wherever it lies now.
 PLACES = ("source", "target", "root", "log_root", "exp_name")
@@ -29,6 +28,7 @@ class AdaptFolder:
         self.settings = self.path / "config.json"
         self.checkpoint = self.path / "checkpoint.pth"
         self.model = self.path / FILE_NAME
+        self.adapted = self.path / "adapted.safetensors"
         self.predictions = self.path / "predictions.csv"
         self.epochs = self.path / "epochs.csv"
         self.evidence = self.path / "evidence.json"
@@ -39,16 +39,23 @@ class AdaptFolder:
     def resumes(self) -> bool:
         return self.config.resume and self.checkpoint.exists()
 
+    @property
+    def _continues(self) -> bool:
+        """Whether the run is that of the folder, finished or not."""
+        return self.resumes or (self.config.resume and self.summary.exists())
+
     def _files(self) -> list[Path]:
         results = [self.summary, self.checkpoint, self.model, self.predictions, self.evidence]
+        results += [previous(self.checkpoint), self.adapted, self.path / "report.html"]
         logs = [self.epochs, self.terms, *(self.path / TENSORBOARD).glob("events.out.*")]
         return [path for path in [*results, *logs, self.settings] if path.exists()]
 
     def check(self) -> None:
         """Refuse to start where that would destroy a run, or continue a different one."""
         require_folder(self.path)
+        require_folder(self.cache, "cache_dir")
         stored = stored_flags(self.path)
-        if self.resumes or (self.config.resume and self.summary.exists()):
+        if self._continues:
             if changes := differences(stored or {}, self.config.to_flags(), PLACES):
                 raise UserError(
                     f"The run in {self.path} had other settings: {changes}. Give the same ones, or "
@@ -65,25 +72,28 @@ class AdaptFolder:
                     f"{'continue that run with --resume, ' * can_resume}or add --overwrite."
                 )
 
-    def begin(self, data: str) -> dict[str, Any] | None:
-        """Clear what an earlier run left, or return the state of the one that this continues."""
-        state = None
-        if self.resumes:
-            checkpoint = read_checkpoint(self.checkpoint)
-            if checkpoint.get("data") != data:
-                raise UserError(f"S or T has changed since the run in {self.path} began.")
-            state = checkpoint["training"] | {"network": checkpoint["state_dict"]}
-            rows = read_rows(self.terms) if self.terms.exists() else []
-            write_rows(self.terms, [it for it in rows if int(it["epoch"]) < len(state["history"])])
-        else:
+    def check_data(self, digest: str) -> None:
+        if (
+            self._continues
+            and self.settings.exists()
+            and read_json(self.settings)["data"] != digest
+        ):
+            raise UserError(f"S or T has changed since the run in {self.path} began.")
+
+    def begin(self, digest: str) -> None:
+        """Clear what an earlier run left, or what this one logged after its checkpoint."""
+        if not self.resumes:
             for path in self._files():
                 path.unlink()
+        elif self.terms.exists():
+            rewind_table(self.terms, 0, self.state()["steps_done"])
         self.path.mkdir(parents=True, exist_ok=True)
-        write_json(self.settings, {"config": self.config.to_flags()})
-        return state
+        write_json(self.settings, {"config": self.config.to_flags(), "data": digest})
 
-    def save(self, state: dict[str, Any], data: str) -> None:
-        """`data` is a hash of S, its labels and T."""
-        content = {"format": FORMAT, "state_dict": state.pop("network"), "data": data}
-        with replacing(self.checkpoint) as aside:
-            torch.save(content | {"training": state}, aside)
+    def state(self) -> dict[str, Any]:
+        checkpoint = read_checkpoint(self.checkpoint)
+        return checkpoint["training"] | {"network": checkpoint["state_dict"]}
+
+    def save(self, state: dict[str, Any]) -> None:
+        content = {"state_dict": state.pop("network"), "training": state}
+        save(self.checkpoint, content, keep_previous=True)

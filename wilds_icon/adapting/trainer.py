@@ -1,6 +1,5 @@
 """Trains on a shift, one epoch at a time. T's labels are not among what it is given."""
 
-import copy
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,6 +13,8 @@ from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from tqdm import tqdm
 
+from wilds_icon import processes
+from wilds_icon.adapting.alignment import Alignment
 from wilds_icon.adapting.batches import Steps, loaded
 from wilds_icon.adapting.config import AdaptConfig
 from wilds_icon.adapting.features import Passes
@@ -21,16 +22,17 @@ from wilds_icon.adapting.selection import agreement, chosen_epoch, clusters_of
 from wilds_icon.data.loaders import Batch
 from wilds_icon.method.objective import Loss, Objective
 from wilds_icon.models.network import Network
+from wilds_icon.seeds import seed_stage
 from wilds_icon.tasks.classification import Classification
 from wilds_icon.training.domains import sample_domains
-from wilds_icon.training.hardware import seed_stage
-from wilds_icon.training.inference import umap_embedding
+from wilds_icon.training.embedding import CHUNK, Embedder
 from wilds_icon.training.monitor import Monitor, require_finite
+from wilds_icon.training.stopping import Keeper
 
 # The least steps in an epoch, so that small domains are learnt too: fine-tuned, and frozen.
 LEAST_STEPS = (10, 50)
 PARTS = ("network", "objective", "optimizer", "schedule")
-RECORDS = ("history", "predictions", "best", "start_clusters")
+RECORDS = ("history", "predictions", "best", "steps_done", "embeddings")
 logger = logging.getLogger(__name__)
 
 
@@ -38,13 +40,20 @@ class Trainer:
     """Keeps each epoch's scores (`history`) and classes for T, and the chosen weights (`best`)."""
 
     def __init__(
-        self, config: AdaptConfig, network: Network, steps: Steps, passes: Passes, monitor: Monitor
+        self,
+        config: AdaptConfig,
+        network: Network,
+        steps: Steps,
+        passes: Passes,
+        monitor: Monitor,
+        alignment: Alignment | None = None,
     ) -> None:
         self.config, self.network, self.steps = config, network, steps
-        self.passes, self.monitor = passes, monitor
+        self.passes, self.monitor, self.alignment = passes, monitor, alignment
         self.held_out = np.setdiff1d(np.arange(len(steps.source)), steps.source_rows)
         self.n_classes = network.heads.classifier.out_features
-        self.objective = Objective(config.icon, Classification(self.n_classes)).to(network.device)
+        task = Classification(self.n_classes)
+        self.objective = Objective(config.icon, task, len(steps.target)).to(network.device)
         a_pass = max(len(steps.source_rows), len(steps.target)) // config.batch_size
         self.steps_per_epoch = config.steps_per_epoch or max(
             a_pass, LEAST_STEPS[config.freeze_backbone]
@@ -59,8 +68,8 @@ class Trainer:
         self.history: list[dict[str, float]] = []
         self.predictions: list[Tensor] = []
         self.best: dict[str, Tensor] = {}
-        self.start_clusters: Tensor | None = None
-        self._embeddings: list[Tensor] = []
+        self.embeddings: list[Tensor] = []
+        self.steps_done = 0
 
     def _build_optimizer(self) -> Optimizer:
         config, network = self.config, self.network
@@ -73,39 +82,48 @@ class Trainer:
         ]
         common: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
         if config.optimizer == "adamw":
-            return AdamW(groups, **common)
+            return AdamW(groups, fused=True, **common)
         if config.optimizer == "sgd":
             return SGD(groups, momentum=config.momentum, **common)
         from pytorch_optimizer import SAM
 
         return SAM(groups, SGD, config.rho, adaptive=True, momentum=config.momentum, **common)
 
-    def epochs(self) -> Iterator[int]:
+    def epochs(self, keeper: Keeper) -> Iterator[int]:
         """Train and evaluate each epoch that is left, and yield its number."""
-        if self.start_clusters is None:
-            (features,) = self.passes(self.network.backbone, self.steps.target)
-            self.start_clusters = torch.from_numpy(clusters_of(features, self.n_classes))
+        icon = self.config.icon
         for epoch in range(len(self.history), self.config.n_epochs):
-            self._train(epoch)
-            self._evaluate(epoch)
-            if chosen_epoch(self.history, self.config.select) == epoch:
-                self.best = send_to_device(copy.deepcopy(self.network.state_dict()), "cpu")
+            if icon.umap_dim and not icon.is_baseline and not self.embeddings:
+                self._embed()
+                keeper.save()
+            with keeper.changing():
+                self.train(epoch, keeper)
+            with keeper.reading():
+                scores, predictions = self._evaluate(epoch)
+            with keeper.changing():
+                self.history.append(scores)
+                self.predictions.append(predictions)
+                self.embeddings = []
+                if chosen_epoch(self.history, self.config.select) == epoch:
+                    self.best = {
+                        k: x.to("cpu", copy=True) for k, x in self.network.state_dict().items()
+                    }
+            keeper.save()
             yield epoch
 
-    def _train(self, epoch: int) -> None:
+    def train(self, epoch: int, keeper: Keeper) -> None:
         config, first = self.config, epoch * self.steps_per_epoch
-        if config.icon.umap_dim and not config.icon.is_baseline:
-            self._embed()
         self.network.train()
-        numbers = range(first, first + self.steps_per_epoch)
+        numbers = range(self.steps_done, first + self.steps_per_epoch)
+        quiet = not config.progress_bar or config.freeze_backbone or processes.rank() > 0
         batches = loaded(self.steps, self.passes.workers, numbers)
-        quiet = not config.progress_bar or config.freeze_backbone
-        for step, batch in enumerate(
-            tqdm(batches, f"Epoch {epoch}", leave=False, disable=quiet), first
-        ):
-            self.monitor.record(self._step(send_to_device(batch, self.network.device, True), step))
-            if (step + 1 - first) % config.log_every == 0 or step == numbers[-1]:
-                self.monitor.write(epoch, step + 1)
+        for batch in tqdm(batches, f"Epoch {epoch}", leave=False, disable=quiet):
+            moved = send_to_device(batch, self.network.device, True)
+            self.monitor.record(self._step(moved, self.steps_done))
+            self.steps_done += 1
+            if (self.steps_done - first) % config.log_every == 0 or self.steps_done == numbers.stop:
+                self.monitor.write(epoch, self.steps_done)
+            keeper.between_steps()
         require_finite("weights", self.network.state_dict().values(), epoch)
 
     def _step(self, batches: list[Batch], step: int) -> Loss:
@@ -124,12 +142,17 @@ class Trainer:
 
     def _backward(self, batches: list[Batch], step: int) -> Loss:
         seed_stage(self.config.seed, step)  # for dropout
-        domains = sample_domains(self.network, batches, rank_bottleneck=self.config.freeze_backbone)
-        for i, embedding in enumerate(self._embeddings):
-            domains[i] = replace(domains[i], embedding=embedding[batches[i].rows])
         epoch, progress = step // self.steps_per_epoch, step / self.n_steps
+        # On every other step a baseline's S is in the strong view, and T's weak one only guesses.
+        learns = "weak" in batches[0].views and self.config.icon.learns_from_weak_view(epoch)
+        domains = sample_domains(
+            self.network, batches, weak_learns=learns, rank_bottleneck=self.config.freeze_backbone
+        )
+        for i, embedding in enumerate(self.embeddings):
+            domains[i] = replace(domains[i], embedding=embedding[batches[i].rows])
         loss = self.objective(self.network.heads, *domains, epoch=epoch, progress=progress)
         loss.total.backward()
+        processes.average_gradients(self.network)
         return loss
 
     def _embed(self) -> None:
@@ -137,8 +160,13 @@ class Trainer:
         config, network = self.config, self.network
         ranked = network.bottleneck if config.freeze_backbone else network.backbone
         features = [self.passes(ranked, it)[0] for it in (self.steps.source, self.steps.target)]
-        embeddings = umap_embedding(features, config.icon.umap_dim, config.seed)
-        self._embeddings = [embedding.to(network.device) for embedding in embeddings]
+        sizes = [*map(len, features)]
+        embedder = Embedder(config.icon, config.seed, sizes, lambda i, rows: features[i][rows])
+        for domain, whole in enumerate(features):
+            chunks = whole.split(CHUNK)
+            for number in processes.block(len(chunks)):
+                embedder.add(domain, chunks[number])
+        self.embeddings = send_to_device(embedder.finish(), network.device)
 
     @torch.no_grad()
     def outputs(self, inputs: Any, rows: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
@@ -147,27 +175,31 @@ class Trainer:
         (features,) = self.passes(nn.Sequential(network.backbone, network.bottleneck), inputs, rows)
         return features, network.heads.classifier(features.to(network.device)).softmax(1).cpu()
 
-    def _evaluate(self, epoch: int) -> None:
+    def _evaluate(self, epoch: int) -> tuple[dict[str, float], Tensor]:
+        """The epoch's scores, and its classes for T."""
         features, probabilities = self.outputs(self.steps.target)
         require_finite("outputs", [probabilities], epoch)
         predictions = probabilities.argmax(1)
-        assert self.start_clusters is not None
-        scores = {
-            "ami": agreement(predictions.numpy(), clusters_of(features, self.n_classes)),
-            "ami_start": agreement(predictions.numpy(), self.start_clusters.numpy()),
-        }
+        scores = processes.on_main(
+            lambda: {"ami": agreement(predictions.numpy(), clusters_of(features, self.n_classes))}
+        )
         if len(self.held_out):
             guesses = self.outputs(self.steps.source, self.held_out)[1].argmax(1).numpy()
             scores["source_val"] = float((guesses == self.steps.labels[self.held_out]).mean())
-        self.history.append(scores)
-        self.predictions.append(predictions.short())
+        return scores, predictions.short()
 
     def state_dict(self) -> dict[str, Any]:
-        parts = {name: getattr(self, name).state_dict() for name in PARTS}
-        return parts | {name: getattr(self, name) for name in RECORDS}
+        """The state between two steps. A run that has diverged gets its error instead."""
+        epoch = min(len(self.history), self.config.n_epochs - 1)
+        state = {"monitor": self.monitor.state_dict(epoch)}
+        state |= {name: getattr(self, name).state_dict() for name in PARTS}
+        require_finite("weights", state["network"].values(), epoch)
+        return state | {name: getattr(self, name) for name in RECORDS}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in PARTS:
             getattr(self, name).load_state_dict(state[name])
         for name in RECORDS:
             setattr(self, name, state[name])
+        self.monitor.load_state_dict(state["monitor"], self.network.device)
+        self.embeddings = send_to_device(self.embeddings, self.network.device)

@@ -19,6 +19,7 @@ FLAGS: list[tuple[str, Any, str]] = [
     ("--target -t", str, "the same; Real"),
     ("--all", bool, "run every transfer that has not finished, and print the table"),
     ("--algorithm", ("ICON", "ERM", "FixMatch"), "default: ICON"),
+    ("--recipe", ("paper", "robust"), "ICON's objective; default: paper"),
     ("--arch -a", str, "a torchvision ResNet, or any timm or Hugging Face name"),
     ("--pretrained", bool, "start from the model's weights"),
     ("--freeze-backbone", bool, "compute features once, and train only what follows"),
@@ -54,11 +55,13 @@ FLAGS: list[tuple[str, Any, str]] = [
     ("--per-class-eval", bool, "score by the mean of the classes' accuracies"),
     ("--seed", int, "seed of the heads, batches and views"),
     ("--precision", ("auto", "fp32", "bf16"), "auto: bf16 where it is native"),
+    ("--compile", bool, "run the backbone through torch.compile"),
     ("--workers -j", int, "processes that load images"),
     ("--print-freq -p", int, "steps between rows of terms.csv"),
     ("--log-root", str, "default: logs"),
     ("--exp-name", str, "the run's folder in --log-root; default: as in Ar2Cl"),
     ("--resume", bool, "continue the run"),
+    ("--checkpoint-minutes --checkpoint_minutes", float, "time between checkpoints; default: 3"),
     ("--overwrite", bool, "replace the run"),
     ("--dry_run --dry-run", bool, "print the resolved settings as JSON, and stop"),
 ]
@@ -84,7 +87,9 @@ def classic(**given: Any) -> None:
 
 
 def _run(config: AdaptConfig) -> dict[str, Any]:
-    from wilds_icon.adapting.run import describe, run
+    from wilds_icon import processes
+    from wilds_icon.adapting.run import run
+    from wilds_icon.adapting.summary import describe
     from wilds_icon.inputs.classic import find_domain
 
     root, dataset = Path(config.other["root"]), config.dataset
@@ -95,7 +100,7 @@ def _run(config: AdaptConfig) -> dict[str, Any]:
             find_domain(root, dataset, config.target),
         ),
     )
-    print(describe(config, summary))
+    processes.print_once(describe(config, summary))
     return summary
 
 
@@ -113,12 +118,13 @@ def _all_transfers(flags: dict[str, Any]) -> None:
     if flags.get("dry_run"):
         print(json.dumps({name: it.to_flags() for name, it in configs.items()}, indent=2))
         return
+    from wilds_icon import processes
     from wilds_icon.inputs.classic import find_domain
 
     for domain in DOMAINS[flags["data"]]:  # a missing one is named now, and not after days
         find_domain(Path(flags["root"]), flags["data"], domain)
     summaries = {name: _run(config) for name, config in configs.items()}
-    print(f"\n{_table(summaries, next(iter(configs.values())))}")
+    processes.print_once(f"\n{_table(summaries, next(iter(configs.values())))}")
 
 
 def _table(summaries: dict[str, Any], config: AdaptConfig) -> str:

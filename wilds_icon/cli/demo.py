@@ -3,15 +3,17 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
+from wilds_icon.cli.flags import add_output, claim_output
 from wilds_icon.errors import UserError
 
 
 def add_demo_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, default=Path("icon_demo.png"), help="the picture")
+    add_output(parser, "the picture", default=Path("icon_demo.png"))
     parser.add_argument("--seed", type=int, default=0)
 
 
-def demo(out: Path, seed: int) -> None:
+def demo(out: Path, overwrite: bool, seed: int) -> None:
+    claim_output(out, overwrite)
     if out.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise UserError(f"--out {out} must end in .png, .pdf or .svg.")
     from wilds_icon.demo.picture import draw

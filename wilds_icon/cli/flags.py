@@ -4,6 +4,7 @@ import argparse
 import ast
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import Field
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -124,6 +125,18 @@ def add_train_flags(parser: argparse.ArgumentParser) -> None:
         _add(wilds, alias, kinds[name], f"the same as --{name}")
     for name, kind in WILDS_FLAGS.items():
         _add(wilds, name, kind, "as in WILDS")
+
+
+def add_output(parser: argparse.ArgumentParser, description: str, **how: Any) -> None:
+    parser.add_argument("--out", type=Path, help=description, **how)
+    parser.add_argument("--overwrite", action="store_true", help="replace that file")
+
+
+def claim_output(out: Path, overwrite: bool) -> None:
+    if out.is_dir():
+        raise UserError(f"--out {out} is a folder. Name a file.")
+    if out.exists() and not overwrite:
+        raise UserError(f"{out} exists. Choose another --out, or add --overwrite.")
 
 
 def flag_names() -> Sequence[str]:

@@ -1,6 +1,7 @@
 """The `wilds-icon` command."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from wilds_icon.cli.submit import add_submit_flags, submit
 from wilds_icon.cli.sweep import PLACEHOLDER, add_sweep_flags, sweep
 from wilds_icon.cli.train import train
 from wilds_icon.errors import UserError
+from wilds_icon.signals import handling, stop
 
 USER_ERROR, INTERRUPTED = 2, 130
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -80,14 +82,14 @@ def build_parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     try:
-        with _logging_to_stderr():
+        with _logging_to_stderr(), handling(stop):
             return _dispatch(argv)
     except (UserError, OSError) as error:
         print(f"wilds-icon: error: {error}", file=sys.stderr)
         return USER_ERROR
-    except KeyboardInterrupt:
-        print("Interrupted. --resume continues from the last whole epoch.", file=sys.stderr)
-        return INTERRUPTED
+    except KeyboardInterrupt as interruption:
+        print("Stopped. --resume continues a run from its last checkpoint.", file=sys.stderr)
+        return getattr(interruption, "status", INTERRUPTED)
 
 
 def _dispatch(argv: Sequence[str] | None) -> int:
@@ -111,7 +113,8 @@ def _dispatch(argv: Sequence[str] | None) -> int:
 @contextmanager
 def _logging_to_stderr() -> Iterator[None]:
     logger, console = logging.getLogger("wilds_icon"), logging.StreamHandler()
-    console.setLevel(logging.INFO)
+    # Of several processes, the main one speaks for all.
+    console.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
     logger.addHandler(console)

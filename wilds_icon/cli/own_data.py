@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from wilds_icon.adapting.config import AdaptConfig, idle_flags, resolve_adapt
-from wilds_icon.cli.flags import add_method_flags, add_options
-from wilds_icon.errors import UserError
+from wilds_icon.cli.flags import add_method_flags, add_options, add_output, claim_output
 from wilds_icon.options import options
 
 logger = logging.getLogger(__name__)
@@ -27,32 +26,22 @@ def adapt(**flags: Any) -> None:
     if config.dry_run:
         print(json.dumps(config.to_flags(), indent=2))
         return
-    from wilds_icon.adapting.run import adapt_files, describe
+    from wilds_icon import processes
+    from wilds_icon.adapting.run import adapt_files
+    from wilds_icon.adapting.summary import describe
 
-    print(describe(config, adapt_files(config)))
-
-
-def _add_output(parser: ArgumentParser, description: str, **how: Any) -> None:
-    parser.add_argument("--out", type=Path, help=description, **how)
-    parser.add_argument("--overwrite", action="store_true", help="replace that file")
-
-
-def _claim(out: Path, overwrite: bool) -> None:
-    if out.is_dir():
-        raise UserError(f"--out {out} is a folder. Name a file.")
-    if out.exists() and not overwrite:
-        raise UserError(f"{out} exists. Choose another --out, or add --overwrite.")
+    processes.print_once(describe(config, adapt_files(config)))
 
 
 def add_predict_flags(parser: ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or its safetensors")
     parser.add_argument("data", type=Path, metavar="INPUT", help="a folder, an image or a table")
-    _add_output(parser, "the CSV file to write", required=True)
+    add_output(parser, "the CSV file to write", required=True)
     parser.add_argument("--text_column", help="default: that of the run")
 
 
 def predict(run: Path, data: Path, out: Path, overwrite: bool, text_column: str | None) -> None:
-    _claim(out, overwrite)
+    claim_output(out, overwrite)
     from wilds_icon import api
     from wilds_icon.adapting.predictions import write_predictions
 
@@ -64,11 +53,11 @@ def predict(run: Path, data: Path, out: Path, overwrite: bool, text_column: str 
 
 def add_export_flags(parser: ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder")
-    _add_output(parser, "a .safetensors or an .onnx file", required=True)
+    add_output(parser, "a .safetensors or an .onnx file", required=True)
 
 
 def export(run: Path, out: Path, overwrite: bool) -> None:
-    _claim(out, overwrite)
+    claim_output(out, overwrite)
     from wilds_icon.results.export import export_classifier
 
     export_classifier(run, out)

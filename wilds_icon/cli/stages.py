@@ -2,16 +2,21 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
+from wilds_icon import processes
 from wilds_icon.config import TrainConfig
 from wilds_icon.data.datasets import Datasets
 from wilds_icon.errors import DivergedError
 from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.results.summary import describe, write_summary
 from wilds_icon.training import teacher as teachers
+from wilds_icon.training.checkpoints import position
 from wilds_icon.training.folder import RunFolder
 from wilds_icon.training.hardware import claim_device
+from wilds_icon.training.lock import locked
+from wilds_icon.training.saving import previous, recover
 
 REMEDY = "Try a lower --lr, or --max_grad_norm."
 TEACHER_REMEDY = (
@@ -33,16 +38,21 @@ class Loop(Protocol):
 
 
 def run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None:
-    """Nothing is written or removed until every check of both stages has passed."""
     claim_device(config)
+    with locked(Path(config.log_dir)):
+        _run_stages(loop, flags, config)
+
+
+def _run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None:
+    """Nothing is written or removed until every check of both stages has passed."""
     folder = RunFolder(config)
-    folder.check()
+    _check(folder)
     teacher, teacher_is_ready = None, False
     if teachers.trains_teacher(config):
         teacher = loop.configure(teachers.teacher_flags(flags, config))
         teacher_is_ready = teachers.teacher_is_ready(teacher)
         if not teacher_is_ready:
-            RunFolder(teacher).check()
+            _check(RunFolder(teacher))
             RunFolder(teacher).check_inputs_survive(teacher)
 
     student = teachers.with_given_teacher(config)
@@ -50,8 +60,9 @@ def run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> Non
         read_checkpoint(folder.checkpoint_to_evaluate())
     else:
         folder.check_inputs_survive(student)
-    datasets = Datasets(config)
-    loop.check(student, datasets)
+    with processes.main_first():
+        datasets = Datasets(config)
+        loop.check(student, datasets)
 
     if teacher is not None:
         if teacher_is_ready:
@@ -63,7 +74,13 @@ def run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> Non
     if config.eval_only:
         loop.run(student, datasets)
     else:
-        print(_train(loop, folder, student, datasets, REMEDY))
+        processes.print_once(_train(loop, folder, student, datasets, REMEDY))
+
+
+def _check(folder: RunFolder) -> None:
+    if folder.config.resume:
+        processes.on_main(lambda: recover(folder.checkpoint("last")))
+    folder.check()
 
 
 def _train(
@@ -71,12 +88,21 @@ def _train(
 ) -> str:
     """Train one stage. The folder records the user's settings; `config` also has the teacher."""
     last, splits = folder.checkpoint("last"), list(datasets.labeled.split_dict)
-    if folder.resumes:
-        folder.rewind(read_checkpoint(last)["epoch"] + 1, splits)
-    folder.begin(splits)
+
+    def begin() -> None:
+        if folder.resumes:
+            folder.rewind(*position(last), splits)
+        folder.begin(splits)
+
+    def finish() -> str:
+        summary = write_summary(folder, splits)
+        previous(folder.checkpoint("last")).unlink(missing_ok=True)
+        return f"{describe(summary)}\nThe run is in {folder.path}."
+
+    processes.on_main(begin)
     try:
         loop.run(config, datasets)
     except DivergedError as error:
         kept = f"The last good checkpoint is {last}" if last.exists() else "No checkpoint was saved"
         raise DivergedError(f"{error} {kept}. {remedy}") from error
-    return f"{describe(write_summary(folder, splits))}\nThe run is in {folder.path}."
+    return processes.on_main(finish)

@@ -1,27 +1,56 @@
-"""Batches of S and T in several views, from subsets of WILDS data sets."""
+"""Batches of S and T in several views, from subsets of WILDS data sets.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+A batch is a function of the seed, the epoch and its number, so an epoch can start at any batch.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, RandomSampler, Sampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, Sampler
 from wilds.common.data_loaders import get_train_loader
 
+from wilds_icon import processes
 from wilds_icon.config import TrainConfig
 from wilds_icon.data.collation import take
 from wilds_icon.data.views import Views
 from wilds_icon.method.config import View
+from wilds_icon.seeds import seed_stage
+from wilds_icon.signals import spare_worker
+
+# What is drawn within an epoch, each from seeds of its own.
+SOURCE, TARGET, IN_ORDER, STEP = range(4)
 
 
 class Batch(NamedTuple):
-    """The inputs in each view, and their rows in the subset. T has no labels and no metadata."""
+    """The inputs in each view, and their rows in the subset. T has no labels and no metadata.
+
+    In training on several processes, `views` has only this one's shard of the rows.
+    """
 
     views: dict[View, Any]
     rows: Tensor
     labels: Any = None
     metadata: Tensor | None = None
+
+
+class _Order(NamedTuple):
+    """A batch's rows, those among them to read, and the seeds of their views."""
+
+    rows: np.ndarray
+    own: np.ndarray
+    seeds: tuple[int, ...]
+
+
+@dataclass
+class Position:
+    """The epoch that the loaders draw, and how many of its batches they pass over."""
+
+    epoch: int = 0
+    done: int = 0
 
 
 def truth_of(subset: Any, rows: Any) -> tuple[Any, Tensor]:
@@ -42,29 +71,38 @@ class _Batches(Dataset[Batch]):
     def __len__(self) -> int:
         return len(self.subset)
 
-    def __getitems__(self, rows: Sequence[int]) -> Batch:
-        inputs = [self.subset.dataset.get_input(index) for index in self.subset.indices[rows]]
-        batch = Batch({view: self.views(inputs, view) for view in self.wanted}, torch.tensor(rows))
-        if not self.labelled:
-            return batch
-        labels, metadata = truth_of(self.subset, rows)
-        return batch._replace(labels=labels, metadata=metadata)
+    def __getitem__(self, order: _Order) -> Batch:
+        seed_stage(*order.seeds)
+        inputs = [self.subset.dataset.get_input(index) for index in self.subset.indices[order.own]]
+        views = {view: self.views(inputs, view) for view in self.wanted}
+        truth = truth_of(self.subset, order.rows) if self.labelled else ()
+        return Batch(views, torch.from_numpy(order.rows), *truth)
 
 
-class _WithoutSingles(Sampler[list[int]]):
-    """Leaves out a last batch of one, which has no pairs and breaks BatchNorm."""
+@dataclass(frozen=True)
+class _Epoch(Sampler[_Order]):
+    """The first `length` batches that a random sampler draws, from the position on."""
 
-    def __init__(self, batches: Any, has_single: bool) -> None:
-        self.batches, self.has_single = batches, has_single
+    batches: Iterable[Any]
+    length: int
+    seed: int
+    domain: int
+    position: Position
 
     def __len__(self) -> int:
-        return len(self.batches) - self.has_single
+        return self.length
 
-    def __iter__(self) -> Iterator[list[int]]:
-        return (rows for rows in self.batches if len(rows) > 1 or not self.has_single)
+    def __iter__(self) -> Iterator[_Order]:
+        seeds = self.seed, self.position.epoch, self.domain
+        seed_stage(*seeds)
+        drawn = [np.asarray(rows, dtype=np.int64) for rows in self.batches][: self.length]
+        return (
+            _Order(rows, rows[processes.shard(len(rows))], (*seeds, number, processes.rank()))
+            for number, rows in list(enumerate(drawn))[self.position.done :]
+        )
 
 
-def _as_is(batch: Any) -> Any:
+def as_is(batch: Any) -> Any:
     return batch
 
 
@@ -74,9 +112,13 @@ class Loaders:
 
     config: TrainConfig
     views: Views
+    position: Position = field(default_factory=Position)
 
     def source(self, subset: Any, wanted: tuple[View, ...], grouper: Any) -> DataLoader[Batch]:
-        """One pass over S, drawn as WILDS draws it."""
+        """One pass over S, drawn as WILDS draws it.
+
+        A last batch of one is left out: it has no pairs, and breaks BatchNorm.
+        """
         config = self.config
         batches = get_train_loader(
             config.train_loader,
@@ -88,8 +130,8 @@ class Loaders:
             n_groups_per_batch=config.n_groups_per_batch,
         ).batch_sampler
         has_single = config.train_loader == "standard" and len(subset) % config.batch_size == 1
-        sampler = _WithoutSingles(batches, has_single)
-        return self._loader(subset, wanted, labelled=True, batch_sampler=sampler)
+        orders = _Epoch(batches, len(batches) - has_single, config.seed, SOURCE, self.position)
+        return self._loader(subset, wanted, orders, labelled=True)
 
     def target(self, subset: Any, wanted: tuple[View, ...], n_batches: int) -> DataLoader[Batch]:
         """Full batches of T, reshuffled as often as it takes.
@@ -97,20 +139,37 @@ class Loaders:
         T is never drawn by groups: on some data sets they are its hidden labels.
         """
         size = min(self.config.unlabeled_batch_size or 0, len(subset))
-        sampler = RandomSampler(range(len(subset)), num_samples=n_batches * size)
-        return self._loader(subset, wanted, labelled=False, sampler=sampler, batch_size=size)
+        rows = RandomSampler(range(len(subset)), num_samples=n_batches * size)
+        batches = BatchSampler(rows, size, drop_last=False)
+        orders = _Epoch(batches, n_batches, self.config.seed, TARGET, self.position)
+        return self._loader(subset, wanted, orders, labelled=False)
 
-    def in_order(self, subset: Any, view: View, *, labelled: bool) -> DataLoader[Batch]:
-        """Every row once, in order."""
-        size = self.config.batch_size if labelled else self.config.unlabeled_batch_size
-        return self._loader(subset, (view,), labelled=labelled, batch_size=size)
+    def in_order(
+        self, subset: Any, view: View, *, labelled: bool, rows: np.ndarray | None = None
+    ) -> DataLoader[Batch]:
+        """This process's block of a pass that has these rows, or all, once and in order."""
+        config, rows = self.config, np.arange(len(subset)) if rows is None else rows
+        size = config.batch_size if labelled else config.unlabeled_batch_size or 0
+        size = -(-size // processes.count())
+        batches = np.split(rows, range(size, len(rows), size))
+        seeds = config.seed, self.position.epoch, IN_ORDER
+        orders = [
+            _Order(batches[n], batches[n], (*seeds, n)) for n in processes.block(len(batches))
+        ]
+        return self._loader(subset, (view,), orders, labelled=labelled)
 
     def _loader(
-        self, subset: Any, wanted: tuple[View, ...], *, labelled: bool, **sampling: Any
+        self, subset: Any, wanted: tuple[View, ...], orders: Iterable[_Order], *, labelled: bool
     ) -> DataLoader[Batch]:
         config = self.config
         kwargs = dict(config.loader_kwargs if labelled else config.unlabeled_loader_kwargs)
         if not torch.cuda.is_available():
             kwargs["pin_memory"] = False
-        batches = _Batches(subset, self.views, wanted, labelled)
-        return DataLoader(batches, collate_fn=_as_is, **sampling, **kwargs)
+        return DataLoader(
+            _Batches(subset, self.views, wanted, labelled),
+            batch_size=None,
+            sampler=orders,
+            collate_fn=as_is,
+            worker_init_fn=spare_worker,
+            **kwargs,
+        )

@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from itertools import repeat
 from typing import Any
 
-from accelerate import Accelerator
 from accelerate.utils import send_to_device
 from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
 from tqdm import tqdm
 
+from wilds_icon import processes
 from wilds_icon.config import TrainConfig
 from wilds_icon.data.collation import join
 from wilds_icon.data.datasets import Datasets
@@ -26,6 +28,7 @@ from wilds_icon.training.folder import RunFolder
 from wilds_icon.training.inference import apply_to_all
 from wilds_icon.training.learner import Learner
 from wilds_icon.training.monitor import require_finite
+from wilds_icon.training.stopping import Keeper
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +44,7 @@ class BuiltinLoop:
 
     def run(self, config: TrainConfig, datasets: Datasets) -> None:
         trainer = Trainer(config, datasets)
-        with trainer.records.logging():
+        with trainer.records.logging() if processes.rank() == 0 else nullcontext():
             if config.eval_only:
                 trainer.evaluate_checkpoint()
             else:
@@ -49,14 +52,12 @@ class BuiltinLoop:
 
 
 class Trainer:
-    """One run. Building it writes nothing."""
+    """One run, in one process or in each of several. Building it writes nothing."""
 
     def __init__(self, config: TrainConfig, datasets: Datasets) -> None:
         self.config = config
         self.folder = RunFolder(config)
         self.records = Records(self.folder)
-        # The network casts its own backbone, so that precision is the same in both loops.
-        self.accelerator = Accelerator(mixed_precision="no", gradient_accumulation_steps=1)
         with building(config.model):  # the views of text fetch the model's tokeniser
             views = build_views(config, datasets.labeled)
         self.learner = Learner(
@@ -64,61 +65,98 @@ class Trainer:
             datasets.subsets(config),
             views,
             partial(build_backbone, config.model, config.model_kwargs),
-            self.accelerator.device,
+            processes.connect(),
         )
-        optimizer = build_optimizer(config, self.learner.network)
-        self.schedule = Schedule(config, optimizer, self.learner.n_steps)
-        self.optimizer = self.accelerator.prepare(optimizer)
+        self.optimizer = build_optimizer(config, self.learner.network)
+        self.schedule = Schedule(config, self.optimizer, self.learner.n_steps)
+        self.keeper = Keeper(config.checkpoint_minutes, self._save_last)
+        self.last_epoch = -1
+        self.best: float | None = None
+        # While an epoch is under way: its rows of S so far, and the outputs on each batch.
+        self.seen: dict[str, list[Any]] | None = None
 
     def fit(self) -> None:
-        config = self.config
-        state = self.learner, self.optimizer, self.schedule.scheduler
-        first_epoch, best = 0, None
+        learner = self.learner
         if self.folder.resumes:
-            last_epoch, best = restore_training(self.folder.checkpoint("last"), *state)
-            first_epoch = last_epoch + 1
-            logger.info("Resuming from epoch %d.", first_epoch)
-        for epoch in range(first_epoch, config.n_epochs):
-            results = {"train": self.train_epoch(epoch)}
-            results |= {split: self.evaluate(split, epoch) for split in self.splits_to_evaluate()}
-            self.schedule.after_epoch({split: result.metrics for split, result in results.items()})
-
-            score = float(results["val"].metrics[config.val_metric])
-            is_best = best is None or (
-                score < best if config.val_metric_decreasing else score > best
+            self.last_epoch, self.best, seen = restore_training(
+                self.folder.checkpoint("last"), learner, self.optimizer, self.schedule.scheduler
             )
-            best = score if best is None or is_best else best
+            self.seen = send_to_device(seen, learner.device)
+            logger.info(
+                "Resuming from epoch %d, batch %d.", self.last_epoch + 1, learner.position.done
+            )
+        for epoch in range(self.last_epoch + 1, self.config.n_epochs):
+            if self.seen is None:
+                refreshed = learner.start_epoch(epoch)
+                self.seen = {"rows": [], "outputs": []}
+                if refreshed:
+                    self.keeper.save()
+            with self.keeper.changing():
+                self.train_epoch(epoch, self.seen)
+            with self.keeper.reading():
+                require_finite("weights", learner.network.state_dict().values(), epoch)
+                outputs = send_to_device(join(self.seen["outputs"]), "cpu")
+                results = {"train": self._score("train", outputs, self.seen["rows"], epoch)}
+                results |= {name: self.evaluate(name, epoch) for name in self.splits_to_evaluate()}
+            with self.keeper.changing():
+                self._end_epoch(epoch, results)
+
+    def train_epoch(self, epoch: int, seen: dict[str, list[Any]]) -> None:
+        config, learner, position = self.config, self.learner, self.learner.position
+        learner.network.train()
+        targets = iter(learner.target_loader) if learner.target_loader else repeat(None)
+        quiet = not config.progress_bar or processes.rank() > 0
+        for source in tqdm(
+            learner.source_loader,
+            f"Epoch {epoch}",
+            leave=False,
+            disable=quiet,
+            initial=position.done,
+        ):
+            loss = learner.step(source, next(targets))
+            loss.total.backward()  # as in WILDS, accumulated gradients are summed, not averaged
+            seen["outputs"].append(loss.source_outputs)
+            seen["rows"] += source.rows.tolist()  # a worker's tensor would hold a file open
+            is_last = position.done == learner.n_batches
+            if is_last or position.done % config.gradient_accumulation_steps == 0:
+                self.update()
+                self.keeper.between_steps()
+
+    def update(self) -> None:
+        network = self.learner.network
+        processes.average_gradients(network)
+        if self.config.max_grad_norm:
+            clip_grad_norm_(network.parameters(), self.config.max_grad_norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.schedule.after_step()
+
+    def _end_epoch(self, epoch: int, results: Mapping[str, Result]) -> None:
+        config, best = self.config, self.best
+        self.schedule.after_epoch({split: result.metrics for split, result in results.items()})
+        score = float(results["val"].metrics[config.val_metric])
+        is_best = best is None or (score < best if config.val_metric_decreasing else score > best)
+        self.last_epoch, self.best, self.seen = epoch, score if is_best else best, None
+
+        def write() -> None:
             self.records.write_metrics(epoch, results, self.learner.monitor.latest, is_best)
             for name in self.records.names(epoch, is_best):
                 self.records.write_predictions(name, results)
-                save_training(self.folder.checkpoint(name), *state, epoch, best)
+                if name != "last":
+                    self._save(name)
 
-    def train_epoch(self, epoch: int) -> Result:
-        config, learner = self.config, self.learner
-        learner.start_epoch(epoch)
-        learner.network.train()
-        targets = iter(learner.target_loader) if learner.target_loader else repeat(None)
-        outputs, rows = [], []
-        quiet = not config.progress_bar
-        sources = tqdm(learner.source_loader, f"Epoch {epoch}", leave=False, disable=quiet)
-        for count, source in enumerate(sources, 1):
-            loss = learner.step(source, next(targets))
-            # As in WILDS, the gradients of accumulated batches are summed, not averaged.
-            self.accelerator.backward(loss.total)
-            if count % config.gradient_accumulation_steps == 0 or count == learner.n_batches:
-                if config.max_grad_norm:
-                    self.accelerator.clip_grad_norm_(
-                        learner.network.parameters(), config.max_grad_norm
-                    )
-                self.optimizer.step()
-                self.optimizer.zero_grad()
-                self.schedule.after_step()
-            outputs.append(loss.source_outputs)
-            rows += (
-                source.rows.tolist()
-            )  # a worker's tensor would hold a file open while we kept it
-        require_finite("weights", learner.network.state_dict().values(), epoch)
-        return self._score("train", send_to_device(join(outputs), "cpu"), rows, epoch)
+        processes.on_main(write)
+        self.keeper.save()  # once this exists, a resumed run will not repeat the epoch
+
+    def _save_last(self) -> None:
+        if self.config.save_last:
+            self._save("last")
+
+    def _save(self, name: int | str) -> None:
+        if self.seen and self.seen["outputs"]:  # one large tensor is saved faster than many
+            self.seen["outputs"][:] = [join(self.seen["outputs"])]
+        state = self.learner, self.optimizer, self.schedule.scheduler
+        save_training(self.folder.checkpoint(name), *state, self.last_epoch, self.best, self.seen)
 
     def evaluate(self, split: str, epoch: int) -> Result:
         network, subset = self.learner.network, self.learner.subsets.splits[split]
@@ -129,8 +167,10 @@ class Trainer:
 
     def evaluate_checkpoint(self) -> None:
         path = self.folder.checkpoint_to_evaluate()
-        epoch, _ = restore_training(path, self.learner, self.optimizer, None)
+        epoch = restore_training(path, self.learner, self.optimizer, None).epoch
         results = {split: self.evaluate(split, epoch) for split in self.splits_to_evaluate()}
+        if processes.rank() > 0:
+            return
         self.records.write_metrics(epoch, results, {}, is_best=False)
         self.records.write_predictions(epoch, results)
         if self.config.eval_epoch is None and self.config.save_best:

@@ -14,6 +14,8 @@ from wilds_icon.errors import blaming
 def build_optimizer(config: TrainConfig, network: nn.Module) -> Optimizer:
     # WILDS' AdamW is the one that transformers had.
     defaults = {"eps": 1e-6} if config.optimizer == "AdamW" else {}
+    if next(network.parameters()).is_cuda and "foreach" not in config.optimizer_kwargs:
+        defaults["fused"] = True
     with blaming(f"Cannot build --optimizer {config.optimizer} with these --optimizer_kwargs"):
         return getattr(torch.optim, config.optimizer)(
             _parameters(config, network),

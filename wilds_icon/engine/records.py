@@ -38,10 +38,7 @@ class Records:
                 package.removeHandler(handler)
 
     def names(self, epoch: int, is_best: bool) -> list[int | str]:
-        """The names under which this epoch's files are kept.
-
-        "last" comes last: once that checkpoint exists, a resumed run will not repeat the epoch.
-        """
+        """The names under which this epoch's files are kept."""
         config = self.config
         wanted: dict[int | str, bool] = {
             epoch: config.save_step is not None and (epoch + 1) % config.save_step == 0,

@@ -32,6 +32,7 @@ def find_domain(root: Path, dataset: str, domain: str) -> list[Sample]:
             f"{name}/images/CLASS/*.jpg, in any case, with or without a list "
             f"image_list/{name}.txt, {name}_list.txt or {name}/image_list.txt."
         )
+    logger.info("%s: the images in %s.", domain, folder)
     return find_labelled_images(folder)
 
 

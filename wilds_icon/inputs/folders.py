@@ -15,6 +15,7 @@ IMAGE_SUFFIXES = frozenset({
     ".jp2", ".ppm", ".pgm", ".heic", ".heif", ".dcm",
 })  # fmt: skip
 CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin")
+SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 logger = logging.getLogger(__name__)
 
 
@@ -64,5 +65,11 @@ def find_labelled_images(folder: Path) -> list[Sample]:
         raise UserError(
             f"S needs a folder for each class, as in {folder / 'cat' / '1.jpg'}. These images are "
             f"in none: {some(loose)}."
+        )
+    found = sorted({sample.names[depth] for sample in samples})
+    if {name.lower() for name in found} <= SPLITS:
+        raise UserError(
+            f"{folder} holds the splits {some(found)}, which are no classes. Name the folder "
+            f"that has a folder for each class, such as that of the training split."
         )
     return [sample._replace(names=(sample.names[depth],)) for sample in samples]

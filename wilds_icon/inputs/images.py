@@ -23,7 +23,10 @@ def open_image(path: Path) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         pixels = np.asarray(image, dtype=np.float32)
         white = 65535 if image.mode != "F" else 1 if pixels.max() <= 1 else 255
-        image = Image.fromarray((pixels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        if not 0 <= pixels.min() <= pixels.max() <= white:
+            span = f"{pixels.min():g} to {pixels.max():g}"
+            raise ValueError(f"its values run from {span}; save it with 8 or 16 bits")
+        image = Image.fromarray((pixels * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

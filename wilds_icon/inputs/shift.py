@@ -32,6 +32,11 @@ class Shift(NamedTuple):
     labels: np.ndarray
     target: Unlabelled
 
+    @property
+    def digest(self) -> str:
+        contents = f"{self.source.digest} {self.target.digest}".encode()
+        return hashlib.sha256(contents + self.labels.tobytes()).hexdigest()
+
 
 class Answers(NamedTuple):
     """T's ids in the user's order, the row of `Shift.target` for each, and any labels, by row."""

@@ -14,7 +14,8 @@ from wilds_icon.inputs.samples import Sample, class_key, some
 
 MAX_CHARACTERS = 1_000_000
 SEPARATORS = (",", "\t", ";", "|")
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".parquet")
+RECORDS = (".jsonl", ".ndjson", ".parquet")
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *RECORDS)
 CELLS = {"header": None, "dtype": str, "na_filter": False, "encoding": "utf-8-sig"}
 TITLE_ROWS = 10
 logger = logging.getLogger(__name__)
@@ -24,8 +25,9 @@ def read_texts(
     path: Path, text_column: str, label_column: str | None, *, labelled: bool
 ) -> list[Sample]:
     """A sample for each row that is not blank. Unless `labelled`, labels may be missing."""
-    table = _read(path, text_column).map(_as_text)
-    table = table[table.map(str.strip).ne("").any(axis=1)]
+    table = _read(path, text_column)
+    if labelled or _suffix(path) not in RECORDS:  # an empty record of T keeps its number
+        table = table[table.map(str.strip).ne("").any(axis=1)]
     texts = _column(table, text_column, path, "--text_column")
     labels = [""] * len(texts)
     if label_column and (labelled or class_key(label_column) in map(class_key, table.columns)):
@@ -45,8 +47,12 @@ def read_texts(
     ]
 
 
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def _read(path: Path, text_column: str) -> pd.DataFrame:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = _suffix(path)
     if suffix not in SUFFIXES:
         raise UserError(
             f"{path} is not a folder of images, nor a table that we read ({', '.join(SUFFIXES)}; "
@@ -55,11 +61,14 @@ def _read(path: Path, text_column: str) -> pd.DataFrame:
     with blaming(f"Cannot read {path}", OSError, EOFError, zlib.error, csv.Error):
         try:
             if suffix == ".parquet":
-                return pd.read_parquet(path).astype(object).rename(columns=str)
-            if suffix in (".jsonl", ".ndjson"):
-                raw = {"dtype": False, "convert_axes": False}
-                return pd.read_json(path, lines=True, encoding="utf-8-sig", **raw).astype(object)
-            return _read_separated(path, text_column)
+                table = pd.read_parquet(path)
+                table = table.reset_index(drop=table.index.name in (None, *table.columns))
+            elif suffix in RECORDS:
+                raw = {"dtype": False, "convert_axes": False, "precise_float": True}
+                table = pd.read_json(path, lines=True, encoding="utf-8-sig", **raw)
+            else:
+                table = _read_separated(path, text_column)
+            return table.astype(object).rename(columns=str).map(_as_text)
         except UnicodeError as error:
             raise UserError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
 
@@ -93,7 +102,8 @@ def _find_header(path: Path, text_column: str) -> tuple[int, str]:
             if fitting := [sep for sep, row in rows.items() if class_key(text_column) in row]:
                 if above:
                     logger.info("Note: the header of %s is its row %d.", path, above + 1)
-                return above, fitting[0]
+                # With one column, a comma is part of the text.
+                return above, "\t" if fitting == list(SEPARATORS) else fitting[0]
     return 0, max(SEPARATORS, key=lambda separator: len(cells(0, separator)))
 
 
@@ -101,6 +111,8 @@ def _as_text(cell: Any) -> str:
     """JSON and Parquet have numbers, and turn whole ones into floats beside a missing value."""
     if pd.isna(cell) is True:
         return ""
+    if isinstance(cell, bytes):
+        return cell.decode()
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 

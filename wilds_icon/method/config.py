@@ -22,6 +22,7 @@ DEFAULT_WEIGHTS: Mapping[str, float] = {
     "eqinv_cluster": 1.0,
     "eqinv_contrast": 0.0,
     "eqinv_variance": 0.0,
+    "neighbours": 0.0,
 }
 TERMS = tuple(DEFAULT_WEIGHTS)
 
@@ -42,11 +43,13 @@ class IconConfig:
 
     topk: int = option("samples pair up if their k largest features coincide", 5, low=1)
     umap_dim: int = option("rank a UMAP embedding of this size; 0 ranks the features", 0, low=0)
+    umap_samples: int = option("UMAP is fitted to at most this many samples", 50_000, low=2)
     clusters: int | None = option("outputs of the cluster heads; none: one a class", None, low=2)
     cluster_backbone_epoch: int | None = option(
         "epoch from which `cluster` also trains the backbone; none: never", 0, low=0
     )
     invariance_detached: bool = option("`invariance` trains the classifier alone", False)
+    both_views: bool = option("`source` reads both the weak and the strong view", False)
     dropout: float = option("dropout before the classifier", 0.0, low=0, high=1)
 
     confident_pairs: Literal["rank", "cosine", "prob"] = option(
@@ -69,6 +72,9 @@ class IconConfig:
         "best: before it relabels, the model goes back to its best checkpoint", "current"
     )
     soft_labels: bool = option("Noisy Student learns probabilities, not classes", False)
+
+    neighbour_count: int = option("`neighbours` pairs a sample with at most so many", 10, low=1)
+    warm_up: float = option("share of the steps before `neighbours` counts", 0.2, low=0, high=1)
 
     entropy_temperature: float = option("temperature of `entropy`", 2.5, low=0.001)
     entropy_q: float = option("Tsallis index of `entropy`", 1.9, low=1.001)
@@ -102,6 +108,20 @@ class IconConfig:
         """The terms that count towards the total in this epoch."""
         return tuple(term for term in self.terms if self.start_epochs.get(term, 0) <= epoch)
 
+    def cluster_is_attached(self, epoch: int) -> bool:
+        return self.cluster_backbone_epoch is not None and epoch >= self.cluster_backbone_epoch
+
+    def learns_from_weak_view(self, epoch: int) -> bool:
+        """Whether a gradient reaches the weak view's features. If not, they need no graph."""
+        reaches = {
+            "source": self.source_view == "weak" or self.both_views,
+            "self_training": self.target_views == ("weak",),
+            "cluster": self.cluster_is_attached(epoch),
+            "invariance": not self.invariance_detached,
+            **dict.fromkeys(("entropy", "eqinv_contrast", "eqinv_variance"), True),
+        }
+        return any(reaches.get(term) for term in self.started(epoch))
+
     @property
     def is_baseline(self) -> bool:
         """Whether this is plain training on S, with or without self-training."""
@@ -116,7 +136,9 @@ class IconConfig:
         """The views of S that a step needs. A single view serves as both weak and strong."""
         if self.single_view:
             return ("plain",)
-        return (self.source_view,) if self.is_baseline else ("weak", "strong")
+        return (
+            (self.source_view,) if self.is_baseline and not self.both_views else ("weak", "strong")
+        )
 
     @property
     def target_views(self) -> tuple[View, ...]:

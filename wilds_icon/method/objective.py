@@ -12,6 +12,7 @@ from wilds_icon.method.config import IconConfig
 from wilds_icon.method.eqinv import Environments, supervised_contrast
 from wilds_icon.method.heads import Heads
 from wilds_icon.method.losses import cluster_fixmatch, thresholded_self_training, tsallis_entropy
+from wilds_icon.method.neighbours import SLOTS, Neighbours, disagreement
 from wilds_icon.method.pairs import ConfidentPairs, pair_loss, rank_pairs
 from wilds_icon.method.task import Task
 
@@ -23,7 +24,8 @@ class Domain:
     `weak` and `strong` are the features of its two views, (batch, width). `labels` are S's own
     or, under Noisy Student, T's pseudo-labels. `embedding` (batch, any) is what the rank
     statistics read in place of `weak`. `loss` stands in for the task's loss on the labels, where
-    the model computes its own, as a detector does.
+    the model computes its own, as a detector does. `rows` (batch,) number the samples within
+    their domain, which only `neighbours` needs.
     """
 
     weak: Tensor
@@ -31,6 +33,7 @@ class Domain:
     labels: Tensor | None = None
     embedding: Tensor | None = None
     loss: Tensor | None = None
+    rows: Tensor | None = None
 
 
 class Loss(NamedTuple):
@@ -43,14 +46,19 @@ class Loss(NamedTuple):
 
 
 class Objective(nn.Module):
-    """ICON's loss. It has no parameters; its state is the pair pool and EqInv's memory."""
+    """ICON's loss. It has no parameters; its state is the pair pool and two memories.
 
-    def __init__(self, config: IconConfig, task: Task) -> None:
+    `target_size`, the number of samples in T, sizes the memory of `neighbours`.
+    """
+
+    def __init__(self, config: IconConfig, task: Task, target_size: int = SLOTS) -> None:
         super().__init__()
         self.config = config
         self.task = task
         self.confident_pairs = ConfidentPairs(config)
         self.environments = Environments(task.n_outputs, config.clusters or task.n_clusters)
+        if "neighbours" in config.terms:
+            self.neighbours = Neighbours(config.neighbour_count, task.n_outputs, target_size)
 
     def forward(
         self,
@@ -63,7 +71,7 @@ class Objective(nn.Module):
     ) -> Loss:
         """Compute every term that is on, in float32, and sum those that have started.
 
-        `progress` is the share of all steps that is done, which Pseudo-Label's ramp reads.
+        `progress` is the share of all steps that is done, which the ramp and the warm-up read.
         """
         config = self.config
         with torch.autocast(source.weak.device.type, enabled=False):
@@ -73,6 +81,8 @@ class Objective(nn.Module):
             ramping = config.self_training == "pseudo_label" and progress < config.ramp
             if ramping and "self_training" in weights:
                 weights["self_training"] *= progress / config.ramp
+            if "neighbours" in weights and progress < config.warm_up:
+                weights["neighbours"] = 0
             total = torch.stack([weight * terms[name] for name, weight in weights.items()]).sum()
             return Loss(total, terms, batch.health(), batch.source_outputs.detach())
 
@@ -115,7 +125,8 @@ class _Terms:
     def source(self) -> Tensor:
         if self.s.domain.loss is not None:
             return self.s.domain.loss
-        return self.task.loss(self.source_outputs, self.s.labels).mean()
+        views = self.s.outputs if self.config.both_views else [self.source_outputs]
+        return torch.cat([self.task.loss(outputs, self.s.labels) for outputs in views]).mean()
 
     def self_training(self) -> Tensor:
         if self.t.domain.loss is not None:
@@ -126,8 +137,7 @@ class _Terms:
         return thresholded_self_training(self.task, self.guesses, strong, self.config.threshold)
 
     def cluster(self) -> Tensor:
-        start = self.config.cluster_backbone_epoch
-        attached = start is not None and self.epoch >= start
+        attached = self.config.cluster_is_attached(self.epoch)
         logits = self.clusters if attached else self.heads.cluster_head(self.t.features.detach())
         return pair_loss(logits[0], logits[1], self.rank_pairs)
 
@@ -169,6 +179,16 @@ class _Terms:
 
     def eqinv_variance(self) -> Tensor:
         return (self.contrasts[0] - self.contrasts[1]) ** 2
+
+    def neighbours(self) -> Tensor:
+        return disagreement(self.t.outputs[1].softmax(1), *self.nearest)
+
+    @cached_property
+    def nearest(self) -> tuple[Tensor, Tensor]:
+        if self.t.domain.rows is None:
+            raise ValueError("`neighbours` needs the `rows` of T's samples.")
+        weak = self.t.outputs[0].softmax(1)
+        return self.objective.neighbours(self.t.features[0], weak, self.t.domain.rows)
 
     @property
     def source_outputs(self) -> Tensor:
@@ -216,7 +236,9 @@ class _Terms:
             shares["pairs_same"] = self.confident_pairs > 0
             shares["pairs_different"] = self.confident_pairs < 0
             shares["pairs_ignored"] = self.confident_pairs == 0
-        health = {name: flags.float().mean() for name, flags in shares.items()}
+        if "neighbours" in config.terms:
+            shares["neighbours_mutual"] = self.nearest[1]
+        health = {name: flags.count_nonzero() / flags.numel() for name, flags in shares.items()}
         if "cluster" in config.terms:
             chosen = functional.one_hot(self.clusters[0].argmax(1), self.clusters.shape[2])
             health["clusters_in_use"] = chosen.any(0).sum().float()

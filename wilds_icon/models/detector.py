@@ -67,6 +67,9 @@ class Detector(Network):
         sizes = [inputs.shape[-2:]] * len(inputs)
         return model.transform.postprocess(detections, images.image_sizes, sizes)
 
+    def compile_backbone(self) -> None:
+        self.backbone.backbone.compile()
+
     def regions(self, inputs: Tensor, boxes: list[Boxes], *, detect: bool) -> list[Regions]:
         """A training pass. As in WILDS, each image's loss is normalised by itself."""
         images, boxes = self.backbone.transform(list(inputs), boxes)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from wilds_icon.errors import UserError, suggestion
 
-# What a backbone is, and what its inputs are, as JSON. docs/own-data.md lists the keys.
+# What a backbone is, and what its inputs are, as JSON. docs/formats.md lists the keys.
 Description = dict[str, Any]
 logger = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def _timm_name(name: str) -> str | None:
 
 
 def _from_timm(name: str, pretrained: bool, size: int) -> tuple[nn.Module, Description]:
-    arguments = {"num_classes": 0}
+    arguments = _model_arguments(name) | {"num_classes": 0}
     with torch.device("meta"):
         settings: Any = timm.create_model(name).pretrained_cfg
     if settings.get("fixed_input_size") and settings["input_size"][-1] != size:
@@ -114,6 +114,14 @@ def _from_timm(name: str, pretrained: bool, size: int) -> tuple[nn.Module, Descr
     architecture = ".".join(filter(None, [settings["architecture"], settings.get("tag")]))
     own = {"library": "timm", "architecture": architecture, "arguments": arguments}
     return model, own | _image_input(size, settings)
+
+
+def _model_arguments(name: str) -> dict[str, Any]:
+    """Where a saved timm model departs from its architecture."""
+    origin, _, place = name.partition(":")
+    if origin == "local-dir":
+        return json.loads(Path(place, "config.json").read_bytes()).get("model_args", {})
+    return timm.models.load_model_config_from_hf(place)[2] if place else {}
 
 
 def _from_transformers(

@@ -44,5 +44,11 @@ class Network(nn.Module):
         with self.casting():
             return self.backbone(self.laid_out(inputs)).float()
 
+    def classify(self, features: Tensor) -> Tensor:
+        return self.heads.classifier(self.heads.dropout(self.bottleneck(features)))
+
     def forward(self, inputs: Any) -> Tensor:
-        return self.heads.classifier(self.heads.dropout(self.bottleneck(self.features(inputs))))
+        return self.classify(self.features(inputs))
+
+    def compile_backbone(self) -> None:
+        self.backbone.compile()

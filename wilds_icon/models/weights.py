@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wilds_icon.errors import UserError
+from wilds_icon.errors import DamagedError, UserError
 from wilds_icon.models.backbones import LAST_LAYERS
 from wilds_icon.models.layouts import Layout, find_layout, layouts, our_spelling
 from wilds_icon.models.text import TextBackbone
@@ -26,16 +26,15 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         with numpy_scalars_allowed():
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # the unpickler raises whatever the bytes lead it to
-        raise UserError(
+        raise DamagedError(
             f"{path} is not a checkpoint: it is another kind of file, is cut short, or holds "
             f"objects other than weights. {advice}"
         ) from error
+    version = checkpoint.get("format") if isinstance(checkpoint, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise UserError(f"{path} is in the newer format {version}. Upgrade wilds-icon.")
     if not (isinstance(checkpoint, dict) and _is_state_dict(weights_in(checkpoint))):
         raise UserError(f"{path} is not a checkpoint: it holds no named weights. {advice}")
-    if isinstance(checkpoint.get("format"), int) and checkpoint["format"] > FORMAT:
-        raise UserError(
-            f"{path} is in the newer format {checkpoint['format']}. Upgrade wilds-icon."
-        )
     return checkpoint
 
 

@@ -3,7 +3,7 @@
 import inspect
 import math
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from wilds_icon.models.weights import copy_exactly, read_checkpoint
 from wilds_icon.plugin.additions import build_parts, checkout_views, load_model
 from wilds_icon.plugin.algorithm import ICON
 from wilds_icon.repairs import numpy_scalars_allowed
+from wilds_icon.seeds import random_states, set_random_states
 from wilds_icon.training.checkpoints import (
     restore_training,
     save_training,
@@ -71,7 +72,8 @@ class Hooks:
         self._get_train_loader = run_expt.get_train_loader
         self._epoch = 0
         self._last = RunFolder(config).checkpoint("last")
-        self._held_back = self._last.with_name(f".{self._last.name}.held")
+        self._held_back: Callable[[], None] | None = None
+        self._random_states: dict[str, Any] | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -94,15 +96,14 @@ class Hooks:
                 kind: Any = type(self.datasets.unlabeled)
                 wrapped = _leaving_no_trace(kind.get_subset)
                 stack.enter_context(patch.object(kind, "get_subset", wrapped))
-            self._held_back.unlink(missing_ok=True)  # a killed run's
-            stack.callback(self._held_back.unlink, missing_ok=True)
             yield
             self._end_epoch()
 
     def _end_epoch(self) -> None:
         """WILDS saves `last` before it evaluates `test`. Only now may a resumed run skip ahead."""
-        if self._held_back.exists():
-            self._held_back.replace(self._last)
+        save, self._held_back = self._held_back, None
+        if save is not None:
+            save()
 
     def get_train_loader(self, **kwargs: Any) -> Any:
         config = self.config
@@ -146,6 +147,9 @@ class Hooks:
         self._epoch = epoch
         if train:
             self._end_epoch()
+        if train and self._random_states is not None:
+            set_random_states(self._random_states)
+            self._random_states = None
         if train and isinstance(algorithm, ICON):
             algorithm.learner.start_epoch(epoch)
         results = self._run_epoch(*args, **kwargs)
@@ -160,22 +164,36 @@ class Hooks:
 
     def save_model(self, algorithm: Any, epoch: int, best_val_metric: float, path: str) -> None:
         file = Path(path)
-        if file.name.replace(":", "_") == self._last.name.replace(":", "_"):
-            self._last, file = file, self._held_back
-        if isinstance(algorithm, ICON):
-            save_training(file, *_state_of(algorithm), epoch, best_val_metric)
+        is_last = file.name.replace(":", "_") == self._last.name.replace(":", "_")
+
+        def save() -> None:
+            if isinstance(algorithm, ICON):
+                save_training(file, *_state_of(algorithm), epoch, best_val_metric)
+                return
+            states = [part.state_dict() for part in _steppers(algorithm)]
+            more = {"wilds": {"states": states, "random": random_states()}} if is_last else {}
+            write_checkpoint(file, algorithm.state_dict(), epoch, best_val_metric, **more)
+
+        if is_last:
+            self._held_back = save
         else:
-            write_checkpoint(file, algorithm.state_dict(), epoch, best_val_metric)
+            save()
 
     def load(self, module: Any, path: str, device: Any = None) -> tuple[int | None, float | None]:
         """Loads an algorithm to resume or evaluate it, or a model as Noisy Student's teacher."""
         if isinstance(module, ICON):
-            return restore_training(Path(path), *_state_of(module))
+            return restore_training(Path(path), *_state_of(module))[:2]
         checkpoint = read_checkpoint(path)
         if isinstance(module, Algorithm):
             problem = f"{path} does not fit {self.config.algorithm} with {self.config.model}"
             advice = "Give the --algorithm and --model that it was trained with."
             copy_exactly(checkpoint["algorithm"], module.state_dict(), problem, advice)
+            if "wilds" in checkpoint and not self.config.eval_only:
+                for part, state in zip(
+                    _steppers(module), checkpoint["wilds"]["states"], strict=True
+                ):
+                    part.load_state_dict(state)
+                self._random_states = checkpoint["wilds"]["random"]
             return checkpoint["epoch"], checkpoint["best_val_metric"]
         if self.config.model in LAST_LAYERS:
             load_model(path, self.config.model, module, teacher=True)
@@ -191,6 +209,12 @@ def _arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 def _state_of(icon: ICON) -> tuple[Learner, Any, Any]:
     return icon.learner, icon.optimizer, icon.schedulers[0]
+
+
+def _steppers(algorithm: Any) -> list[Any]:
+    """The optimiser and the schedules of one of the checkout's own algorithms."""
+    parts = [getattr(algorithm, "optimizer", None), *getattr(algorithm, "schedulers", ())]
+    return [part for part in parts if part is not None]
 
 
 def _leaving_no_trace(get_subset: Any) -> Any:

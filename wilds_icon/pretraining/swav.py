@@ -24,9 +24,10 @@ from wilds_icon.models.backbones import build_backbone
 from wilds_icon.models.weights import FORMAT, read_checkpoint
 from wilds_icon.pretraining.config import SwavConfig
 from wilds_icon.pretraining.crops import Crops
+from wilds_icon.seeds import seed_stage
 from wilds_icon.training.files import replacing, write_rows
 from wilds_icon.training.folder import differences, require_folder
-from wilds_icon.training.hardware import seed_stage, uses_bfloat16
+from wilds_icon.training.hardware import uses_bfloat16
 
 HIDDEN, PROJECTED = 2048, 128
 logger = logging.getLogger(__name__)

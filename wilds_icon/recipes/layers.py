@@ -85,7 +85,7 @@ def algorithm_presets() -> Recipe:
 
 @cache
 def command_recipe(command: str) -> Recipe:
-    """The recipe of `adapt` or of `classic`."""
+    """The recipe of `adapt` or of `classic`, or the layer `robust`."""
     return _read(FOLDER / f"{command}.toml")
 
 

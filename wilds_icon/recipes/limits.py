@@ -29,7 +29,7 @@ FIXED_FOR_BUILTIN = ("algo_log_metric", "process_outputs_function", "use_wandb")
 LOSSES = ("cross_entropy", "mse", "multitask_bce", "fasterrcnn_criterion")
 PAIR_FLAGS = (
     "icon_topk", "icon_umap", "icon_cluster", "icon_confident", "icon_same", "icon_different",
-    "icon_entropy", "icon_eqinv",
+    "icon_entropy", "icon_eqinv", "icon_neighbour", "icon_warm_up",
 )  # fmt: skip
 
 
@@ -67,7 +67,9 @@ def check_checkout_algorithm(flags: Mapping[str, Any]) -> None:
     for name, value in flags.items():
         if name.startswith("icon_") or (name, value) in [
             ("precision", "bf16"),
+            ("compile", True),
             ("recipe", "released"),
+            ("recipe", "robust"),
         ]:
             raise UserError(
                 f"The checkout's own {flags['algorithm']} cannot honour --{name} {value}. "
@@ -89,7 +91,10 @@ def check_config(config: TrainConfig) -> None:
     icon = config.icon
     assert icon is not None
     if len(config.device) != 1:
-        raise UserError(f"{config.algorithm} runs on one GPU here. Give --device one number.")
+        raise UserError(
+            f"{config.algorithm} runs on one GPU in each process. Give --device one number, or "
+            f"leave it out and launch several processes with torchrun."
+        )
     if config.additional_train_transform:
         choices = [*SOURCE_VIEWS, "none"]
         require_choice("additional_train_transform", config.additional_train_transform, choices)
@@ -131,6 +136,8 @@ def idle_flags(flags: Mapping[str, Any], config: TrainConfig) -> list[str]:
         idle += ["teacher_n_epochs"]
     if not config.needs_target:
         idle += [name for name in flags if name.startswith("unlabeled_")]
+    if config.loop == "wilds" or not config.save_last:
+        idle += ["checkpoint_minutes"]
     if config.scheduler in (None, "FixMatchLR"):
         idle += ["scheduler_kwargs"]
     if config.icon is not None and config.icon.single_view:

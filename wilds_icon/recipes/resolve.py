@@ -10,6 +10,7 @@ from wilds_icon.recipes import limits
 from wilds_icon.recipes.layers import (
     Layer,
     algorithm_presets,
+    command_recipe,
     dataset_recipes,
     merge,
     other_datasets,
@@ -56,6 +57,8 @@ def recipe_layers(
     flags: Mapping[str, Any], checkout: Mapping[str, Any] | None = None
 ) -> list[Layer]:
     """The layers that apply to a run of our objective, in order, with `icon_*` spellings."""
+    if flags.get("recipe") == "robust":
+        return _robust_layers(recipe_layers({**flags, "recipe": "paper"}, checkout), flags)
     if checkout is not None and flags["dataset"] not in dataset_recipes():
         return _layers_of_another_dataset(flags, checkout)
     advice = "A WILDS checkout has more, with --wilds_dir."
@@ -67,6 +70,15 @@ def recipe_layers(
         require_choice("recipe", flags["recipe"], recipe.choices["recipe"], advice)
     layers = algorithm_presets().applying(flags) + recipe.applying(flags)
     return [replace(layer, values=canonical(layer.values)) for layer in layers]
+
+
+def _robust_layers(paper: list[Layer], flags: Mapping[str, Any]) -> list[Layer]:
+    if merge(layer.values for layer in paper).get("loss_function") != "cross_entropy":
+        raise UserError(
+            f"--recipe robust needs one class for each sample, which {flags['dataset']} does not "
+            f"have. Use --recipe paper."
+        )
+    return [*(replace(layer, notice=None) for layer in paper), *command_recipe("robust").layers]
 
 
 def _layers_of_another_dataset(

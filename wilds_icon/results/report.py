@@ -1,6 +1,5 @@
 """One self-contained HTML page about finished runs. It reads their files, and trains nothing."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from wilds_icon.errors import UserError, blaming
 from wilds_icon.method.config import TERMS
 from wilds_icon.results import figures
 from wilds_icon.results.summary import metrics_by_epoch
-from wilds_icon.training.files import FORMAT, replacing
+from wilds_icon.training.files import read_json, replacing
 from wilds_icon.training.folder import TERMS_FILE
 
 HEALTH = (
@@ -23,8 +22,14 @@ HEALTH = (
     "pairs_ignored",
     "clusters_in_use",
     "pseudo_labels_kept",
+    "neighbours_mutual",
 )
-SCORES = ("source_val", "ami", "ami_start", "val", "test", "target")
+SCORES = ("source_val", "ami", "val", "test", "target")
+CHECKS = {
+    "reverse": "Reverse validation: the accuracy on S of a classifier that learns T's predictions",
+    "shares": "The overlap of T's predicted class shares with an independent estimate",
+    "neighbours": "How often near neighbours in T get the same class",
+}
 MARK = '<meta name="generator" content="wilds-icon">'
 
 
@@ -44,13 +49,11 @@ def read_run(path: Path) -> Run:
     if not (path / "summary.json").is_file():
         raise UserError(f"{path} is not a finished run: it has no summary.json.")
     with blaming(f"The files in {path} are damaged, or not ours", KeyError):
-        summary = json.loads((path / "summary.json").read_bytes())
-        if summary["format"] > FORMAT:
-            raise UserError(f"{path} is in the format {summary['format']}. Upgrade wilds-icon.")
+        summary = read_json(path / "summary.json")
         config, terms = summary["config"], _table(path / TERMS_FILE)
         if "classes" in summary:
             metric = "recall-macro_all" if config["per_class_eval"] else "acc_avg"
-            evidence = json.loads((path / "evidence.json").read_bytes())
+            evidence = read_json(path / "evidence.json")
             return Run(path, summary, metric, terms, _table(path / "epochs.csv"), evidence)
         metric = config["val_metric"]
         scores = {
@@ -83,6 +86,7 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
     page = environment.get_template("report.html").render(
         runs=runs,
         figures=figures,
+        checks=CHECKS,
         scores=figures.curves([run.epochs for run in runs], "epoch", SCORES),
         terms=figures.curves(terms, "step", ["objective", *TERMS]),
         health=figures.curves(terms, "step", HEALTH),

@@ -6,7 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wilds_icon.method.pairs import signs
+from wilds_icon.method.pairs import signs, summed
+
+
+def _cosine_costs(weak: Tensor, strong: Tensor, pairs: Tensor) -> Tensor:
+    cosines = weak @ strong.T
+    return (torch.where(pairs > 0, 1 - cosines, cosines.relu()) * pairs.abs()).sum()
 
 
 @dataclass(frozen=True)
@@ -29,9 +34,8 @@ class MultiTask:
 
     def pair_loss(self, weak: Tensor, strong: Tensor, pairs: Tensor) -> Tensor:
         """The cosine-embedding loss with margin 0, over the pairs that are not ignored."""
-        cosines = functional.normalize(weak, dim=1) @ functional.normalize(strong, dim=1).T
-        losses = torch.where(pairs > 0, 1 - cosines, cosines.relu()) * pairs.abs()
-        return losses.sum() / pairs.count_nonzero().clamp_min(1)
+        weak, strong = functional.normalize(weak, dim=1), functional.normalize(strong, dim=1)
+        return summed(_cosine_costs, weak, strong, pairs) / pairs.count_nonzero().clamp_min(1)
 
     def predict(self, outputs: Tensor) -> Tensor:
         return (outputs > 0).float()

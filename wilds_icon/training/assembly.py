@@ -1,6 +1,7 @@
 """Puts together a run's task and network, and checks that they suit the data and the settings."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,22 +17,25 @@ from wilds_icon.models.detector import Detector
 from wilds_icon.models.network import Network
 from wilds_icon.models.text import TextBackbone
 from wilds_icon.models.weights import load_weights
+from wilds_icon.seeds import seed_stage
 from wilds_icon.tasks.classification import Classification
 from wilds_icon.tasks.detection import Detection
 from wilds_icon.tasks.multitask import MultiTask
 from wilds_icon.tasks.regression import Regression
-from wilds_icon.training.hardware import seed_stage, uses_bfloat16
+from wilds_icon.training.hardware import uses_bfloat16
 
 # From the number of outputs to a new backbone and its classifier.
 ModelBuilder = Callable[[int], tuple[nn.Module, nn.Linear]]
-NEED_CLASSES = ("entropy", "eqinv_contrast", "eqinv_variance")
+NEED_CLASSES = ("entropy", "eqinv_contrast", "eqinv_variance", "neighbours")
 
 
 def task_of(dataset: Any, icon: IconConfig) -> Task:
     """The kind of task of a whole WILDS data set. Its subsets do not know."""
     if dataset.is_detection:
-        if icon.umap_dim or icon.soft_labels:
-            raise UserError("Detection has no --icon_umap_dim and no soft labels. Leave them out.")
+        if icon.umap_dim or icon.soft_labels or "neighbours" in icon.terms:
+            raise UserError(
+                "Detection has no --icon_umap_dim, soft labels or `neighbours`. Leave them out."
+            )
         return Detection(dataset.n_classes + 1, icon.threshold)
     if dataset.is_classification and dataset.y_size == 1:
         return Classification(dataset.n_classes)
@@ -70,7 +74,10 @@ def build_network(
         load_weights(config.pretrained_model_path, config.model, backbone, head)
     heads = Heads(classifier, icon.clusters or task.n_clusters, icon.dropout)
     kind = Detector if isinstance(task, Detection) else Network
-    return kind(backbone, heads, autocast=uses_bfloat16(config.precision, device)).to(device)
+    network = kind(backbone, heads, autocast=uses_bfloat16(config.precision, device)).to(device)
+    if config.compile:
+        network.compile_backbone()
+    return network
 
 
 @torch.no_grad()
@@ -88,5 +95,6 @@ def check_input(config: TrainConfig, network: Network, views: Views, raw: Any) -
     shape = tuple(inputs.shape[1:]) if torch.is_tensor(inputs) else "graph"
     advice = "Change it, --target_resolution or --max_token_length"
     misfit = f"--model {config.model} cannot take {shape} inputs. {advice}. Torch says"
-    with blaming(misfit, RuntimeError, AttributeError, IndexError):
+    eager = torch.compiler.set_stance("force_eager") if config.compile else nullcontext()
+    with eager, blaming(misfit, RuntimeError, AttributeError, IndexError):
         network.eval()(inputs.to(network.device))

@@ -1,27 +1,35 @@
-"""Writes and restores checkpoints, in the same format in both loops."""
+"""The checkpoints of `train`, in the same format in both loops. docs/formats.md describes it."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from wilds_icon.errors import UserError
-from wilds_icon.models.weights import FORMAT, export_weights, load_weights, read_checkpoint
-from wilds_icon.training.files import replacing
+from wilds_icon.models.weights import export_weights, load_weights, read_checkpoint
 from wilds_icon.training.learner import Learner
+from wilds_icon.training.saving import save
+
+
+class Restored(NamedTuple):
+    """The last whole epoch (-1: none), the best metric, and S's outputs in the epoch after it."""
+
+    epoch: int
+    best: float | None
+    outputs: Any = None
 
 
 def write_checkpoint(
-    path: Path, weights: Mapping[str, Tensor], epoch: int, best: float, **more: Any
+    path: Path, weights: Mapping[str, Tensor], epoch: int, best: float | None, **more: Any
 ) -> None:
-    """Write WILDS' three keys and ours. A partial file never replaces a whole one."""
-    content = {"algorithm": weights, "epoch": epoch, "best_val_metric": float(best)}
-    with replacing(path) as aside:
-        torch.save({"format": FORMAT, **content, **more}, aside)
+    """Write WILDS' three keys and ours."""
+    metric = math.nan if best is None else float(best)
+    content = {"algorithm": weights, "epoch": epoch, "best_val_metric": metric, **more}
+    save(path, content, keep_previous=path.name.endswith("last_model.pth"))
 
 
 def save_training(
@@ -30,9 +38,13 @@ def save_training(
     optimizer: Optimizer,
     scheduler: LRScheduler | None,
     epoch: int,
-    best: float,
+    best: float | None,
+    outputs: Any = None,
 ) -> None:
-    """`algorithm` gets the plain classifier, as WILDS' ERM saves it, and `icon` all the rest."""
+    """`algorithm` gets the plain classifier, as WILDS' ERM saves it, and `icon` all the rest.
+
+    `epoch` is the last whole one. With `outputs`, the learner is part of the way through the next.
+    """
     network = learner.network
     weights = export_weights(learner.config.model, network.backbone, network.heads.classifier)
     state = {
@@ -42,14 +54,17 @@ def save_training(
         "optimizer": optimizer.state_dict(),
         "scheduler": scheduler and scheduler.state_dict(),
     }
+    if outputs is not None:
+        state["progress"] = learner.progress() | {"outputs": outputs}
     write_checkpoint(path, weights, epoch, best, icon=state)
 
 
 def restore_training(
     path: Path, learner: Learner, optimizer: Optimizer, scheduler: LRScheduler | None
-) -> tuple[int, float]:
-    """Load a checkpoint, and return its epoch and best metric. Evaluation takes only weights."""
-    checkpoint, network = read_checkpoint(path), learner.network
+) -> Restored:
+    """Load a checkpoint. Evaluation takes only its weights."""
+    checkpoint, network, outputs = read_checkpoint(path), learner.network, None
+    epoch = checkpoint["epoch"]
     load_weights(path, learner.config.model, network.backbone, network.heads.classifier)
     if not learner.config.eval_only:
         if "icon" not in checkpoint:
@@ -61,4 +76,13 @@ def restore_training(
         optimizer.load_state_dict(state["optimizer"])
         if scheduler is not None:
             scheduler.load_state_dict(state["scheduler"])
-    return checkpoint["epoch"], checkpoint["best_val_metric"]
+        if progress := state.get("progress"):
+            learner.continue_epoch(epoch + 1, progress)
+            outputs = progress["outputs"]
+    return Restored(epoch, checkpoint["best_val_metric"] if epoch >= 0 else None, outputs)
+
+
+def position(path: Path) -> tuple[int, int]:
+    """The epoch that a checkpoint resumes in and, if that has begun, the run's steps so far."""
+    checkpoint = read_checkpoint(path)
+    return checkpoint["epoch"] + 1, checkpoint.get("icon", {}).get("progress", {}).get("steps", 0)

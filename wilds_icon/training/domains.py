@@ -1,13 +1,17 @@
 """The forward pass: from batches of S and T to the features that the objective reads."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
 
-from wilds_icon.data.collation import join
+from wilds_icon import processes
+from wilds_icon.data.collation import join, take
 from wilds_icon.data.loaders import Batch
+from wilds_icon.method.config import View
 from wilds_icon.method.objective import Domain
 from wilds_icon.models.detector import Detector, Regions
 from wilds_icon.models.network import Network
@@ -15,7 +19,11 @@ from wilds_icon.tasks.detection import Boxes, Detection
 
 
 def sample_domains(
-    network: Network, batches: list[Batch], *, rank_bottleneck: bool = False
+    network: Network,
+    batches: list[Batch],
+    *,
+    weak_learns: bool = True,
+    rank_bottleneck: bool = False,
 ) -> list[Domain]:
     """Run the network once for each view, on S and T together, so that BatchNorm sees both.
 
@@ -25,16 +33,25 @@ def sample_domains(
     ranked: dict[int, Tensor] = {}
     for view in ("plain", "weak", "strong"):
         if having := {i: batch for i, batch in enumerate(batches) if view in batch.views}:
-            sizes = [len(batch.rows) for batch in having.values()]
-            wide = network.features(join([batch.views[view] for batch in having.values()]))
-            parts = zip(network.bottleneck(wide).split(sizes), wide.split(sizes), strict=True)
-            for i, (after, before) in zip(having, parts, strict=True):
-                narrow[i].append(after)
-                ranked.setdefault(i, after if rank_bottleneck else before)
+            with nullcontext() if weak_learns or view != "weak" else torch.no_grad():
+                wide = _features(network, list(having.values()), view)
+                after = network.bottleneck(torch.cat(wide)).split([*map(len, wide)])
+            for i, before, part in zip(having, wide, after, strict=True):
+                narrow[i].append(part)
+                ranked.setdefault(i, part if rank_bottleneck else before)
     return [
-        Domain(views[0], views[-1], batch.labels, ranked[i])
+        Domain(views[0], views[-1], batch.labels, ranked[i], rows=batch.rows)
         for i, (batch, views) in enumerate(zip(batches, narrow, strict=True))
     ]
+
+
+def _features(network: Network, batches: list[Batch], view: View) -> list[Tensor]:
+    """Each whole batch's features, from one pass over this process's shards."""
+    with processes.own_randomness():
+        own = network.features(join([batch.views[view] for batch in batches]))
+    sizes = [len(batch.rows) for batch in batches]
+    shards = own.split([len(processes.shard(size)) for size in sizes])
+    return list(map(processes.gather, shards, sizes))
 
 
 def region_domains(
@@ -42,12 +59,10 @@ def region_domains(
 ) -> tuple[list[Domain], list[Any]]:
     """Every sampled region of S and a few of T's, and the detections on S."""
     source, *targets = batches
-    regions = detector.regions(source.views["plain"], source.labels, detect=True)
+    regions = _regions(detector, task, source, detect=True)
     domains = [_domain(regions)]
     for target in targets:
-        images = target.views["plain"]
-        boxes = _guess(detector, task, images) if target.labels is None else target.labels
-        whole = _domain(detector.regions(images, boxes, detect=False))
+        whole = _domain(_regions(detector, task, target, detect=False))
         assert whole.labels is not None
         rows = task.choose_regions(whole.labels)
         features = whole.weak[rows]
@@ -56,6 +71,29 @@ def region_domains(
     return domains, [
         {**(it.detections or {}), "losses": {"all": it.loss.detach()}} for it in regions
     ]
+
+
+def _regions(detector: Detector, task: Detection, batch: Batch, *, detect: bool) -> list[Regions]:
+    """The regions of each image of the whole batch. Gradients reach this process's own."""
+    images, size = batch.views["plain"], len(batch.rows)
+    if batch.labels is None:
+        boxes = _guess(detector, task, images)
+    else:
+        boxes = take(batch.labels, processes.shard(size))
+    with processes.own_randomness():
+        own = detector.regions(images, boxes, detect=detect)
+    if processes.count() == 1:
+        return own
+    inert = [it._replace(features=it.features.detach(), loss=it.loss.detach()) for it in own]
+    shards = send_to_device(processes.collect(send_to_device(inert, "cpu")), detector.device)
+    shards[processes.rank()] = [
+        it._replace(features=processes.weighted(it.features), loss=processes.weighted(it.loss))
+        for it in own
+    ]
+    regions = [image for shard in shards for image in shard]
+    # A shard that is all filling must still give gradients, which are 0, for the average.
+    filling = sum(0 * image.loss for image in regions[size:])
+    return [regions[0]._replace(loss=regions[0].loss + filling), *regions[1:size]]
 
 
 def _domain(regions: list[Regions]) -> Domain:

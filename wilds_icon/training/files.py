@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from wilds_icon.errors import UserError, blaming
+
 FORMAT = 1
 
 
@@ -27,6 +29,17 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
         aside.write_text(text + "\n", encoding="utf-8")
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """A file that `write_json` wrote."""
+    with blaming(f"{path} is damaged, or is not ours", KeyError):
+        content = json.loads(path.read_bytes())
+        if content["format"] > FORMAT:
+            raise UserError(
+                f"{path} is in the newer format {content['format']}. Upgrade wilds-icon."
+            )
+    return content
+
+
 def append_row(path: Path, row: Mapping[str, Any]) -> None:
     """Add a row to a CSV file, whose first row fixes the columns."""
     with path.open("a", newline="", encoding="utf-8") as file:
@@ -41,6 +54,21 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         aside.write_bytes(b"")
         for row in rows:
             append_row(aside, row)
+
+
+def rewind_table(path: Path, epoch: int, steps: int) -> None:
+    """Drop what a run logged after its checkpoint, in this epoch and after so many steps."""
+    whole_lines = path.read_text(encoding="utf-8").split("\n")[
+        :-1
+    ]  # a crash may cut the last short
+    write_rows(
+        path,
+        [
+            row
+            for row in csv.DictReader(whole_lines)
+            if int(row["epoch"]) < epoch or int(row.get("step", steps + 1)) <= steps
+        ],
+    )
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:

@@ -8,13 +8,14 @@ from typing import Any
 
 from wilds_icon.config import TrainConfig
 from wilds_icon.errors import UserError
-from wilds_icon.training.files import FORMAT, read_rows, write_json, write_rows
+from wilds_icon.training.files import FORMAT, rewind_table, write_json
 
 TERMS_FILE, TENSORBOARD = "terms.csv", "tensorboard"
 # Settings that may differ between two launches of the same run.
 LAUNCH_FLAGS = frozenset({
     "resume", "overwrite", "dry_run", "log_dir", "root_dir", "wilds_dir", "download", "device",
     "progress_bar", "log_every", "eval_only", "eval_epoch", "workers", "cache_dir", "print_freq",
+    "compile", "checkpoint_minutes",
 })  # fmt: skip
 # Settings that decide what a split's predictions are of. --eval_only rewrites those files.
 EVALUATION_FLAGS = frozenset({
@@ -24,9 +25,9 @@ EVALUATION_FLAGS = frozenset({
 logger = logging.getLogger(__name__)
 
 
-def require_folder(log_dir: Path) -> None:
+def require_folder(log_dir: Path, flag: str = "log_dir") -> None:
     if any(path.is_file() for path in (log_dir, *log_dir.parents)):
-        raise UserError(f"--log_dir {log_dir} is a file, or lies in one. Name a folder.")
+        raise UserError(f"--{flag} {log_dir} is a file, or lies in one. Name a folder.")
 
 
 def stored_flags(folder: Path) -> dict[str, Any] | None:
@@ -153,10 +154,9 @@ class RunFolder:
                 path.unlink(missing_ok=True)
         write_json(self.settings, {"config": self._flags})
 
-    def rewind(self, epoch: int, splits: Iterable[str]) -> None:
-        """Drop the rows that an interrupted run logged from this epoch on."""
+    def rewind(self, epoch: int, steps: int, splits: Iterable[str]) -> None:
         for path in self._tables(splits):
-            write_rows(path, [row for row in read_rows(path) if int(row["epoch"]) < epoch])
+            rewind_table(path, epoch, steps)
 
     def _require_same(self, ignored: Collection[str]) -> None:
         if changes := self.changes(ignored):

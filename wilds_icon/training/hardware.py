@@ -1,23 +1,21 @@
-"""The device, the precision and the seeds."""
+"""The device and the precision."""
 
-import os
-import random
-
-import numpy as np
 import torch
 
+from wilds_icon import processes
 from wilds_icon.config import TrainConfig
 from wilds_icon.errors import UserError
 
 
-def require_one_process() -> None:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UserError("Training runs in one process. Start it without torchrun or accelerate.")
-
-
 def claim_device(config: TrainConfig) -> None:
     """Make `--device` the GPU that "cuda" means, or refuse a launch that cannot work."""
-    require_one_process()
+    if processes.launched_as_several():
+        if config.loop == "wilds":
+            raise UserError("WILDS' loop runs in one process. For several, use --loop builtin.")
+        if config.device != (0,):
+            raise UserError("Each process takes the GPU of its local rank. Leave out --device.")
+        processes.connect()
+        return
     count = torch.cuda.device_count()
     if max(config.device) >= max(count, 1):
         raise UserError(f"--device {max(config.device)} does not exist: there are {count} GPUs.")
@@ -33,16 +31,3 @@ def native_bfloat16(device: torch.device) -> bool:
 
 def uses_bfloat16(precision: str, device: torch.device) -> bool:
     return precision == "bf16" or (precision == "auto" and native_bfloat16(device))
-
-
-def seed_stage(seed: int, *stage: int) -> None:
-    """Seed every generator for one stage of a run, whatever was drawn before it.
-
-    With a seed for each epoch, both loops draw the same batches, and so does a resumed run.
-    """
-    value = int(np.random.SeedSequence(seed, spawn_key=stage).generate_state(1)[0])
-    random.seed(value)
-    np.random.seed(value)
-    torch.manual_seed(value)
-    torch.backends.cudnn.benchmark = False
-    torch.backends.cudnn.deterministic = True

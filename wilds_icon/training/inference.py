@@ -1,4 +1,4 @@
-"""Passes over a whole split in evaluation mode: predictions, pseudo-labels and the embedding."""
+"""Passes over a whole split in evaluation mode. Each process takes one block of the batches."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,15 +8,32 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 from tqdm import tqdm
 
+from wilds_icon import processes
 from wilds_icon.data.collation import join
 from wilds_icon.data.loaders import Batch
-from wilds_icon.errors import UserError
 from wilds_icon.method.task import Task
 from wilds_icon.models.network import Network
 from wilds_icon.tasks.detection import Detection
 
 
 @torch.no_grad()
+def visit_all(
+    network: Network,
+    visit: Callable[[Any], None],
+    batches: Iterable[Batch],
+    title: str,
+    progress_bar: bool,
+) -> None:
+    was_training = network.training
+    processes.share_buffers(network.eval())
+    for batch in tqdm(
+        batches, title, leave=False, disable=not progress_bar or processes.rank() > 0
+    ):
+        (inputs,) = batch.views.values()
+        visit(inputs.to(network.device, non_blocking=True))
+    network.train(was_training)
+
+
 def apply_to_all(
     network: Network,
     function: Callable[[Any], Any],
@@ -25,48 +42,37 @@ def apply_to_all(
     progress_bar: bool,
 ) -> Any:
     """A function of the network's inputs, for each row, on the CPU."""
-    was_training, results = network.training, []
-    network.eval()
-    for batch in tqdm(batches, desc=title, leave=False, disable=not progress_bar):
-        (inputs,) = batch.views.values()
-        result = function(inputs.to(network.device, non_blocking=True))
-        results.append(send_to_device(result, "cpu"))
-    network.train(was_training)
-    return join(results)
+    own: list[Any] = []
+    visit_all(
+        network,
+        lambda inputs: own.append(send_to_device(function(inputs), "cpu")),
+        batches,
+        title,
+        progress_bar,
+    )
+    return join(
+        [batch for block in processes.collect([join(own)] if own else []) for batch in block]
+    )
 
 
 def label_all(
-    network: Network, task: Task, batches: Iterable[Batch], *, soft: bool, progress_bar: bool
+    network: Network,
+    task: Task,
+    batches: Iterable[Batch],
+    *,
+    soft: bool,
+    progress_bar: bool,
+    also: Callable[[Tensor], None] | None = None,
 ) -> Any:
-    """A pseudo-label for each row, on the CPU."""
+    """A pseudo-label for each row, on the CPU. `also` is shown the features of the same pass."""
 
     def label(inputs: Any) -> Any:
-        outputs: Any = network(inputs)
         if isinstance(task, Detection):
-            return [task.confident_boxes(detections) for detections in outputs]
+            return [task.confident_boxes(detections) for detections in network(inputs)]
+        features = network.features(inputs)
+        if also is not None:
+            also(features)
+        outputs = network.classify(features)
         return task.soft_labels(outputs) if soft else task.predict(outputs)
 
     return apply_to_all(network, label, batches, "Labelling T", progress_bar)
-
-
-def embed_all(
-    network: Network, domains: list[Iterable[Batch]], dim: int, *, seed: int, progress_bar: bool
-) -> list[Tensor]:
-    """The UMAP embedding of each domain, on the CPU."""
-    features = [
-        apply_to_all(network, network.features, batches, "Embedding", progress_bar)
-        for batches in domains
-    ]
-    return umap_embedding(features, dim, seed)
-
-
-def umap_embedding(features: list[Tensor], dim: int, seed: int) -> list[Tensor]:
-    """One embedding of several domains' features, as (rows, dim) for each."""
-    from umap import UMAP
-
-    sizes = [len(domain) for domain in features]
-    if sum(sizes) < dim + 2:
-        raise UserError(f"{sum(sizes)} samples are too few for --icon_umap_dim {dim}. Lower it.")
-    reducer = UMAP(n_components=dim, random_state=seed, n_jobs=1)
-    embedding = reducer.fit_transform(torch.cat(features).numpy())
-    return list(torch.from_numpy(embedding).split(sizes))

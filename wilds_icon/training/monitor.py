@@ -3,13 +3,14 @@
 import logging
 import math
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
+from wilds_icon import processes
 from wilds_icon.errors import DivergedError
 from wilds_icon.method.objective import Loss
 from wilds_icon.training.files import append_row
@@ -42,10 +43,22 @@ class Monitor:
         self.latest: dict[str, float] = {}
         self._names: list[str] = []
         self._pending: list[Tensor] = []
+        self._board: SummaryWriter | None = None
 
-    @cached_property
-    def _board(self) -> SummaryWriter:
-        return SummaryWriter(str(self.folder / TENSORBOARD))
+    def state_dict(self, epoch: int) -> dict[str, Any]:
+        """The figures that are not yet in a row. A run that has diverged gets its error instead."""
+        pending = list(self._checked(epoch)) if self._pending else []
+        return {"names": self._names, "pending": pending, "latest": self.latest}
+
+    def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
+        self._names, self.latest = state["names"], state["latest"]
+        self._pending = [figures.to(device) for figures in state["pending"]]
+
+    def _checked(self, epoch: int) -> Tensor:
+        batches = torch.stack(self._pending).cpu()
+        if len(bad := batches[~batches.isfinite().all(1)]):
+            raise diverged(dict(zip(self._names, bad[0].tolist(), strict=True)), epoch)
+        return batches
 
     def record(self, loss: Loss) -> None:
         figures = {**loss.terms, "objective": loss.total, **loss.health}
@@ -54,14 +67,15 @@ class Monitor:
 
     def write(self, epoch: int, step: int) -> None:
         """Log the means since the last row. `step` counts optimiser steps from the run's start."""
-        batches, self._pending = torch.stack(self._pending).cpu(), []
-        bad = batches[~batches.isfinite().all(1)]
-        if len(bad):
-            raise diverged(dict(zip(self._names, bad[0].tolist(), strict=True)), epoch)
+        batches, self._pending = self._checked(epoch), []
         self.latest = dict(zip(self._names, batches.mean(0).tolist(), strict=True))
+        if processes.rank() > 0:
+            return
         append_row(self.folder / TERMS_FILE, {"epoch": epoch, "step": step, **self.latest})
         shown = "  ".join(f"{name} {value:.4f}" for name, value in self.latest.items())
         logger.debug("Epoch %d, step %d: %s", epoch, step, shown)
+        # From this step on, TensorBoard hides what a killed launch logged.
+        self._board = self._board or SummaryWriter(str(self.folder / TENSORBOARD), purge_step=step)
         for name, value in self.latest.items():
             self._board.add_scalar(f"train/{name}", value, step)
         self._board.flush()

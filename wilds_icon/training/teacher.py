@@ -19,6 +19,7 @@ INHERITED = (
     "distinct_groups", "n_groups_per_batch",
     "resume", "overwrite", "progress_bar", "log_every",
 )  # fmt: skip
+OUR_LOOPS = ("precision", "compile", "checkpoint_minutes")
 
 
 def trains_teacher(config: TrainConfig) -> bool:
@@ -37,8 +38,8 @@ def teacher_flags(flags: Mapping[str, Any], student: TrainConfig) -> dict[str, A
         teacher["additional_train_transform"] = "randaugment"
     if student.teacher_n_epochs is not None:
         teacher["n_epochs"] = student.teacher_n_epochs
-    if student.loop == "builtin":  # WILDS' own ERM has only float32
-        teacher["precision"] = student.precision
+    if student.loop == "builtin":  # WILDS' own ERM has none of these
+        teacher |= {name: getattr(student, name) for name in OUR_LOOPS}
     return teacher
 
 

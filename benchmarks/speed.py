@@ -1,0 +1,294 @@
+"""The table in docs/speed.md. Each figure is a ratio of interleaved repeats within this run.
+
+The floor is the bare backbone's forward pass, backward pass and optimiser step on the same views,
+with no loading and no method. Inputs are synthetic. Batches are cut to suit a CPU.
+"""
+
+import argparse
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from math import inf
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+Job = Callable[[], Any]
+MINIATURES = Path(__file__).parent.parent / "tests" / "mini_wilds.py"
+NO_WORKERS = {"loader_kwargs": {"num_workers": 0}, "unlabeled_loader_kwargs": {"num_workers": 0}}
+RANDOM = {"model_kwargs": {"pretrained": False}}
+# A data set's recipe, with the labelled and the unlabelled batch size.
+STEPS = {
+    "ResNet-50": ("iwildcam", 6, 6, RANDOM | {"target_resolution": (224, 224), "icon_umap_dim": 0}),
+    "DenseNet-121": ("camelyon17", 8, 24, RANDOM),
+    "DistilBERT": ("civilcomments", 16, 48, {}),
+    "GIN": ("ogb-molpcba", 64, 64, {}),
+}
+
+
+def seconds(job: Job) -> float:
+    start = time.perf_counter()
+    job()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def spread(values: list[float]) -> str:
+    return f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def ratio(first: Job, second: Job, repeats: int) -> str:
+    """The first job's time over the second's. They take turns to start, after a warm-up."""
+    first(), second()
+    ratios = []
+    for turn in range(repeats):
+        times = {job: seconds(job) for job in ((first, second), (second, first))[turn % 2]}
+        ratios.append(times[first] / times[second])
+    return spread(ratios)
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In a fresh process, which has its own peak of memory."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_gigabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def miniature(work: Path, name: str) -> str:
+    if not list(work.glob(f"{name.replace('-', '_')}*")):
+        size = ["--full-size"] * (name == "camelyon17")
+        subprocess.run(
+            [sys.executable, MINIATURES, work, name, *size], check=True, capture_output=True
+        )
+    return str(work)
+
+
+def floor(backbone: Any, optimizer: Any, passes: list[Any], features: Callable[[Any], Any]) -> None:
+    backbone.train()
+    sum(features(inputs).square().mean() for inputs in passes).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def steps(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
+    from wilds_icon.data.collation import join
+    from wilds_icon.data.datasets import Datasets
+    from wilds_icon.engine.loop import Trainer
+    from wilds_icon.recipes.resolve import resolve
+
+    for title, (dataset, labelled, unlabelled, flags) in STEPS.items():
+        sizes = {"batch_size": labelled, "unlabeled_batch_size": unlabelled, "n_epochs": 999}
+        place = {"dataset": dataset, "root_dir": miniature(work, dataset), "log_dir": str(work)}
+        config = resolve({"algorithm": "ICON", "lr": 0} | sizes | place | NO_WORKERS | flags)
+        trainer = Trainer(config, Datasets(config))
+        learner, network = trainer.learner, trainer.learner.network.train()
+        batches = [next(iter(it)) for it in (learner.source_loader, learner.target_loader)]
+        passes = [
+            join([it.views[view] for it in batches]).to(network.device) for view in batches[0].views
+        ]
+        if config.needs_teacher:
+            label = learner.task.predict(torch.randn(1, learner.task.n_outputs))
+            learner.pseudo_labels = label.expand(len(learner.subsets.target), *label.shape[1:])
+
+        def step(trainer: Any = trainer, batches: Any = batches) -> None:
+            position = trainer.learner.position
+            position.epoch, position.done = 998, 0  # every term has started
+            trainer.learner.step(*batches).total.backward()
+            trainer.update()
+
+        bare = partial(floor, network, trainer.optimizer, passes, network.features)
+        yield f"An ICON step against the floor: {title}", ratio(step, bare, 3 * repeats)
+
+
+def classic(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
+    from wilds_icon.adapting.assembly import build_classifier, build_trainer, domain_inputs
+    from wilds_icon.adapting.classic import resolve_classic
+    from wilds_icon.inputs.shift import prepare, read_samples
+    from wilds_icon.training.stopping import Keeper
+
+    rng, size, count = np.random.default_rng(0), 8, 3
+    for number in range(64):
+        path = work / "photos" / str(number % 8) / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(48, 64, 3), dtype=np.uint8)).resize(
+            (640, 480)
+        ).save(path)
+    samples = read_samples(work / "photos", "", None, labelled=True)
+    shift, _ = prepare(samples, samples, work)
+    flags = {"data": "OfficeHome", "root": "", "source": "Ar", "target": "Cl", "pretrained": False}
+    flags |= {"batch_size": size, "iters_per_epoch": count, "log_root": str(work), "exp_name": "."}
+
+    def build(**more: Any) -> Any:
+        config = resolve_classic(flags | {"optim": "sgd", "lr": 0} | more)
+        model = build_classifier(config, shift)
+        inputs = domain_inputs(config, model, shift.source, work, centred=False)
+        return build_trainer(config, model, inputs, shift.labels, inputs)
+
+    def whole(trainer: Any) -> None:
+        trainer.steps_done = 0
+        trainer.train(0, Keeper(inf, lambda: None))
+
+    bare = build(precision="fp32")
+    passes = [torch.randn(2 * size, 3, 224, 224, device=bare.network.device)] * 2
+    once = partial(floor, bare.network, bare.optimizer, passes, bare.network.backbone)
+    for precision in ("bf16", "fp32"):
+        ours = partial(whole, build(precision=precision))
+        found = ratio(lambda: [once() for _ in range(count)], ours, repeats)
+        yield f"Speed of `run_icon.py` in {precision} against the float32 floor", found
+
+
+def against_wilds(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
+    yield from alone(
+        _against_wilds, work, repeats
+    )  # a checkout must come before `wilds` is imported
+
+
+def _against_wilds(work: Path, repeats: int) -> list[tuple[str, str]]:
+    """Each loop's own epoch of training, loading included, on the same few batches of data."""
+    from contextlib import redirect_stdout
+    from unittest.mock import patch
+
+    from wilds_icon.cli.train import Host
+
+    host, rows = Host({"loop": "wilds"}, []), []
+    loop = host.loop
+    import train as wilds_train
+
+    from wilds_icon.data.datasets import Datasets
+    from wilds_icon.engine.loop import Trainer
+    from wilds_icon.recipes.resolve import resolve
+
+    cases = {
+        "FixMatch": ("camelyon17", {"frac": 0.08, "batch_size": 16, "unlabeled_batch_size": 48}),
+        "PseudoLabel": (
+            "civilcomments",
+            {"frac": 0.25, "batch_size": 8, "unlabeled_batch_size": 8},
+        ),
+    }
+    for name, (dataset, flags) in cases.items():
+        flags |= {"algorithm": name, "dataset": dataset, "root_dir": miniature(work, dataset)}
+        flags |= {"log_dir": str(work / name), "unlabeled_split": resolve(flags).unlabeled_split}
+        flags |= NO_WORKERS | {"n_epochs": 99}
+        config = loop.configure(host.flags(flags))
+        with patch.object(loop.run_expt, "train") as begun, redirect_stdout(None):
+            # `main()` closes its logs as it returns, so the timing happens within it.
+            def compare(flags: Any = flags, name: str = name, **given: Any) -> None:
+                arguments = given["algorithm"], given["datasets"]["train"], given["general_logger"]
+                theirs = partial(
+                    wilds_train.run_epoch,
+                    *arguments,
+                    0,
+                    given["config"],
+                    True,
+                    given["unlabeled_dataset"],
+                )
+                for precision in ("bf16", "fp32"):
+                    config = resolve(flags | {"precision": precision})
+                    trainer = Trainer(config, Datasets(config))
+
+                    def ours(trainer: Any = trainer) -> None:
+                        trainer.learner.start_epoch(1)
+                        trainer.train_epoch(1, {"rows": [], "outputs": []})
+
+                    title = f"Speed of our {name} in {precision} against WILDS' own"
+                    rows.append((title, ratio(theirs, ours, repeats)))
+
+            begun.side_effect = compare
+            loop.run(config, Datasets(config))
+    return rows
+
+
+def pairs(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
+    times, memory = alone(_pairs, repeats)
+    yield "Pair terms at 1,024/3,072: seconds", spread(times)
+    yield "Pair terms at 1,024/3,072: GB, with a full pool", f"{memory:.2f}"
+
+
+def _pairs(repeats: int) -> tuple[list[float], float]:
+    from wilds_icon.method.heads import Heads
+    from wilds_icon.method.objective import Domain, Objective
+    from wilds_icon.recipes.resolve import resolve
+    from wilds_icon.tasks.multitask import MultiTask
+
+    objective = Objective(
+        resolve({"algorithm": "ICON", "dataset": "ogb-molpcba"}).icon, MultiTask(128)
+    )
+    heads = Heads(torch.nn.Linear(300, 128), 150)
+
+    def domain(size: int) -> Domain:
+        features = torch.randn(size, 300, requires_grad=True)
+        return Domain(features, features, torch.randint(2, (size, 128)).float())
+
+    def step(labelled: int = 1024, unlabelled: int = 3072) -> None:
+        objective(heads, domain(labelled), domain(unlabelled), epoch=9).total.backward()
+
+    step(8, 8)
+    before = peak_gigabytes()
+    return [seconds(step) for _ in range(10 + repeats)][10:], peak_gigabytes() - before
+
+
+def refresh(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
+    (short, little), (long, much) = alone(_refresh, work)
+    yield "Relabelling and UMAP at ten times the samples: time", f"{long / short:.1f}"
+    yield "Relabelling and UMAP at ten times the samples: peak memory", f"{much / little:.2f}"
+
+
+def _refresh(work: Path) -> list[tuple[float, float]]:
+    """Once each, after a warm-up that compiles UMAP. Both are past `--icon_umap_samples`."""
+    from wilds_icon.data.datasets import Datasets
+    from wilds_icon.engine.loop import Trainer
+    from wilds_icon.recipes.resolve import resolve
+
+    flags = {
+        "algorithm": "ICON",
+        "dataset": "camelyon17",
+        "root_dir": miniature(work, "camelyon17"),
+    }
+    flags |= {"model": "small_cnn", "target_resolution": (16, 16), "icon_relabel_from": "current"}
+    flags |= {"icon_umap_dim": 50, "icon_umap_samples": 4096, "icon_relabel_every": 1} | NO_WORKERS
+    found = []
+    for share in (0.01, 0.01, 0.1):
+        config = resolve(flags | {"unlabeled_frac": share})
+        learner = Trainer(config, Datasets(config)).learner
+        found.append((seconds(partial(learner.start_epoch, 1)), peak_gigabytes()))
+    return found[1:]
+
+
+def start(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
+    for flags in ("train --help", "train --algorithm ICON --dataset fmow --dry_run"):
+        command = [sys.executable, "-m", "wilds_icon", *flags.split(), "--loop=builtin"]
+        run = partial(subprocess.run, command, check=True, capture_output=True)
+        yield f"`{flags.split()[-1]}`: seconds", spread([seconds(run) for _ in range(repeats)])
+
+
+ROWS = {it.__name__: it for it in (steps, classic, against_wilds, pairs, refresh, start)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    print("| Measure | Median (least to most) |\n|---|---|")
+    with tempfile.TemporaryDirectory() as work:
+        for name in arguments.rows:
+            for title, figure in ROWS[name](Path(work), arguments.repeats):
+                print(f"| {title} | {figure} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

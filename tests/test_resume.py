@@ -1,0 +1,204 @@
+"""Runs that are killed, told to stop, or out of disk, and then resumed."""
+
+import errno
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import astuple
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import words_of
+from own_files import FROZEN, TINY
+from safetensors.torch import load_file
+from small import checkpoint, summary
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from test_classic import downloaded
+from test_training import ICON, SHORT, STATEFUL, contents
+
+from wilds_icon.method.objective import Objective
+from wilds_icon.training.lock import locked
+
+LAST = Path("run/digits_seed:0_epoch:last_model.pth")
+TUNED = f"{TINY} --n_epochs 2 --steps_per_epoch 5 --batch_size 8 --log_every 3"
+
+
+def assert_same_run(first="run", second="whole"):
+    def results(folder):
+        model = Path(folder, "model.safetensors")
+        tables = {path.name: path.read_text() for path in Path(folder).glob("*.csv")}
+        # WILDS' own logs of each batch are not part of a result.
+        tables = {name: text for name, text in tables.items() if not name.endswith("_algo.csv")}
+        return load_file(model) if model.exists() else checkpoint(folder)["algorithm"], tables
+
+    (weights, tables), (other_weights, other_tables) = results(first), results(second)
+    torch.testing.assert_close(weights, other_weights, rtol=0, atol=0)
+    assert tables == other_tables
+    assert summary(first)["metrics"] == summary(second)["metrics"]
+    assert not [*Path(first).rglob(".*"), *Path(first).rglob("*.previous")]
+
+
+@pytest.fixture
+def losses(monkeypatch):
+    """Counts the objective's calls, and runs `losses.at[n]` in the n-th."""
+
+    class Losses:
+        def __init__(self):
+            self.count, self.at = 0, {}
+
+    counter, forward = Losses(), Objective.forward
+
+    def counted(*args, **kwargs):
+        counter.count += 1
+        counter.at.pop(counter.count, lambda: None)()
+        return forward(*args, **kwargs)
+
+    monkeypatch.setattr(Objective, "forward", counted)
+    return counter
+
+
+def crash():
+    raise SystemError
+
+
+@pytest.fixture(params=["train", "adapt", "frozen"])
+def command(request, folders):
+    train = [ICON, STATEFUL, "--log_every 2 --log_dir run"]
+    return {"train": train, "adapt": [folders, TUNED], "frozen": [folders, FROZEN]}[request.param]
+
+
+def test_a_signal_saves_the_step_and_no_step_is_repeated(cli, command, losses):
+    cli(command, "--log_dir whole").ok()
+    total, losses.count = losses.count, 0
+    for flags, call, number in [
+        ("", total // 6, signal.SIGTERM),
+        ("--resume", total * 2 // 3, signal.SIGINT),
+        ("--resume", total, signal.SIGTERM),
+    ]:
+        losses.at[call] = lambda number=number: signal.raise_signal(number)
+        assert cli(command, flags).status == 128 + number
+    cli(command, "--resume").ok()
+    assert losses.count == total
+    assert_same_run()
+
+
+def test_a_crash_within_an_epoch_loses_only_the_time_since_the_checkpoint(cli, command, losses):
+    cli(command, "--log_dir whole").ok()
+    total, losses.count = losses.count, 0
+    losses.at[total - 1] = crash
+    with pytest.raises(SystemError):
+        cli(command, "--checkpoint_minutes 0")
+    with Path("run/terms.csv").open("a") as terms:
+        terms.write("1,9")  # a row that the crash cut short
+    cli(command, "--resume").ok()
+    assert losses.count == total + 1
+    assert_same_run()
+    run, whole = (EventAccumulator(f"{it}/tensorboard").Reload() for it in ("run", "whole"))
+    assert [it[1:] for it in map(astuple, run.Scalars("train/source"))] == [
+        it[1:] for it in map(astuple, whole.Scalars("train/source"))
+    ]
+
+
+def test_a_truncated_checkpoint_gives_way_to_the_one_before(cli, command, losses):
+    cli(command, "--log_dir whole").ok()
+    losses.at[2 * losses.count - 1] = crash
+    with pytest.raises(SystemError):
+        cli(command, "--checkpoint_minutes 0")
+    newest = LAST if LAST.exists() else Path("run/checkpoint.pth")
+    os.truncate(newest, newest.stat().st_size // 2)
+    assert "Going back to the checkpoint before" in cli(command, "--resume").ok().err
+    assert_same_run()
+
+
+def test_a_full_disk_ends_the_run_and_leaves_the_checkpoint(cli, command, losses, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    cli(command, "--log_dir whole").ok()
+    with monkeypatch.context() as patch:
+        losses.at[2 * losses.count - 1] = lambda: patch.setattr(os, "fsync", full)
+        cli(command).refused("No space left", "still whole", "--resume")
+    assert "Resuming from epoch 1" in cli(command, "--resume").ok().err
+    assert_same_run()
+
+
+def test_a_damaged_checkpoint_with_none_before_it_is_not_replaced_unasked(cli):
+    cli(ICON, "--log_dir run").ok()
+    LAST.write_bytes(b"PK")
+    before = contents("run")
+    cli(ICON, "--log_dir run --resume").refused("is damaged", "--overwrite")
+    assert contents("run") == before
+
+
+def test_two_runs_cannot_share_a_folder(cli, command):
+    with locked(Path("run")):
+        for flag in ("", "--resume", "--overwrite"):
+            cli(command, flag).refused("Another run is using run")
+        assert [path.name for path in Path("run").iterdir()] == [".lock"]
+    assert not Path("run").exists()
+
+
+@pytest.mark.upstream
+@pytest.mark.parametrize("flags", ["ERM --scheduler FixMatchLR", "FixMatch"])
+def test_wilds_own_algorithms_resume_to_the_same_end(cli, wilds_dir, flags, monkeypatch):
+    flags = SHORT, "--wilds_dir", wilds_dir, "--algorithm", flags
+    cli(*flags, "--log_dir whole").ok()
+    step, steps = torch.optim.SGD.step, []
+
+    def interrupted(self):
+        steps.append(self)
+        if len(steps) == 12:
+            signal.raise_signal(signal.SIGTERM)
+        return step(self)
+
+    monkeypatch.setattr(torch.optim.SGD, "step", interrupted)
+    assert cli(*flags, "--log_dir run").status == 143
+    cli(*flags, "--log_dir run --resume").ok()
+    assert len(steps) == 12 + 8
+    assert_same_run()
+
+
+def start(*arguments):
+    command = [sys.executable, "-m", "wilds_icon", *words_of(arguments)]
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+
+
+def steps_logged():
+    tables = Path("run").rglob("terms.csv")
+    return sum(len(path.read_bytes().splitlines()) for path in tables if path.exists())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["train", "adapt", "classic"])
+def test_a_run_that_is_killed_three_times_ends_bit_for_bit_the_same(cli, folders, name):
+    downloaded(Path("DIR"))
+    workers = "--loader_kwargs num_workers=1 --unlabeled_loader_kwargs num_workers=1"
+    *flags, place = {
+        "train": [ICON, STATEFUL, workers, "--frac 0.6 --n_epochs 3 --log_every 1", "--log_dir"],
+        "adapt": [folders, TUNED, "--steps_per_epoch 30 --workers 2 --log_every 1", "--log_dir"],
+        "classic": [
+            "classic DIR -d OfficeHome -s Ar -t Cl -a test_resnet --no-pretrained --image-size 32",
+            "--epochs 2 -i 30 -b 8 -j 2 -p 1 --eqinv --con-mode sim --log-root .",
+            "--exp-name",
+        ],
+    }[name]
+    cli(flags, place, "whole").ok()
+    rows = sum(len(it.read_bytes().splitlines()) for it in Path("whole").rglob("terms.csv"))
+    flags += [place, "run --resume --checkpoint_minutes 0.001"]
+    chance, resumed = random.Random(name), []
+    signals = [signal.SIGKILL] * 3 + [signal.SIGTERM]
+    for fifth, number in enumerate(signals, 1):
+        with start(flags) as process:
+            moment = rows * (fifth - chance.random() / 2) / 5
+            while process.poll() is None and steps_logged() < moment:
+                time.sleep(chance.random() / 50)
+            os.killpg(process.pid, number)  # the workers too, as a scheduler does
+            resumed.append("Resuming from" in process.stderr.read())
+        assert process.returncode == (143 if number == signal.SIGTERM else -number)
+    assert resumed == [False, True, True, True]
+    cli(flags).ok()
+    assert_same_run()

@@ -1,0 +1,84 @@
+"""What is done for speed or memory leaves the result as it is."""
+
+import numpy as np
+import pytest
+import torch
+from own_files import TINY
+from safetensors.torch import load_file
+from test_resume import assert_same_run
+from test_training import ICON, SHORT, STATEFUL, summary
+
+from wilds_icon.method.config import IconConfig
+from wilds_icon.training import embedding, learner
+from wilds_icon.training.embedding import Embedder
+
+
+@pytest.fixture
+def linear_umap(monkeypatch):
+    """UMAP takes half a minute to compile. Returns the rows of each fit and each placing."""
+    calls = []
+
+    class Reducer:
+        def __init__(self, features):
+            calls.append(("fit", len(features)))
+            self.embedding_ = features[:, :8].numpy()
+
+        def transform(self, features):
+            calls.append(("place", len(features)))
+            return features[:, :8]
+
+    monkeypatch.setattr(Embedder, "_fit", lambda _, features: Reducer(features))
+    return calls
+
+
+@pytest.mark.parametrize("limit", [50, 1000])
+def test_umap_sees_a_bounded_number_of_rows_and_keeps_their_order(linear_umap, monkeypatch, limit):
+    monkeypatch.setattr(embedding, "CHUNK", 40)
+    features = torch.randn(33, 12), torch.randn(207, 12)
+    icon = IconConfig(umap_dim=8, umap_samples=limit)
+    embedder = Embedder(icon, 0, [33, 207], lambda domain, rows: features[domain][rows])
+    for domain, whole in enumerate(features):
+        for batch in whole.split(10):
+            embedder.add(domain, batch)
+    torch.testing.assert_close(embedder.finish(), [it[:, :8] for it in features])
+    assert linear_umap[0] == ("fit", min(limit, 240))
+    assert np.max([rows for _, rows in linear_umap[1:]], initial=0) == (40 if limit == 50 else 0)
+
+
+def test_relabelling_and_umap_share_a_pass(cli, linear_umap, monkeypatch):
+    passes, in_order = [], learner.Learner._in_order
+
+    def counted(self, domain, rows=None):
+        passes.append((self.position.epoch, domain))
+        return in_order(self, domain, rows)
+
+    monkeypatch.setattr(learner.Learner, "_in_order", counted)
+    cli(ICON, STATEFUL, "--icon_umap_dim 8 --icon_topk 2 --icon_relabel_every 1").ok()
+    assert passes == [(0, 1), (0, 0), (0, 1), (1, 0), (1, 1)]  # the first is the teacher's
+
+
+@pytest.mark.parametrize("flags", ["FixMatch", "ICON --icon_cluster_backbone_epoch 1"])
+def test_a_weak_view_that_only_guesses_needs_no_gradient(cli, monkeypatch, flags):
+    cli(SHORT, "--log_dir run --algorithm", flags).ok()
+    monkeypatch.setattr(IconConfig, "learns_from_weak_view", lambda *_: True)
+    cli(SHORT, "--log_dir whole --algorithm", flags).ok()
+    assert_same_run()
+
+
+@pytest.mark.slow
+def test_a_compiled_backbone_trains_the_same_model(cli, folders):
+    flags = folders, TINY, "--n_epochs 1 --steps_per_epoch 3 --optimizer sgd --verdict False"
+    cli(*flags).ok()
+    cli(*flags, "--compile --log_dir compiled").ok()
+    plain, compiled = (load_file(f"{run}/model.safetensors") for run in ("run", "compiled"))
+    torch.testing.assert_close(compiled, plain, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "flags",
+    ["--precision bf16", "--optimizer AdamW --lr 0.003 --optimizer_kwargs eps=1e-8", "--compile"],
+)
+def test_a_gpu_trains_with_autocast_fused_optimisers_and_compile(cli, flags):
+    assert "on cuda" in cli(ICON, "--frac 0.5 --n_epochs 3", flags).ok().err
+    assert summary("logs")["metrics"]["id_val"]["acc_avg"] > 0.7

@@ -1,0 +1,91 @@
+"""The verdict on an adaptation, and the fall-back to the model of S alone."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from own_files import FROZEN, TINY, read_csv, write_domain
+from safetensors.torch import load_file
+from small import summary
+from test_adapt import assert_same_weights, weights
+from test_robust import blobs
+
+from wilds_icon.adapting import verdict
+from wilds_icon.adapting.verdict import Start, judge, judged_rows
+
+
+def shift(counts=(240, 40, 20), seed=2):
+    (source, labels), (target, truth) = blobs((100, 100, 100), 1), blobs(counts, seed)
+    return Start(source[0], labels, target[0], np.arange(len(truth))), truth
+
+
+HARMS = {
+    "a large class is split": lambda truth: truth.index_fill(0, torch.arange(80), 1),
+    "all fall into one class": torch.zeros_like,
+    "two classes swap names": lambda truth: torch.tensor([0, 2, 1])[truth],
+}
+
+
+@settings(max_examples=5)
+@pytest.mark.parametrize("harm", HARMS)
+@given(seed=st.integers(2, 999))
+def test_harm_is_flagged_and_its_repair_is_praised(harm, seed):
+    start, truth = shift(seed=seed)
+    harmed = HARMS[harm](truth)
+    found = judge(truth, harmed, start)
+    assert (found.outcome, judge(harmed, truth, start).outcome) == ("hurt", "helped")
+    assert found.changed == pytest.approx((harmed != truth).float().mean())
+    assert min(found.checks["source_only"].values()) > 0.95
+
+
+def test_little_change_or_few_samples_cannot_be_judged():
+    start, truth = shift()
+    assert "too little" in judge(truth, truth.index_fill(0, torch.arange(9), 1), start).reason
+    start, truth = shift((9, 9, 9))
+    assert judge(truth, 0 * truth, start).outcome == "unclear"
+
+
+def test_a_large_domain_is_sampled_and_keeps_every_class():
+    labels = np.r_[np.zeros(10**6, int), 1, 2]
+    rows = judged_rows(labels)
+    assert len(rows) < 5010
+    assert set(labels[rows]) == {0, 1, 2}
+
+
+@pytest.fixture
+def larger(folders, tmp_path):
+    write_domain(tmp_path / "S", 0, 12)
+    write_domain(tmp_path / "T", 3, 12)
+    return folders
+
+
+@pytest.mark.parametrize("flags", [FROZEN, f"{TINY} --n_epochs 1 --steps_per_epoch 3"])
+def test_the_model_of_s_alone_is_erms_and_leaves_the_adapted_one_as_it_is(cli, larger, flags):
+    printed = cli(larger, flags, "--fall_back False").ok().out
+    cli(larger, flags, "--log_dir erm --algorithm ERM").ok()
+    cli(larger, flags, "--log_dir alone --verdict False").ok()
+    assert_same_weights("run/source_only", "erm")
+    assert_same_weights("run", "alone")
+    assert summary("run")["source_only"]["metrics"] == summary("erm")["metrics"]
+    assert summary("run")["verdict"]["reason"] in printed
+    assert "verdict" not in summary("erm").keys() | summary("alone").keys()
+
+
+def test_where_adapting_hurts_the_user_gets_the_model_of_s_alone(cli, larger, monkeypatch):
+    monkeypatch.setattr(verdict, "weigh", lambda *_, **__: ("hurt", "It seems to have hurt."))
+    assert "You get the model of S alone" in cli(larger, FROZEN).ok().out
+    cli(larger, FROZEN, "--fall_back False --log_dir kept").ok()
+    assert_same_weights("run", "run/source_only")
+    torch.testing.assert_close(load_file("run/adapted.safetensors"), weights("kept"))
+    cli("predict run T --out again.csv").ok()
+    assert read_csv("again.csv") == read_csv("run/predictions.csv")
+    assert read_csv("again.csv") == read_csv("run/source_only/predictions.csv")
+    monkeypatch.setattr("wilds_icon.results.figures.domain_map", lambda _: "")
+    cli("report run").ok()
+    page = Path("run/report.html").read_text(encoding="utf-8")
+    assert all(words in page for words in ("seems to have hurt", "model of S alone", "Reverse"))
+    cli(larger, FROZEN, "--overwrite --fall_back False").ok()
+    assert not Path("run/adapted.safetensors").exists()

@@ -1,0 +1,172 @@
+"""What the processes of one run do together. In a single process, none of it costs anything.
+
+Each process runs the backbone on its shard of a batch, and the objective on the whole batch.
+"""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from torch import Tensor, distributed, nn
+
+from wilds_icon.errors import UserError
+
+T = TypeVar("T")
+# The others wait this long while the main process downloads a data set or fits UMAP.
+PATIENCE = timedelta(hours=12)
+
+
+def launched_as_several() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+def connect() -> torch.device:
+    """Meet the processes that torchrun or accelerate launched, and return this one's device."""
+    if launched_as_several():
+        if not _connected():
+            atexit.register(_disconnect)
+        return PartialState(cpu=not torch.cuda.is_available(), timeout=PATIENCE).device
+    return PartialState().device
+
+
+def _disconnect() -> None:
+    """A group whose threads outlive the interpreter aborts the process."""
+    _hosts.cache_clear()
+    if _connected():
+        distributed.destroy_process_group()
+
+
+def count() -> int:
+    return distributed.get_world_size() if _connected() else 1
+
+
+def rank() -> int:
+    return distributed.get_rank() if _connected() else 0
+
+
+def _connected() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+@cache
+def _hosts() -> Any:
+    """The group for all that is not on the device. Using it never waits for a GPU."""
+    return distributed.new_group(backend="gloo", timeout=PATIENCE)
+
+
+def collect(value: T) -> list[T]:
+    """Every process's value, in their order."""
+    if count() == 1:
+        return [value]
+    values: list[Any] = [None] * count()
+    distributed.all_gather_object(values, value, _hosts())
+    return values
+
+
+def greatest(numbers: Sequence[int]) -> list[int]:
+    """The greatest value that any process has for each number."""
+    if count() == 1:
+        return list(numbers)
+    tensor = torch.tensor(numbers)
+    distributed.all_reduce(tensor, distributed.ReduceOp.MAX, _hosts())
+    return tensor.tolist()
+
+
+def on_main(function: Callable[[], T]) -> T:
+    """Once all have come this far, the main process calls it. All get its result or its error."""
+    if count() == 1:
+        return function()
+    distributed.barrier(_hosts())
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = function()
+        except (UserError, OSError) as error:
+            outcome[1] = error
+    distributed.broadcast_object_list(outcome, 0, _hosts())
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def print_once(text: str) -> None:
+    if rank() == 0:
+        print(text)
+
+
+@contextmanager
+def main_first() -> Iterator[None]:
+    """For a block that may download something."""
+    if rank() > 0:
+        distributed.barrier(_hosts())
+    yield
+    if rank() == 0 and count() > 1:
+        distributed.barrier(_hosts())
+
+
+def block(length: int) -> range:
+    """This process's part of a pass over so many batches. In order, the parts make the whole."""
+    return range(length * rank() // count(), length * (rank() + 1) // count())
+
+
+def shard(length: int) -> np.ndarray:
+    """This process's places in a batch.
+
+    Shards are of one size, and at least two for BatchNorm's sake. The last are filled up from the
+    batch's start, and `gather` drops that filling.
+    """
+    size = length if count() == 1 else max(-(-length // count()), 2)
+    return np.arange(rank() * size, (rank() + 1) * size) % length
+
+
+def weighted(local: Tensor) -> Tensor:
+    """The same values, with the gradient that `average_gradients` turns into a sum over shards."""
+    return local if count() == 1 else local.detach() + count() * (local - local.detach())
+
+
+def gather(local: Tensor, length: int) -> Tensor:
+    """A batch's rows from each process's `shard` of them. Gradients reach this one's own."""
+    if count() == 1:
+        return local
+    shards = [local.new_empty(local.shape) for _ in range(count())]
+    distributed.all_gather(shards, local.detach().contiguous())
+    shards[rank()] = weighted(local)
+    return torch.cat(shards)[:length]
+
+
+def average_gradients(module: nn.Module) -> None:
+    if count() > 1:
+        gradients = [it.grad for it in module.parameters() if it.grad is not None]
+        flat = torch.cat([gradient.flatten() for gradient in gradients]) / count()
+        distributed.all_reduce(flat)
+        for gradient, part in zip(
+            gradients, flat.split([*map(Tensor.numel, gradients)]), strict=True
+        ):
+            gradient.copy_(part.view(gradient.shape))
+
+
+def share_buffers(module: nn.Module) -> None:
+    """Give all the main process's BatchNorm statistics, so that one model predicts every row."""
+    if count() > 1:
+        for buffer in module.buffers():
+            if buffer.is_contiguous():  # the others are constant views, such as position numbers
+                distributed.broadcast(buffer, 0)
+
+
+@contextmanager
+def own_randomness() -> Iterator[None]:
+    """Within the block each process draws its own numbers, and after it all draw the same."""
+    if count() == 1:
+        yield
+        return
+    *own, common = torch.randint(2**31, (count() + 1,)).tolist()
+    torch.manual_seed(own[rank()])
+    yield
+    torch.manual_seed(common)

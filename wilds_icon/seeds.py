@@ -1,0 +1,43 @@
+"""Random numbers. Each stage of a run has a seed of its own, so none depends on those before."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def seed_stage(seed: int, *stage: int) -> None:
+    """Seed every generator for one stage of a run, whatever was drawn before it.
+
+    With a seed for each batch and step, both loops draw the same, and so does a resumed run.
+    """
+    value = int(np.random.SeedSequence(seed, spawn_key=stage).generate_state(1)[0])
+    random.seed(value)
+    np.random.seed(value)
+    torch.default_generator.manual_seed(value)
+    if torch.cuda.is_initialized():  # not so in a loader worker
+        torch.cuda.manual_seed(value)
+    elif torch.backends.mps.is_available() and torch.utils.data.get_worker_info() is None:
+        torch.mps.manual_seed(value)
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.deterministic = True
+
+
+def random_states() -> dict[str, Any]:
+    """Every generator's state, for code that is seeded only once, such as WILDS' own."""
+    kind, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+    }
+
+
+def set_random_states(states: dict[str, Any]) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if states["cuda"] is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(states["cuda"])

@@ -1,0 +1,76 @@
+"""The UMAP embedding of S and T that the rank statistics may read."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wilds_icon import processes
+from wilds_icon.errors import UserError
+from wilds_icon.method.config import IconConfig
+
+CHUNK = 16_384
+
+
+class Embedder:
+    """Takes each domain's features a batch at a time, each process those of its own block.
+
+    Up to `umap_samples` rows are embedded together. Of more, a random sample is, whose features
+    `features_of` gives for a domain and its rows. All rows are then placed in that embedding, a
+    chunk at a time, so memory does not grow with the features of T.
+    """
+
+    def __init__(
+        self,
+        icon: IconConfig,
+        seed: int,
+        sizes: Sequence[int],
+        features_of: Callable[[int, np.ndarray], Tensor],
+    ) -> None:
+        self._dim, self._seed, self._sizes = icon.umap_dim, seed, list(sizes)
+        self._waiting: list[list[Tensor]] = [[] for _ in sizes]
+        self._placed: list[list[Tensor]] = [[] for _ in sizes]
+        self._reducer: Any = None
+        if (fitted := min(sum(sizes), icon.umap_samples)) < self._dim + 2:
+            raise UserError(
+                f"{fitted} samples are too few for --icon_umap_dim {self._dim}. Lower it."
+            )
+        if fitted < sum(sizes):
+            chosen = np.random.default_rng(seed).permutation(sum(sizes)) < fitted
+            parts = enumerate(np.split(chosen, np.cumsum(sizes)[:-1]))
+            sample = torch.cat([features_of(i, it.nonzero()[0]) for i, it in parts if it.any()])
+            self._reducer = processes.on_main(lambda: self._fit(sample))
+
+    def _fit(self, features: Tensor) -> Any:
+        from umap import UMAP
+
+        return UMAP(n_components=self._dim, random_state=self._seed, n_jobs=1).fit(features.numpy())
+
+    def add(self, domain: int, features: Tensor) -> None:
+        waiting = self._waiting[domain]
+        waiting.append(features.cpu())
+        if self._reducer is not None and len(waiting) * len(waiting[0]) >= CHUNK:
+            self._place(domain)
+
+    def _place(self, domain: int) -> None:
+        if waiting := self._waiting[domain]:
+            placed = self._reducer.transform(torch.cat(waiting).numpy())
+            self._placed[domain].append(torch.from_numpy(placed))
+            waiting.clear()
+
+    def finish(self) -> list[Tensor]:
+        """(rows, `umap_dim`) for each domain, on the CPU."""
+        if self._reducer is None:
+            features = _joined(self._waiting)
+            whole = torch.from_numpy(processes.on_main(lambda: self._fit(features).embedding_))
+        else:
+            for domain in range(len(self._sizes)):
+                self._place(domain)
+            whole = _joined(self._placed)
+        return list(whole.split(self._sizes))
+
+
+def _joined(domains: list[list[Tensor]]) -> Tensor:
+    return torch.cat([x for own in domains for theirs in processes.collect(own) for x in theirs])
