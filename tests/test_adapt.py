@@ -30,8 +30,8 @@ def assert_same_weights(first, second):
 
 @pytest.mark.parametrize("algorithm", ["ICON", "ICON --recipe paper", "ERM", "FixMatch"])
 def test_images_are_learnt_and_the_files_agree(cli, folders, algorithm):
-    flags = "--n_epochs 3 --steps_per_epoch 12 --batch_size 12 --backbone_lr_share 3 --lr 0.003"
-    printed = cli(folders, TINY, flags, "--algorithm", algorithm).ok().out
+    flags = "--n_epochs 3 --steps_per_epoch 20 --batch_size 12 --backbone_lr_share 3 --lr 0.003"
+    printed = cli(folders, TINY, flags, "--verdict False --algorithm", algorithm).ok().out
     found, rows, epochs = (
         summary("run"),
         read_csv("run/predictions.csv"),

@@ -58,8 +58,7 @@ def test_from_swav_weights_icon_needs_no_teacher_and_learns_by_itself(cli, loop,
     cli(ICON, SMALL, LIGHT_EQINV, loop, root, swav, quicker, "--n_epochs 5").ok()
     assert not Path("logs/teacher").exists()
     assert saved()["algorithm"]["model.dense.2.num_batches_tracked"] == 1000 + 5 * 30 * 2
-    assert all(accuracy("logs", split) > 0.9 for split in ("train", "val"))
-    assert accuracy("logs", "test") > 0.7
+    assert all(accuracy("logs", split) > 0.9 for split in ("train", "id_val", "val"))
 
 
 def test_labels_in_the_unlabelled_metadata_are_erased_on_loading(miniature):

@@ -162,7 +162,7 @@ def test_an_image_past_the_limit_is_refused_by_its_header(tmp_path, side):
 def test_a_folder_that_cannot_be_s_is_explained(tmp_path, monkeypatch, files, words):
     monkeypatch.setattr(sample_module, "MAX_CLASSES", 3)
     for name in files:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     with pytest.raises(UserError, match=words):
         classes_of(find_labelled_images(tmp_path), tmp_path)

@@ -30,7 +30,7 @@ def test_mutual_neighbours_match_the_obvious_version_in_any_batches(seed, count,
     value = disagreement(
         strong[torch.cat(batches)].softmax(1), *map(torch.cat, zip(*found, strict=True))
     )
-    assert value == pytest.approx(obvious.neighbours(features, weak, strong, count), abs=1e-5)
+    torch.testing.assert_close(value, obvious.neighbours(features, weak, strong, count))
 
 
 def test_unseen_samples_are_no_neighbours_and_the_memory_is_bounded(monkeypatch):
@@ -72,7 +72,7 @@ def test_a_shift_of_features_is_undone_and_folds_into_a_layer():
     (source, labels), (target, _) = blobs((300, 300, 300), 1), blobs((300, 300, 300), 2)
     shifted, layer = 1.5 * target + 4 * torch.tensor([1, -1]).repeat(10), nn.Linear(20, 4)
     alignment = align(source, labels, shifted)
-    assert (alignment(shifted) - target).abs().mean() < 0.3
+    assert (alignment(shifted) - target).norm() < (shifted - target).norm() / 5
     expected = layer(alignment(shifted))
     alignment.fold_into(layer)
     torch.testing.assert_close(layer(shifted), expected)

@@ -85,8 +85,10 @@ def test_predict_needs_neither_the_text_models_folder_nor_the_columns_name_again
 
 @pytest.mark.parametrize("title", ["An image model in ONNX", "A timm model in safetensors"])
 def test_the_docs_examples_give_the_runs_classes_for_images(cli, folders, title):
-    cli(folders, FROZEN, "--steps_per_epoch 40").ok()
-    cli("export run --out", "model.onnx" if "ONNX" in title else "model.safetensors").ok()
+    cli(folders, FROZEN, "--steps_per_epoch 80 --select last --verdict False").ok()
+    out = Path("model.onnx" if "ONNX" in title else "model.safetensors")
+    cli("export run --out", out).ok()
+    assert b"site-packages" not in out.read_bytes()
     rows = read_csv("run/predictions.csv")
     paths = [f"T/{row['id']}" for row in rows]
     found = without_this_package(f"paths = {paths}\n{example(title)}")

@@ -111,7 +111,6 @@ def test_each_baseline_learns_digits(cli, loop, algorithm):
         "--optimizer Adam --lr 0.003 --scheduler StepLR --scheduler_kwargs gamma=0.5",
         "--scheduler ReduceLROnPlateau --scheduler_metric_name acc_avg --max_grad_norm 1",
         "--train_loader group --groupby_fields y --n_groups_per_batch 8",
-        "--loader_kwargs num_workers=1 --unlabeled_loader_kwargs num_workers=1",
         "--icon_self_training noisy_student --teacher_n_epochs 1 --soft_pseudolabels",
     ],
 )
@@ -120,6 +119,12 @@ def test_wilds_flags_change_the_run_and_it_still_learns(cli, flags):
     cli(ICON, flags).ok()
     assert not torch.equal(weights("logs"), weights("plain"))
     assert summary("logs")["metrics"]["id_val"]["acc_avg"] > 0.4
+
+
+def test_loader_workers_do_not_change_the_run(cli):
+    cli(ICON, "--log_dir plain").ok()
+    cli(ICON, "--loader_kwargs num_workers=2 --unlabeled_loader_kwargs num_workers=1").ok()
+    assert torch.equal(weights("logs"), weights("plain"))
 
 
 @pytest.mark.slow
@@ -210,11 +215,10 @@ def test_a_run_interrupted_while_it_evaluates_resumes_to_every_split(
     cli, loop, algorithm, monkeypatch
 ):
     flags = SHORT, loop, "--algorithm", algorithm
-    score, test_passes = digits.DigitsDataset.eval, []
+    score = digits.DigitsDataset.eval
 
     def interrupted(self, y_pred, *rest):
-        test_passes.append(len(y_pred) == 144)
-        if sum(test_passes) == 2:
+        if len(y_pred) == 144 and any(Path("logs").glob("*last_model.pth")):  # `test`, in epoch 1
             raise KeyboardInterrupt
         return score(self, y_pred, *rest)
 

@@ -35,4 +35,4 @@ def spare_worker(_: int) -> None:
     leaving = threading.Timer(WORKERS_GRACE, os._exit, [0])
     leaving.daemon = True
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: leaving.is_alive() or leaving.start())
+    signal.signal(signal.SIGTERM, lambda *_: None if leaving.is_alive() else leaving.start())

@@ -24,10 +24,11 @@ class Alignment(NamedTuple):
         return features * self.scale + self.offset
 
     @torch.no_grad()
-    def fold_into(self, layer: nn.Linear) -> None:
-        """Make a layer that takes the aligned plain view take T's features as they are."""
-        layer.bias += layer.weight @ self.offset[0, 0].to(layer.weight.device)
-        layer.weight *= self.scale[0].to(layer.weight.device)
+    def fold_into(self, layer: nn.Module) -> None:
+        """Make a linear layer that takes the aligned plain view take T's features as they are."""
+        weight, bias = layer.parameters()
+        bias.add_(weight @ self.offset[0, 0].to(weight.device))
+        weight.mul_(self.scale[0].to(weight.device))
 
 
 def estimate_shares(source: Tensor, labels: Tensor, target: Tensor) -> Tensor:

@@ -83,7 +83,7 @@ class AdaptConfig:
         check_baseline(self.algorithm, self.icon)
         if self.resume and self.overwrite:
             raise UserError("--resume keeps a run and --overwrite replaces it. Give only one.")
-        if self.icon.needs_teacher:
+        if self.icon.self_training == "noisy_student":
             raise UserError("Noisy Student is only in `train`. Leave out --icon_self_training.")
         if self.select == "source_val" and not self.source_val:
             raise UserError("--select source_val needs some of S held out. Raise --source_val.")

@@ -92,7 +92,8 @@ def weigh(
     """All are in points. The cuts were set on the panel's tuning shifts."""
     if changed <= 5:
         return "unclear", "Adapting changed too little to be judged, or to matter much."
-    if reverse < -10 or (reverse < -2 and shares < 0 and neighbours < 1):
+    all_against = reverse < -2 and shares < 0 and neighbours < 1
+    if all_against or reverse < -10 or max(shares, neighbours) < -10:
         return "hurt", "Adapting seems to have hurt."
     if reverse + shares + neighbours > 5:
         return "helped", "Adapting seems to have helped."

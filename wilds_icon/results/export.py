@@ -61,5 +61,7 @@ def _save_onnx(model: Classifier, path: Path) -> None:
             verbose=False,
         )
     assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # torch leaves stack traces there, with the user's paths
     program.model.metadata_props.update(model.metadata())
     path.write_bytes(program.model_proto.SerializeToString())

@@ -21,9 +21,9 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _lock(folder: Path, stack: ExitStack) -> None:
-    if not folder.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        stack.callback(_tidy, folder.rmdir)
+    for new in [it for it in (*reversed(folder.parents), folder) if not it.exists()]:
+        stack.callback(_tidy, new.rmdir)
+    folder.mkdir(parents=True, exist_ok=True)
     path = folder / ".lock"
     try:
         stack.enter_context(FileLock(path, timeout=0))

@@ -1,0 +1,99 @@
+"""Every release must open these files of format 1. Never write format_1.tar.xz again.
+
+In it, `train` and `adapt` are finished runs of the commands below, and `*_stopped` are the same
+runs within their second epoch. The rest is their data and backbone, and two exports of `adapt`.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import REPO
+from own_files import read_csv
+from small import summary
+
+TRAIN = (
+    "train --algorithm ICON --dataset ogb-molpcba --model_kwargs emb_dim=8 num_layers=2 --frac 0.25 "
+    "--batch_size 8 --unlabeled_batch_size 8 --n_epochs 2 --teacher_n_epochs 1 --icon_topk 2 "
+    "--precision fp32 --loader_kwargs num_workers=0 --unlabeled_loader_kwargs num_workers=0"
+)
+ADAPT = (
+    "adapt --source S --target T --model backbone --image_size 32 --freeze_backbone "
+    "--bottleneck_dim 8 --n_epochs 2 --steps_per_epoch 20 --lr 0.02 --precision fp32"
+)
+
+
+@pytest.fixture(autouse=True)
+def examples(tmp_path, monkeypatch):
+    shutil.unpack_archive(REPO / "tests" / "format_1.tar.xz", tmp_path)
+    monkeypatch.setattr("wilds_icon.results.figures.domain_map", lambda _: "")  # UMAP is slow
+
+
+def assert_same_predictions(first, second):
+    for new, old in zip(read_csv(first), read_csv(second), strict=True):
+        assert (new["id"], new["prediction"]) == (old["id"], old["prediction"])
+        assert float(new["confidence"]) == pytest.approx(float(old["confidence"]), abs=0.01)
+
+
+def test_a_run_of_train_is_evaluated_and_resumed(cli, miniature):
+    flags = TRAIN, "--root_dir", miniature("ogb-molpcba"), "--log_dir"
+    (path,) = Path("train").glob("*split:test*best_pred.csv")
+    stored = np.loadtxt(path, delimiter=",")
+    path.unlink()
+    cli(*flags, "train --eval_only").ok()
+    np.testing.assert_allclose(np.loadtxt(path, delimiter=","), stored, atol=1e-3)
+    assert "Resuming from epoch 1, batch 4." in cli(*flags, "train_stopped --resume").ok().err
+    assert summary("train_stopped")["last_epoch"] == 1
+
+
+def test_a_run_of_adapt_is_resumed(cli):
+    assert (
+        "Resuming from epoch 1, step 25." in cli(ADAPT, "--log_dir adapt_stopped --resume").ok().err
+    )
+    assert_same_predictions("adapt_stopped/predictions.csv", "adapt/predictions.csv")
+
+
+@pytest.mark.parametrize("model", ["adapt", "export.safetensors"])
+def test_a_run_and_its_export_predict(cli, model):
+    cli("predict", model, "T --out again.csv").ok()
+    assert_same_predictions("again.csv", "adapt/predictions.csv")
+
+
+def test_the_onnx_example_in_the_docs_reads_the_export(cli, capsys):
+    page = (REPO / "docs" / "own-data.md").read_text(encoding="utf-8")
+    code = page.split("### An image model in ONNX")[1].split("```python")[1].split("```")[0]
+    rows = read_csv("adapt/predictions.csv")
+    exec(code.replace("model.onnx", "export.onnx"), {"paths": [f"T/{it['id']}" for it in rows]})
+    assert capsys.readouterr().out.split() == [row["prediction"] for row in rows]
+
+
+def test_both_runs_are_reported(cli):
+    cli("report adapt train --out page.html").ok()
+    page = Path("page.html").read_text(encoding="utf-8")
+    assert "gin-virtual" in page
+    assert "The verdict" in page
+
+
+@pytest.mark.parametrize(
+    ("file", "command"),
+    [
+        ("adapt/summary.json", "report adapt"),
+        ("adapt/evidence.json", "report adapt"),
+        ("adapt_stopped/config.json", f"{ADAPT} --log_dir adapt_stopped --resume"),
+        ("adapt_stopped/checkpoint.pth", f"{ADAPT} --log_dir adapt_stopped --resume"),
+        ("train_stopped/config.json", f"{TRAIN} --log_dir train_stopped --resume"),
+        ("train_stopped/*last_model.pth", f"{TRAIN} --log_dir train_stopped --resume"),
+    ],
+)
+def test_a_newer_format_is_refused_and_left_alone(cli, miniature, file, command):
+    (path,) = Path().glob(file)
+    if path.suffix == ".json":
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    else:
+        torch.save(torch.load(path, weights_only=True) | {"format": 2}, path)
+    before, data = path.read_bytes(), ["--root_dir", miniature("ogb-molpcba")]
+    cli(command, data if "train" in file else []).refused("format 2", "Upgrade")
+    assert path.read_bytes() == before
