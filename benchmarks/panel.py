@@ -16,8 +16,9 @@ from runs import ABLATIONS, CAUSES, METHODS, SKADA, Panel
 from shifts import ASIDE, DIAGNOSED, TUNING, Shift
 from tqdm import tqdm
 
+from wilds_icon.adapting.alignment import sampled_rows
 from wilds_icon.adapting.selection import chosen_epoch
-from wilds_icon.adapting.verdict import Start, judge, judged_rows
+from wilds_icon.adapting.verdict import Start, judge
 
 RULES = ["last", "source_val", "ami"]
 JUDGED = ["FixMatch", "paper", "robust"]
@@ -43,7 +44,7 @@ def scored(panel: Panel, seed: int, shift: Shift, column: str) -> dict[str, Any]
     row |= {rule: accuracy(chosen(run, rule)) for rule in RULES}
     row["oracle"] = max(map(accuracy, run["predictions"]))
     if column in JUDGED:
-        plain, rows = chosen(panel.run(shift, "ERM", seed)), judged_rows(0 * target.labels)
+        plain, rows = chosen(panel.run(shift, "ERM", seed)), sampled_rows(0 * target.labels)
         labels = torch.from_numpy(source.labels)
         start = Start(source.features[0], labels, target.features[0, rows], rows)
         row["verdict"] = judge(plain, chosen(run), start).outcome

@@ -29,6 +29,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def threads():
+    """Results depend on their number, which a test or a report's UMAP may change."""
+    count = torch.get_num_threads()
+    yield
+    torch.set_num_threads(count)
+
+
 @pytest.fixture(scope="session")
 def wilds_dir():
     return Path(WILDS_DIR).resolve()

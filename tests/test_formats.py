@@ -16,9 +16,10 @@ from own_files import read_csv
 from small import summary
 
 TRAIN = (
-    "train --algorithm ICON --dataset ogb-molpcba --model_kwargs emb_dim=8 num_layers=2 --frac 0.25 "
-    "--batch_size 8 --unlabeled_batch_size 8 --n_epochs 2 --teacher_n_epochs 1 --icon_topk 2 "
-    "--precision fp32 --loader_kwargs num_workers=0 --unlabeled_loader_kwargs num_workers=0"
+    "train --algorithm ICON --dataset ogb-molpcba --model_kwargs emb_dim=8 num_layers=2 "
+    "--frac 0.25 --batch_size 8 --unlabeled_batch_size 8 --n_epochs 2 --teacher_n_epochs 1 "
+    "--icon_topk 2 --precision fp32 "
+    "--loader_kwargs num_workers=0 --unlabeled_loader_kwargs num_workers=0"
 )
 ADAPT = (
     "adapt --source S --target T --model backbone --image_size 32 --freeze_backbone "

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from own_files import FROZEN, read_csv, write_domain
+from own_files import FROZEN, TINY, read_csv, write_domain
 from small import summary
 from test_terms import loss_of, problem
 from test_training import ICON
@@ -79,11 +79,14 @@ def test_a_shift_of_features_is_undone_and_folds_into_a_layer():
     assert torch.equal(align(source, labels, shifted[:, :29])(shifted), shifted)
 
 
-def test_predict_repeats_an_aligned_run(cli, folders):
+@pytest.mark.parametrize(
+    "flags", [FROZEN, f"{TINY} --n_epochs 3 --batch_size 8 --select source_val"]
+)
+def test_predict_repeats_an_aligned_run(cli, folders, flags):
     write_domain("S", 0, 15)
     write_domain("T", 3, 15)
-    cli(folders, FROZEN, "--verdict False").ok()
-    cli(folders, FROZEN, "--verdict False --align False --log_dir plain").ok()
+    cli(folders, flags, "--verdict False").ok()
+    cli(folders, flags, "--verdict False --align False --log_dir plain").ok()
     cli("predict run T --out again.csv").ok()
     assert (
         read_csv("again.csv")

@@ -131,7 +131,9 @@ def test_loader_workers_do_not_change_the_run(cli):
 def test_umap_gives_the_rows_that_the_pairs_read(cli, monkeypatch):
     ranked, rank_pairs = [], objective.rank_pairs
     monkeypatch.setattr(objective, "rank_pairs", lambda x, k: ranked.append(x) or rank_pairs(x, k))
+    torch.set_num_threads(3)
     cli(ICON, "--icon_umap_dim 8 --icon_topk 2").ok()
+    assert torch.get_num_threads() == 3
     assert {features.shape for features in ranked} == {(64, 8)}
     # Each of T's 144 samples has one row in each of the two epochs.
     assert len(torch.cat(ranked).unique(dim=0)) == 2 * 144

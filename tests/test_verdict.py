@@ -14,7 +14,8 @@ from test_adapt import assert_same_weights, weights
 from test_robust import blobs
 
 from wilds_icon.adapting import verdict
-from wilds_icon.adapting.verdict import Start, judge, judged_rows
+from wilds_icon.adapting.alignment import sampled_rows
+from wilds_icon.adapting.verdict import Start, judge
 
 
 def shift(counts=(240, 40, 20), seed=2):
@@ -50,7 +51,7 @@ def test_little_change_or_few_samples_cannot_be_judged():
 
 def test_a_large_domain_is_sampled_and_keeps_every_class():
     labels = np.r_[np.zeros(10**6, int), 1, 2]
-    rows = judged_rows(labels)
+    rows = sampled_rows(labels)
     assert len(rows) < 5010
     assert set(labels[rows]) == {0, 1, 2}
 

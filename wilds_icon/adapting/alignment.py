@@ -1,4 +1,4 @@
-"""Moves T's frozen features onto S's, by the part of the shift that is not one of class shares."""
+"""Moves T's features onto S's, by the part of the shift that is not one of class shares."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 SHRINKAGE = 0.1
 FLOOR = 1e-3
-LEAST_SAMPLES = 30
+LEAST_SAMPLES, ROWS = 30, 5000
 MOST_CLASSES = 1000  # the estimate takes time as their cube
 
 
@@ -29,6 +29,27 @@ class Alignment(NamedTuple):
         weight, bias = layer.parameters()
         bias.add_(weight @ self.offset[0, 0].to(weight.device))
         weight.mul_(self.scale[0].to(weight.device))
+
+
+class Aligner(nn.Module):
+    """The latest alignment of a backbone that is learning. It is saved with the weights."""
+
+    scale: Tensor
+    offset: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("scale", torch.ones(1, 1, width))
+        self.register_buffer("offset", torch.zeros(1, 1, width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return Alignment(self.scale, self.offset)(features)[0]
+
+
+def sampled_rows(labels: np.ndarray) -> np.ndarray:
+    """A few thousand rows at random, and one of each class."""
+    drawn = np.random.default_rng(0).permutation(len(labels))[:ROWS]
+    return np.union1d(drawn, np.unique(labels, return_index=True)[1])
 
 
 def estimate_shares(source: Tensor, labels: Tensor, target: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from wilds_icon.adapting.alignment import align
+from wilds_icon.adapting.alignment import Aligner, align
 from wilds_icon.adapting.batches import Inputs, RawInputs, Steps
 from wilds_icon.adapting.config import AdaptConfig
 from wilds_icon.adapting.features import FrozenInputs, Passes, frozen
@@ -117,6 +117,8 @@ def build_trainer(
     if config.align and isinstance(source, FrozenInputs) and isinstance(target, FrozenInputs):
         alignment = align(source.features[:, rows], torch.from_numpy(labels[rows]), target.features)
         target = FrozenInputs(alignment(target.features))
+    elif config.align:
+        network.aligner = Aligner(next(neck.parameters()).shape[1]).to(passes.device)
     steps = Steps(source, rows, labels, target, config.icon, config.batch_size, config.seed)
     return Trainer(config, network, steps, passes, Monitor(Path(config.log_dir)), alignment)
 

@@ -78,7 +78,7 @@ def resolve_classic(given: Mapping[str, Any]) -> AdaptConfig:
             raise UserError(
                 f"--recipe robust has no use for --{unread[0].replace('_', '-')}. Leave it out."
             )
-        ours |= command_recipe("robust").values({}) | {"align": ours.get("freeze_backbone", False)}
+        ours |= command_recipe("robust").values({}) | {"align": True}
     ours |= {
         "model": theirs["arch"] + ".tv_in1k" * (theirs["arch"] in TORCHVISION),
         "log_dir": str(Path(theirs["log_root"], theirs["exp_name"])),

@@ -37,7 +37,7 @@ class AdaptConfig:
     model: str = option("a timm or Hugging Face name, or a model's folder")
     pretrained: bool = option("False: start from random weights", True)
     freeze_backbone: bool = option("compute features once, and train only what follows", False)
-    align: bool = option("with a frozen backbone: move T's features onto S's", False)
+    align: bool = option("move T's features onto S's, class shares apart", False)
     strong_views: int = option("with a frozen backbone: strong views of each image", 2, low=1)
     cache_dir: str | None = option("where frozen features are kept; default: the run", None)
     image_size: int = option("the side of the crop that the model sees", 224, low=8, high=4096)
@@ -76,10 +76,6 @@ class AdaptConfig:
         check_options(self)
         if self.recipe == "robust" and self.algorithm != "ICON":
             raise UserError(f"--recipe chooses ICON's settings. Leave it out for {self.algorithm}.")
-        if self.align and not self.freeze_backbone:
-            raise UserError(
-                "--align moves frozen features. Add --freeze_backbone, or leave it out."
-            )
         check_baseline(self.algorithm, self.icon)
         if self.resume and self.overwrite:
             raise UserError("--resume keeps a run and --overwrite replaces it. Give only one.")

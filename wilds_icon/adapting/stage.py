@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from wilds_icon import processes
 from wilds_icon.adapting import evidence
+from wilds_icon.adapting.alignment import sampled_rows
 from wilds_icon.adapting.assembly import build_trainer, default_passes, domain_inputs
 from wilds_icon.adapting.batches import Inputs
 from wilds_icon.adapting.config import AdaptConfig
@@ -18,7 +19,7 @@ from wilds_icon.adapting.folder import AdaptFolder
 from wilds_icon.adapting.scoring import metrics
 from wilds_icon.adapting.selection import chosen_epoch
 from wilds_icon.adapting.trainer import Trainer
-from wilds_icon.adapting.verdict import Start, judged_rows
+from wilds_icon.adapting.verdict import Start
 from wilds_icon.errors import DivergedError
 from wilds_icon.inputs.shift import Answers, Shift
 from wilds_icon.models.classifier import Classifier
@@ -44,7 +45,7 @@ def starting_features(config: AdaptConfig, model: Classifier, shift: Shift, cach
     passes = default_passes(config.workers, config.progress_bar)
     backbone = nn.Identity() if config.freeze_backbone else model.to(passes.device)[0]
     source, target = _inputs(config, model, shift, cache)
-    source_rows, target_rows = judged_rows(shift.labels), judged_rows(np.zeros(len(target)))
+    source_rows, target_rows = sampled_rows(shift.labels), sampled_rows(np.zeros(len(target)))
     return Start(
         passes(backbone, source, source_rows)[0],
         torch.from_numpy(shift.labels[source_rows]),
@@ -79,8 +80,7 @@ def train_stage(
     if len(rows):
         guesses = trainer.outputs(source, rows)[1].argmax(1)
     source_features, _ = trainer.outputs(source, evidence.some_rows(len(source)))
-    if trainer.alignment is not None:  # from here on, the model is one for T
-        trainer.alignment.fold_into(model.get_submodule("bottleneck.0"))
+    trainer.fold_alignment()
     features, probabilities = trainer.outputs(target)
     return Outcome(
         model.cpu(),

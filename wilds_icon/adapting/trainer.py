@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from tqdm import tqdm
 
 from wilds_icon import processes
-from wilds_icon.adapting.alignment import Alignment
+from wilds_icon.adapting.alignment import Aligner, Alignment, align, sampled_rows
 from wilds_icon.adapting.batches import Steps, loaded
 from wilds_icon.adapting.config import AdaptConfig
 from wilds_icon.adapting.features import Passes
@@ -92,6 +92,8 @@ class Trainer:
     def epochs(self, keeper: Keeper) -> Iterator[int]:
         """Train and evaluate each epoch that is left, and yield its number."""
         icon = self.config.icon
+        if not self.steps_done:
+            self._realign()
         for epoch in range(len(self.history), self.config.n_epochs):
             if icon.umap_dim and not icon.is_baseline and not self.embeddings:
                 self._embed()
@@ -168,15 +170,39 @@ class Trainer:
                 embedder.add(domain, chunks[number])
         self.embeddings = send_to_device(embedder.finish(), network.device)
 
+    def _realign(self) -> None:
+        """A backbone that learns is aligned anew for each epoch, on the plain view."""
+        steps, network = self.steps, self.network
+        if isinstance(network.aligner, Aligner):
+            rows = steps.source_rows[sampled_rows(steps.labels[steps.source_rows])]
+            source = self.passes(network.backbone, steps.source, rows)
+            target_rows = sampled_rows(np.zeros(len(steps.target)))
+            target = self.passes(network.backbone, steps.target, target_rows)
+            require_finite("outputs", [source, target], len(self.history))
+            alignment = align(source, torch.from_numpy(steps.labels[rows]), target)
+            network.aligner.load_state_dict(alignment._asdict())
+
+    def fold_alignment(self) -> None:
+        """Make the bottleneck take T's features as the backbone gives them. S's no longer fit."""
+        network, alignment = self.network, self.alignment
+        if isinstance(network.aligner, Aligner):
+            alignment = Alignment(network.aligner.scale, network.aligner.offset)
+            network.aligner = nn.Identity()
+        if alignment is not None:
+            alignment.fold_into(network.bottleneck.get_submodule("0"))
+
     @torch.no_grad()
     def outputs(self, inputs: Any, rows: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
         """The bottleneck's features and the classes' probabilities, on the CPU."""
         network = self.network
-        (features,) = self.passes(nn.Sequential(network.backbone, network.bottleneck), inputs, rows)
+        aligner = network.aligner if inputs is self.steps.target else nn.Identity()
+        layers = nn.Sequential(network.backbone, aligner, network.bottleneck)
+        (features,) = self.passes(layers, inputs, rows)
         return features, network.heads.classifier(features.to(network.device)).softmax(1).cpu()
 
     def _evaluate(self, epoch: int) -> tuple[dict[str, float], Tensor]:
         """The epoch's scores, and its classes for T."""
+        self._realign()
         features, probabilities = self.outputs(self.steps.target)
         require_finite("outputs", [probabilities], epoch)
         predictions = probabilities.argmax(1)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from wilds_icon.adapting.alignment import FLOOR, LEAST_SAMPLES, align, estimate_shares
 
-ROWS, NEAREST, RIDGE = 5000, 5, 0.1
+NEAREST, RIDGE = 5, 0.1
 
 
 class Start(NamedTuple):
@@ -28,12 +28,6 @@ class Verdict(NamedTuple):
     reason: str
     changed: float
     checks: dict[str, dict[str, float]]
-
-
-def judged_rows(labels: np.ndarray) -> np.ndarray:
-    """A few thousand rows at random, and one of each class."""
-    drawn = np.random.default_rng(0).permutation(len(labels))[:ROWS]
-    return np.union1d(drawn, np.unique(labels, return_index=True)[1])
 
 
 class Checks:

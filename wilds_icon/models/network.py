@@ -9,7 +9,10 @@ from wilds_icon.method.heads import Heads
 
 
 class Network(nn.Module):
-    """Called on inputs, it is a plain classifier. The heads read the bottleneck, if any."""
+    """Called on inputs, it is a plain classifier. The heads read the bottleneck, if any.
+
+    In training, T's features pass through the `aligner` on their way to the bottleneck.
+    """
 
     def __init__(
         self,
@@ -22,6 +25,7 @@ class Network(nn.Module):
         super().__init__()
         self.backbone = backbone
         self.bottleneck = bottleneck or nn.Identity()
+        self.aligner: nn.Module = nn.Identity()
         self.heads = heads
         self.autocast = autocast
 

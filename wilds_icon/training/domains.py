@@ -10,7 +10,7 @@ from torch import Tensor
 
 from wilds_icon import processes
 from wilds_icon.data.collation import join, take
-from wilds_icon.data.loaders import Batch
+from wilds_icon.data.loaders import TARGET, Batch
 from wilds_icon.method.config import View
 from wilds_icon.method.objective import Domain
 from wilds_icon.models.detector import Detector, Regions
@@ -35,6 +35,8 @@ def sample_domains(
         if having := {i: batch for i, batch in enumerate(batches) if view in batch.views}:
             with nullcontext() if weak_learns or view != "weak" else torch.no_grad():
                 wide = _features(network, list(having.values()), view)
+                if TARGET in having:
+                    wide[-1] = network.aligner(wide[-1])
                 after = network.bottleneck(torch.cat(wide)).split([*map(len, wide)])
             for i, before, part in zip(having, wide, after, strict=True):
                 narrow[i].append(part)

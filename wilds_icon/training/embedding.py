@@ -1,6 +1,7 @@
 """The UMAP embedding of S and T that the rank statistics may read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,14 @@ from wilds_icon.errors import UserError
 from wilds_icon.method.config import IconConfig
 
 CHUNK = 16_384
+
+
+@contextmanager
+def _keeping_threads() -> Iterator[None]:
+    """UMAP's numba resets OpenMP's threads, which torch shares, and so how torch rounds."""
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 class Embedder:
@@ -43,6 +52,7 @@ class Embedder:
             sample = torch.cat([features_of(i, it.nonzero()[0]) for i, it in parts if it.any()])
             self._reducer = processes.on_main(lambda: self._fit(sample))
 
+    @_keeping_threads()
     def _fit(self, features: Tensor) -> Any:
         from umap import UMAP
 
@@ -54,6 +64,7 @@ class Embedder:
         if self._reducer is not None and len(waiting) * len(waiting[0]) >= CHUNK:
             self._place(domain)
 
+    @_keeping_threads()
     def _place(self, domain: int) -> None:
         if waiting := self._waiting[domain]:
             placed = self._reducer.transform(torch.cat(waiting).numpy())
