@@ -75,7 +75,7 @@ def tables(runs: pd.DataFrame) -> None:
         )
         show(f"Accuracy: {part}", with_mean(table).tail(1 if part == "all" else len(table) + 1))
         rules = some[some.column.isin(METHODS)].groupby("column", sort=False)[[*RULES, "oracle"]]
-        show(f"Choosing the epoch: {part}", with_mean(rules.mean()))
+        show(f"Choosing the epoch: {part}", with_mean(rules.mean()).rename_axis("column"))
     show("The oracle", by_shift(runs, METHODS, "oracle"))
     show("Causes", with_mean(by_shift(runs, ["ERM", "paper", *CAUSES])).T)
     ablated = by_shift(runs, ["ERM", "robust", *ABLATIONS])

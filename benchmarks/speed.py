@@ -36,6 +36,14 @@ STEPS = {
 }
 
 
+def precisions() -> list[str]:
+    """Emulated bfloat16 is far slower than float32, and no run chooses it."""
+    from wilds_icon import processes
+    from wilds_icon.training.hardware import native_bfloat16
+
+    return ["bf16"] * native_bfloat16(processes.connect()) + ["fp32"]
+
+
 def seconds(job: Job) -> float:
     start = time.perf_counter()
     job()
@@ -145,7 +153,7 @@ def classic(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
     bare = build(precision="fp32")
     passes = [torch.randn(2 * size, 3, 224, 224, device=bare.network.device)] * 2
     once = partial(floor, bare.network, bare.optimizer, passes, bare.network.backbone)
-    for precision in ("bf16", "fp32"):
+    for precision in precisions():
         ours = partial(whole, build(precision=precision))
         found = ratio(lambda: [once() for _ in range(count)], ours, repeats)
         yield f"Speed of `run_icon.py` in {precision} against the float32 floor", found
@@ -196,7 +204,7 @@ def _against_wilds(work: Path, repeats: int) -> list[tuple[str, str]]:
                     True,
                     given["unlabeled_dataset"],
                 )
-                for precision in ("bf16", "fp32"):
+                for precision in precisions():
                     config = resolve(flags | {"precision": precision})
                     trainer = Trainer(config, Datasets(config))
 

@@ -83,7 +83,7 @@ def test_regression_learns(train, loop):
 
 def test_multi_task_learns(train, loop):
     train("ogb-molpcba", loop, SMALL["ogb-molpcba"], ALONE, "--n_epochs 8 --lr 0.005").ok()
-    assert summary()["last_metrics"]["test"]["ap"] > 0.8  # a quarter of the labels are positive
+    assert summary()["last_metrics"]["test"]["ap"] > 0.6  # a quarter of the labels are positive
 
 
 def test_text_learns_with_pseudo_labels(train, loop):

@@ -143,7 +143,7 @@ def test_two_runs_cannot_share_a_folder(cli, command):
 
 
 @pytest.mark.upstream
-@pytest.mark.parametrize("flags", ["ERM --scheduler FixMatchLR", "FixMatch"])
+@pytest.mark.parametrize("flags", ["ERM --scheduler FixMatchLR", "FixMatch", "PseudoLabel"])
 def test_wilds_own_algorithms_resume_to_the_same_end(cli, wilds_dir, flags, monkeypatch):
     flags = SHORT, "--wilds_dir", wilds_dir, "--algorithm", flags
     cli(*flags, "--log_dir whole").ok()

@@ -214,7 +214,20 @@ def _state_of(icon: ICON) -> tuple[Learner, Any, Any]:
 def _steppers(algorithm: Any) -> list[Any]:
     """The optimiser and the schedules of one of the checkout's own algorithms."""
     parts = [getattr(algorithm, "optimizer", None), *getattr(algorithm, "schedulers", ())]
-    return [part for part in parts if part is not None]
+    return [it if hasattr(it, "state_dict") else _Numbers(it) for it in parts if it is not None]
+
+
+class _Numbers:
+    """The state of a schedule that has no `state_dict`, such as Pseudo-Label's ramp."""
+
+    def __init__(self, schedule: Any) -> None:
+        self._fields = vars(schedule)
+
+    def state_dict(self) -> dict[str, float]:
+        return {name: x for name, x in self._fields.items() if isinstance(x, int | float)}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self._fields.update(state)
 
 
 def _leaving_no_trace(get_subset: Any) -> Any:
