@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from io import StringIO
 from math import inf
 from multiprocessing import get_context
 from pathlib import Path
@@ -181,10 +182,10 @@ def _against_wilds(work: Path, repeats: int) -> list[tuple[str, str]]:
     from wilds_icon.recipes.resolve import resolve
 
     cases = {
-        "FixMatch": ("camelyon17", {"frac": 0.08, "batch_size": 16, "unlabeled_batch_size": 48}),
+        "FixMatch": ("camelyon17", {"frac": 0.02, "batch_size": 4, "unlabeled_batch_size": 12}),
         "PseudoLabel": (
             "civilcomments",
-            {"frac": 0.25, "batch_size": 8, "unlabeled_batch_size": 8},
+            {"frac": 0.07, "batch_size": 2, "unlabeled_batch_size": 2},
         ),
     }
     for name, (dataset, flags) in cases.items():
@@ -192,7 +193,7 @@ def _against_wilds(work: Path, repeats: int) -> list[tuple[str, str]]:
         flags |= {"log_dir": str(work / name), "unlabeled_split": resolve(flags).unlabeled_split}
         flags |= NO_WORKERS | {"n_epochs": 99}
         config = loop.configure(host.flags(flags))
-        with patch.object(loop.run_expt, "train") as begun, redirect_stdout(None):
+        with patch.object(loop.run_expt, "train") as begun, redirect_stdout(StringIO()):
             # `main()` closes its logs as it returns, so the timing happens within it.
             def compare(flags: Any = flags, name: str = name, **given: Any) -> None:
                 arguments = given["algorithm"], given["datasets"]["train"], given["general_logger"]
@@ -267,9 +268,9 @@ def _refresh(work: Path) -> list[tuple[float, float]]:
         "root_dir": miniature(work, "camelyon17"),
     }
     flags |= {"model": "small_cnn", "target_resolution": (16, 16), "icon_relabel_from": "current"}
-    flags |= {"icon_umap_dim": 50, "icon_umap_samples": 4096, "icon_relabel_every": 1} | NO_WORKERS
+    flags |= {"icon_umap_dim": 50, "icon_umap_samples": 1000, "icon_relabel_every": 1} | NO_WORKERS
     found = []
-    for share in (0.01, 0.01, 0.1):
+    for share in (0.002, 0.002, 0.02):
         config = resolve(flags | {"unlabeled_frac": share})
         learner = Trainer(config, Datasets(config)).learner
         found.append((seconds(partial(learner.start_epoch, 1)), peak_gigabytes()))

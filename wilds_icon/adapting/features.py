@@ -21,6 +21,8 @@ from wilds_icon.errors import blaming
 from wilds_icon.method.config import View
 from wilds_icon.training.files import replacing
 
+# A CPU is fastest on a few images at a time: larger activations are mapped anew for each layer.
+CPU_PIXELS = 4 * 224 * 224
 logger = logging.getLogger(__name__)
 
 
@@ -70,6 +72,9 @@ class Passes:
         if coarse and inputs.dim() == 4:
             inputs = inputs.contiguous(memory_format=torch.channels_last)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=coarse):
+            if inputs.is_cpu and inputs.dim() == 4:
+                parts = inputs.split(max(CPU_PIXELS // inputs[0, 0].numel(), 1))
+                return torch.cat([module(part) for part in parts]).float()
             return module(inputs).float()
 
 
