@@ -15,6 +15,9 @@ from safetensors.torch import load_file
 from small import checkpoint, summary
 
 from wilds_icon import processes
+from wilds_icon.adapting.batches import Steps
+from wilds_icon.adapting.features import FrozenInputs
+from wilds_icon.method.config import IconConfig
 
 TORCHRUN = "torch.distributed.run --standalone --nproc_per_node"
 
@@ -41,6 +44,16 @@ def test_shards_and_blocks_cover_every_row_once_and_in_order(length, count):
             blocks += processes.block(length)
     assert len({len(shard) for shard in shards}) == 1
     assert np.concatenate(shards)[:length].tolist() == blocks == list(range(length))
+
+
+def test_a_worker_that_cannot_ask_for_the_rank_still_makes_its_shard(monkeypatch):
+    inputs, rows = FrozenInputs(torch.randn(2, 8, 3)), np.arange(8)
+    arguments = inputs, rows, rows, inputs, IconConfig(), 8, 0
+    with monkeypatch.context() as patch:
+        patch.setattr(processes, "rank", lambda: 1)
+        patch.setattr(processes, "count", lambda: 2)
+        second = Steps(*arguments)
+    assert torch.equal(second[0][1].views["weak"], Steps(*arguments)[0][1].views["weak"][4:])
 
 
 def test_two_processes_give_the_loss_and_the_gradients_of_one(miniature, tmp_path):

@@ -134,6 +134,20 @@ def test_a_damaged_checkpoint_with_none_before_it_is_not_replaced_unasked(cli):
     assert contents("run") == before
 
 
+def test_adapt_refuses_other_settings_while_s_alone_trains(cli, folders, losses):
+    losses.at[3] = lambda: signal.raise_signal(signal.SIGTERM)
+    assert cli(folders, FROZEN).status == 143
+    cli(folders, FROZEN, "--resume --recipe paper").refused("--recipe was robust")
+
+
+def test_damaged_frozen_features_are_computed_again(cli, folders):
+    cli(folders, FROZEN, "--cache_dir cache --log_dir whole").ok()
+    for path in Path("cache").iterdir():
+        os.truncate(path, 9)
+    cli(folders, FROZEN, "--cache_dir cache").ok()
+    assert_same_run()
+
+
 def test_two_runs_cannot_share_a_folder(cli, command):
     with locked(Path("run")):
         for flag in ("", "--resume", "--overwrite"):

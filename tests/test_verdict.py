@@ -80,6 +80,7 @@ def test_where_adapting_hurts_the_user_gets_the_model_of_s_alone(cli, larger, mo
     assert "You get the model of S alone" in cli(larger, FROZEN).ok().out
     cli(larger, FROZEN, "--fall_back False --log_dir kept").ok()
     assert_same_weights("run", "run/source_only")
+    assert (summary("run")["algorithm"], summary("kept")["algorithm"]) == ("ERM", "ICON")
     torch.testing.assert_close(load_file("run/adapted.safetensors"), weights("kept"))
     cli("predict run T --out again.csv").ok()
     assert read_csv("again.csv") == read_csv("run/predictions.csv")
@@ -88,5 +89,6 @@ def test_where_adapting_hurts_the_user_gets_the_model_of_s_alone(cli, larger, mo
     cli("report run").ok()
     page = Path("run/report.html").read_text(encoding="utf-8")
     assert all(words in page for words in ("seems to have hurt", "model of S alone", "Reverse"))
-    cli(larger, FROZEN, "--overwrite --fall_back False").ok()
+    cli(larger, FROZEN, "--overwrite --verdict False").ok()
     assert not Path("run/adapted.safetensors").exists()
+    assert not Path("run/source_only/summary.json").exists()

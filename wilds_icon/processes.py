@@ -116,14 +116,20 @@ def block(length: int) -> range:
     return range(length * rank() // count(), length * (rank() + 1) // count())
 
 
-def shard(length: int) -> np.ndarray:
-    """This process's places in a batch.
+def standing() -> tuple[int, int]:
+    """The rank and the count, for a loader worker: unless it is forked, it cannot ask."""
+    return rank(), count()
+
+
+def shard(length: int, of: tuple[int, int] | None = None) -> np.ndarray:
+    """This process's places in a batch, or those of the process with that `standing`.
 
     Shards are of one size, and at least two for BatchNorm's sake. The last are filled up from the
     batch's start, and `gather` drops that filling.
     """
-    size = length if count() == 1 else max(-(-length // count()), 2)
-    return np.arange(rank() * size, (rank() + 1) * size) % length
+    number, total = of or standing()
+    size = length if total == 1 else max(-(-length // total), 2)
+    return np.arange(number * size, (number + 1) * size) % length
 
 
 def weighted(local: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NoReturn
 
-WORKERS_GRACE = 10
+WORKERS_GRACE = 120
 
 
 class Stopped(KeyboardInterrupt):

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -69,6 +69,7 @@ class Steps(Dataset[list[Batch]]):
     icon: IconConfig
     batch_size: int
     seed: int
+    standing: tuple[int, int] = field(default_factory=processes.standing)
 
     def __getitem__(self, step: int) -> list[Batch]:
         views = self.icon.source_views
@@ -91,7 +92,7 @@ class Steps(Dataset[list[Batch]]):
         self, domain: int, inputs: Inputs, rows: Any, views: Sequence[View], step: int
     ) -> Batch:
         seeds = np.random.SeedSequence([self.seed, domain, step]).generate_state(len(rows))
-        own = processes.shard(len(rows))
+        own = processes.shard(len(rows), self.standing)
         made = inputs.batch(rows[own], views, seeds[own])
         return Batch(dict(zip(views, made, strict=True)), torch.from_numpy(rows))
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -102,8 +103,11 @@ def frozen(
     for weight in backbone.state_dict().values():
         digest.update(weight.cpu().flatten().view(torch.uint8).numpy())
     path = cache / f"features_{digest.hexdigest()[:24]}.safetensors"
-    if path.exists():
-        return FrozenInputs(load_file(path)["features"])
+    cached = None
+    with suppress(FileNotFoundError, SafetensorError):  # a crash may have left it cut short
+        cached = load_file(path)["features"]
+    if all(processes.collect(cached is not None)) and cached is not None:
+        return FrozenInputs(cached)
     views: list[View] = ["plain"]
     views += ["strong"] * strong_views
     logger.info("Computing the features of %d samples, in %d views.", len(inputs), len(views))

@@ -42,7 +42,10 @@ class AdaptFolder:
     @property
     def _continues(self) -> bool:
         """Whether the run is that of the folder, finished or not."""
-        return self.resumes or (self.config.resume and self.summary.exists())
+        begun = Path(self.config.source_only().log_dir, self.checkpoint.name)
+        return self.config.resume and any(
+            it.exists() for it in (self.checkpoint, self.summary, begun)
+        )
 
     def _files(self) -> list[Path]:
         results = [self.summary, self.checkpoint, self.model, self.predictions, self.evidence]
@@ -80,11 +83,14 @@ class AdaptFolder:
         ):
             raise UserError(f"S or T has changed since the run in {self.path} began.")
 
+    def clear(self) -> None:
+        for path in self._files():
+            path.unlink()
+
     def begin(self, digest: str) -> None:
         """Clear what an earlier run left, or what this one logged after its checkpoint."""
         if not self.resumes:
-            for path in self._files():
-                path.unlink()
+            self.clear()
         elif self.terms.exists():
             rewind_table(self.terms, 0, self.state()["steps_done"])
         self.path.mkdir(parents=True, exist_ok=True)

@@ -18,6 +18,7 @@ from wilds_icon.adapting.verdict import Start, judge
 from wilds_icon.inputs.samples import Sample, some
 from wilds_icon.inputs.shift import Answers, Shift, prepare, read_samples
 from wilds_icon.training.files import read_json, replacing, write_json
+from wilds_icon.training.folder import stored_flags
 from wilds_icon.training.lock import locked
 from wilds_icon.training.saving import previous, recover
 
@@ -67,6 +68,8 @@ def _run(folder: AdaptFolder, read: Reader) -> None:
     with processes.main_first():
         model = build_classifier(config, shift)
 
+    if config.overwrite and stored_flags(plain_folder.path) is not None:
+        processes.on_main(plain_folder.clear)
     processes.on_main(lambda: folder.begin(shift.digest))
     if not config.verdict:
         outcome = train_stage(folder, model, shift, answers, folder.cache)
@@ -95,8 +98,11 @@ def _write_judged(
         with replacing(folder.adapted) as aside:
             adapted.model.save(aside)
     outcomes = {"source_only": plain, "adapted": adapted}
-    more = {name: scores(config, outcome, answers) for name, outcome in outcomes.items()}
+    more: dict[str, Any] = {
+        name: scores(config, outcome, answers) for name, outcome in outcomes.items()
+    }
     more["verdict"] = verdict._asdict() | {"model": given}
+    more["algorithm"] = "ERM" if given == "source_only" else config.algorithm
     _write(folder, outcomes[given], shift, answers, **more)
 
 
