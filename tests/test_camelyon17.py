@@ -36,6 +36,7 @@ def saved(name="last"):
     return torch.load(f"logs/camelyon17_seed:0_epoch:{name}_model.pth", weights_only=True)
 
 
+@pytest.mark.slow
 def test_one_command_trains_the_teacher_and_a_student_that_learns(cli, loop, root):
     cli(ICON, SMALL, loop, root, LIGHT_EQINV, "--teacher_n_epochs 25 --n_epochs 4").ok()
     assert accuracy("logs/teacher", "val") > 0.9
@@ -46,6 +47,7 @@ def test_one_command_trains_the_teacher_and_a_student_that_learns(cli, loop, roo
     assert len(saved()["icon"]["pseudo_labels"]) == 300
 
 
+@pytest.mark.slow
 def test_from_swav_weights_icon_needs_no_teacher_and_learns_by_itself(cli, loop, root):
     torch.manual_seed(0)
     backbone, _ = build_backbone("small_cnn", {}, 2)

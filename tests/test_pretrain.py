@@ -24,6 +24,7 @@ def pretrain(cli, miniature):
     return lambda *flags: cli("pretrain", FMOW, "--root_dir", miniature("fmow"), *flags)
 
 
+@pytest.mark.slow
 def test_swav_lowers_its_loss_on_camelyon17_and_icon_starts_from_it(cli, loop, miniature):
     data = "-d camelyon17 --unlabeled_frac 0.0005 --frac 0.4 --root_dir", miniature("camelyon17")
     swav = "--crop_counts 2 --crop_sizes 16 --n_epochs 6 --log_dir swav"
