@@ -110,7 +110,10 @@ class Hooks:
         if config.icon is not None and not config.eval_only:
             return None  # `initialize_algorithm` puts in the learner's
         ends_with_one = len(kwargs["dataset"]) % kwargs["batch_size"] == 1
-        if config.model in NEED_TWO_SAMPLES and config.train_loader == "standard" and ends_with_one:
+        # A ResNet reduces such an image to one pixel, on which BatchNorm needs two samples as well.
+        tiny = bool(config.target_resolution and max(config.target_resolution) <= 32)
+        needs_two = tiny or config.model in NEED_TWO_SAMPLES
+        if needs_two and config.train_loader == "standard" and ends_with_one:
             kwargs["drop_last"] = not config.eval_only
         with blaming("WILDS cannot build its loaders from these flags", AssertionError):
             return self._get_train_loader(**kwargs)
