@@ -47,18 +47,19 @@ ABLATIONS = {
     "no neighbours": ROBUST | {"icon_neighbours_weight": 0},
     "no warm_up": ROBUST | {"icon_warm_up": 0},
     "one view": ROBUST | {"icon_both_views": False},
+    "two strong views": ROBUST | {"strong_views": 2},
 }
 
 
 def train(pair: Pair, flags: dict[str, Any]) -> dict[str, Any]:
     """What `adapt --freeze_backbone` does once it has the features."""
-    source, target = pair
+    source = pair[0]
     with tempfile.TemporaryDirectory() as folder:
         config = resolve_adapt(flags | {"log_dir": folder, "log_every": 10**6})
         classes = {"classes": np.unique(source.labels)}
         model = with_new_heads(config, nn.Identity(), source.features.shape[2], classes)
-        inputs = FrozenInputs(source.features), source.labels, FrozenInputs(target.features)
-        trainer = build_trainer(config, model, *inputs)
+        first, second = (FrozenInputs(it.features[: 1 + config.strong_views]) for it in pair)
+        trainer = build_trainer(config, model, first, source.labels, second)
         for _ in trainer.epochs(Keeper(math.inf, lambda: None)):
             pass
     return {"history": trainer.history, "predictions": torch.stack(trainer.predictions)}

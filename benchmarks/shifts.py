@@ -174,7 +174,7 @@ def flags_of(name: str, data: Path, work: Path) -> dict[str, Any]:
 
 @cache
 def _domain(name: str, data: Path, work: Path) -> Domain:
-    config = resolve_adapt(flags_of(name, data, work))
+    config = resolve_adapt(flags_of(name, data, work) | {"strong_views": 2})  # for an ablation
     samples = read_samples(Path(config.source), "text", "label", labelled=True)
     shift, _ = prepare(samples, samples[:1], Path(config.source))
     inputs = domain_inputs(config, build_classifier(config, shift), shift.source, work / "cache")

@@ -108,6 +108,15 @@ def test_the_seed_changes_a_run_and_the_number_of_workers_does_not(cli, folders)
     assert not torch.equal(weights()["classifier.bias"], weights("other")["classifier.bias"])
 
 
+def test_rounding_errors_do_not_grow_into_other_predictions(cli, folders, monkeypatch):
+    flags = folders, FROZEN, "--algorithm ERM --lr 0.02"
+    cli(*flags).ok()
+    call = Passes.__call__
+    monkeypatch.setattr(Passes, "__call__", lambda *args, **kw: call(*args, **kw) * (1 + 2e-7))
+    cli(*flags, "--log_dir rounded").ok()
+    torch.testing.assert_close(weights("rounded"), weights(), rtol=0, atol=1e-4)
+
+
 def test_a_frozen_backbone_stays_and_its_features_are_computed_once(cli, folders, monkeypatch):
     through_backbone, call = [], Passes.__call__
 

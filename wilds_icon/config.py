@@ -133,8 +133,14 @@ class TrainConfig:
             raise UserError("--target_resolution takes a height and a width.")
         if self.eval_epoch is not None and not self.eval_only:
             raise UserError("--eval_epoch needs --eval_only.")
-        if (self.icon is not None or self.model in NEED_TWO_SAMPLES) and not self.eval_only:
+        if (self.icon is not None or self.needs_two_samples) and not self.eval_only:
             self._check_batches()
+
+    @property
+    def needs_two_samples(self) -> bool:
+        """Whether some BatchNorm sees one value a sample, as a ResNet's does on tiny images."""
+        tiny = bool(self.target_resolution and max(self.target_resolution) <= 32)
+        return tiny or self.model in NEED_TWO_SAMPLES
 
     def _check_batches(self) -> None:
         # WILDS' own commands go down to one labelled sample, in a pass that it shares with T.

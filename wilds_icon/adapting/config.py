@@ -38,7 +38,7 @@ class AdaptConfig:
     pretrained: bool = option("False: start from random weights", True)
     freeze_backbone: bool = option("compute features once, and train only what follows", False)
     align: bool = option("move T's features onto S's, class shares apart", False)
-    strong_views: int = option("with a frozen backbone: strong views of each image", 2, low=1)
+    strong_views: int = option("with a frozen backbone: strong views of each image", 1, low=1)
     cache_dir: str | None = option("where frozen features are kept; default: the run", None)
     image_size: int = option("the side of the crop that the model sees", 224, low=8, high=4096)
     center_crop: bool = option("False: S is cropped at random, at any scale", True)

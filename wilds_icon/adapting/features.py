@@ -23,7 +23,7 @@ from wilds_icon.method.config import View
 from wilds_icon.training.files import replacing
 
 # A CPU is fastest on a few images at a time: larger activations are mapped anew for each layer.
-CPU_PIXELS = 4 * 224 * 224
+CPU_PIXELS = 8 * 224 * 224
 logger = logging.getLogger(__name__)
 
 
@@ -66,11 +66,10 @@ class Passes:
         return torch.cat([part for block in blocks for part in block], dim=1)
 
     def _apply(self, module: nn.Module, inputs: Tensor, view: View) -> Tensor:
-        inputs, coarse = (
-            inputs.to(self.device, non_blocking=True),
-            self.bfloat16 and view != "plain",
-        )
-        if coarse and inputs.dim() == 4:
+        inputs = inputs.to(self.device, non_blocking=True)
+        coarse = self.bfloat16 and view != "plain"
+        # Without a backward pass, a CPU gains from this layout in float32 too.
+        if inputs.dim() == 4 and (coarse or inputs.is_cpu):
             inputs = inputs.contiguous(memory_format=torch.channels_last)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=coarse):
             if inputs.is_cpu and inputs.dim() == 4:

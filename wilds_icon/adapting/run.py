@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from wilds_icon import processes
-from wilds_icon.adapting.assembly import build_classifier
+from wilds_icon.adapting.assembly import build_classifier, domain_inputs
 from wilds_icon.adapting.config import AdaptConfig
 from wilds_icon.adapting.folder import AdaptFolder
 from wilds_icon.adapting.predictions import named, write_predictions
@@ -70,15 +70,20 @@ def _run(folder: AdaptFolder, read: Reader) -> None:
 
     if config.overwrite and stored_flags(plain_folder.path) is not None:
         processes.on_main(plain_folder.clear)
-    processes.on_main(lambda: folder.begin(shift.digest))
+    for each in folders:
+        processes.on_main(partial(each.begin, shift.digest))
+    inputs = (
+        domain_inputs(config, model, shift.source, folder.cache, centred=config.center_crop),
+        domain_inputs(config, model, shift.target, folder.cache),
+    )
     if not config.verdict:
-        outcome = train_stage(folder, model, shift, answers, folder.cache)
+        outcome = train_stage(folder, model, shift, inputs, answers)
         processes.on_main(lambda: _write(folder, outcome, shift, answers))
         return
-    start = starting_features(config, model, shift, folder.cache)
+    start = starting_features(config, model, shift, inputs)
     logger.info("First a model of S alone, to compare with.")
-    plain = train_stage(plain_folder, copy.deepcopy(model), shift, answers, folder.cache)
-    adapted = train_stage(folder, model, shift, answers, folder.cache)
+    plain = train_stage(plain_folder, copy.deepcopy(model), shift, inputs, answers)
+    adapted = train_stage(folder, model, shift, inputs, answers)
     processes.on_main(lambda: _write(plain_folder, plain, shift, answers))
     processes.on_main(lambda: _write_judged(folder, plain, adapted, start, shift, answers))
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from wilds_icon import processes
 from wilds_icon.adapting import evidence
 from wilds_icon.adapting.alignment import sampled_rows
-from wilds_icon.adapting.assembly import build_trainer, default_passes, domain_inputs
+from wilds_icon.adapting.assembly import build_trainer, default_passes
 from wilds_icon.adapting.batches import Inputs
 from wilds_icon.adapting.config import AdaptConfig
 from wilds_icon.adapting.folder import AdaptFolder
@@ -40,11 +39,13 @@ class Outcome(NamedTuple):
     evidence: Mapping[str, Any]
 
 
-def starting_features(config: AdaptConfig, model: Classifier, shift: Shift, cache: Path) -> Start:
+def starting_features(
+    config: AdaptConfig, model: Classifier, shift: Shift, inputs: tuple[Inputs, Inputs]
+) -> Start:
     """What the verdict needs of a model that has not been trained yet."""
     passes = default_passes(config.workers, config.progress_bar)
     backbone = nn.Identity() if config.freeze_backbone else model.to(passes.device)[0]
-    source, target = _inputs(config, model, shift, cache)
+    source, target = inputs
     source_rows, target_rows = sampled_rows(shift.labels), sampled_rows(np.zeros(len(target)))
     return Start(
         passes(backbone, source, source_rows)[0],
@@ -54,18 +55,15 @@ def starting_features(config: AdaptConfig, model: Classifier, shift: Shift, cach
     )
 
 
-def _inputs(config: AdaptConfig, model: Classifier, shift: Shift, cache: Path) -> list[Inputs]:
-    source = domain_inputs(config, model, shift.source, cache, centred=config.center_crop)
-    return [source, domain_inputs(config, model, shift.target, cache)]
-
-
 def train_stage(
-    folder: AdaptFolder, model: Classifier, shift: Shift, answers: Answers, cache: Path
+    folder: AdaptFolder,
+    model: Classifier,
+    shift: Shift,
+    inputs: tuple[Inputs, Inputs],
+    answers: Answers,
 ) -> Outcome:
     """`answers` only score each epoch for the log."""
-    config = folder.config
-    processes.on_main(lambda: folder.begin(shift.digest))
-    source, target = _inputs(config, model, shift, cache)
+    config, (source, target) = folder.config, inputs
     trainer = build_trainer(config, model, source, shift.labels, target)
     if folder.resumes:
         trainer.load_state_dict(folder.state())

@@ -56,7 +56,7 @@ FLAGS: list[tuple[str, Any, str]] = [
     ("--seed", int, "seed of the heads, batches and views"),
     ("--precision", ("auto", "fp32", "bf16"), "auto: bf16 where it is native"),
     ("--compile", bool, "run the backbone through torch.compile"),
-    ("--workers -j", int, "processes that load images"),
+    ("--workers -j", int, "processes that load images; default: 4 with a GPU"),
     ("--print-freq -p", int, "steps between rows of terms.csv"),
     ("--log-root", str, "default: logs"),
     ("--exp-name", str, "the run's folder in --log-root; default: as in Ar2Cl"),

@@ -17,7 +17,14 @@ FILE_NAME = "model.safetensors"
 
 
 def bottleneck(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs), nn.ReLU())
+    """The linear layer's bias is there for an alignment to be folded into, and does not learn.
+
+    BatchNorm cancels it, so its gradient is rounding error, which Adam would scale up into steps
+    that the running mean lags behind.
+    """
+    linear = nn.Linear(inputs, outputs)
+    linear.bias.requires_grad_(False)
+    return nn.Sequential(linear, nn.BatchNorm1d(outputs), nn.ReLU())
 
 
 class Classifier(nn.Sequential):

@@ -17,7 +17,7 @@ import wilds
 from algorithms.algorithm import Algorithm
 from torch import Tensor
 
-from wilds_icon.config import NEED_TWO_SAMPLES, TrainConfig
+from wilds_icon.config import TrainConfig
 from wilds_icon.data.datasets import Datasets, Subsets
 from wilds_icon.errors import blaming
 from wilds_icon.models.backbones import LAST_LAYERS
@@ -110,10 +110,7 @@ class Hooks:
         if config.icon is not None and not config.eval_only:
             return None  # `initialize_algorithm` puts in the learner's
         ends_with_one = len(kwargs["dataset"]) % kwargs["batch_size"] == 1
-        # A ResNet reduces such an image to one pixel, on which BatchNorm needs two samples as well.
-        tiny = bool(config.target_resolution and max(config.target_resolution) <= 32)
-        needs_two = tiny or config.model in NEED_TWO_SAMPLES
-        if needs_two and config.train_loader == "standard" and ends_with_one:
+        if config.needs_two_samples and config.train_loader == "standard" and ends_with_one:
             kwargs["drop_last"] = not config.eval_only
         with blaming("WILDS cannot build its loaders from these flags", AssertionError):
             return self._get_train_loader(**kwargs)
