@@ -68,8 +68,8 @@ def ratio(first: Job, second: Job, repeats: int) -> str:
 
 
 def alone(function: Callable[..., Any], *arguments: Any) -> Any:
-    """In a fresh process, which has its own peak of memory."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+    """In a fresh process, with its own peak of memory. A spawned one would inherit this one's."""
+    with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
         return pool.submit(function, *arguments).result()
 
 
