@@ -18,6 +18,9 @@ from safetensors.torch import load_file, save_file
 
 from wilds_icon.results import figures
 
+# With no shift, and time to learn, every class is among the predictions.
+EVERY_CLASS = f"{FROZEN} --target S --steps_per_epoch 80 --select last"
+
 
 def example(title):
     page = (REPO / "docs" / "own-data.md").read_text(encoding="utf-8")
@@ -85,12 +88,12 @@ def test_predict_needs_neither_the_text_models_folder_nor_the_columns_name_again
 
 @pytest.mark.parametrize("title", ["An image model in ONNX", "A timm model in safetensors"])
 def test_the_docs_examples_give_the_runs_classes_for_images(cli, folders, title):
-    cli(folders, FROZEN, "--steps_per_epoch 80 --select last --verdict False").ok()
+    cli(folders, EVERY_CLASS, "--verdict False").ok()
     out = Path("model.onnx" if "ONNX" in title else "model.safetensors")
     cli("export run --out", out).ok()
     assert b"site-packages" not in out.read_bytes()
     rows = read_csv("run/predictions.csv")
-    paths = [f"T/{row['id']}" for row in rows]
+    paths = [f"S/{row['id']}" for row in rows]
     found = without_this_package(f"paths = {paths}\n{example(title)}")
     assert found == [row["prediction"] for row in rows]
     assert len(set(found)) == 3
@@ -138,11 +141,11 @@ class Page(HTMLParser):
 
 @pytest.mark.usefixtures("quick_map")
 def test_names_stay_text_in_the_csv_and_the_report(cli, folders):
-    for domain in ("S", "T"):
-        for old, new in (("Alarm_Clock", "=1+1"), ("Bike", "<b>"), ("Desk_Lamp", "-1")):
-            Path(domain, old).rename(Path(domain, new))
-    next(Path("T/<b>").iterdir()).rename('T/@SUM(1)"><script>$\\x$.png')
-    cli(folders, FROZEN, "--steps_per_epoch 40 --log_dir <i>").ok()
+    for old, new in (("Alarm_Clock", "=1+1"), ("Bike", "<b>"), ("Desk_Lamp", "-1")):
+        Path("S", old).rename(Path("S", new))
+    shutil.copytree("S", "odd")
+    next(Path("odd/<b>").iterdir()).rename('odd/@SUM(1)"><script>$\\x$.png')
+    cli(folders, EVERY_CLASS, "--target odd --log_dir <i>").ok()
     rows = read_csv("<i>/predictions.csv")
     assert {row["prediction"] for row in rows} == {"'=1+1", "<b>", "-1"}
     assert not [row["id"] for row in rows if row["id"][0] in "=+-@"]

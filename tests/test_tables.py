@@ -119,6 +119,7 @@ def test_a_text_at_the_limit_is_read(tmp_path):
         ("a.csv", b"", "Cannot read"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:30], "Cannot read"),
         ("a.jsonl", b'{"text": ', "Cannot read"),
+        ("a.jsonl", b'[\n{"text": "a", "label": "b"}\n]', "one JSON object on each line"),
         ("a.jsonl", b'["fine", "a"]', "no columns named text"),
         ("a.parquet", b"text,label\n", "Cannot read"),
         ("a.xlsx", b"PK", "Save it as CSV"),

@@ -58,7 +58,8 @@ def _read(path: Path, text_column: str) -> pd.DataFrame:
             f"{path} is not a folder of images, nor a table that we read ({', '.join(SUFFIXES)}; "
             f"text also as .gz). Save it as CSV."
         )
-    with blaming(f"Cannot read {path}", OSError, EOFError, zlib.error, csv.Error):
+    form = " as one JSON object on each line" * (suffix in RECORDS)
+    with blaming(f"Cannot read {path}{form}", OSError, EOFError, zlib.error, csv.Error):
         try:
             if suffix == ".parquet":
                 table = pd.read_parquet(path)
