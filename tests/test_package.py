@@ -22,7 +22,7 @@ TIERS = [
     {"data", "inputs", "models", "recipes"},
     {"config", "processes", "repairs", "seeds", "signals", "tasks"},
     {"method"},
-    {"options"},
+    {"devices", "options"},
     {"errors", "__init__"},
 ]
 

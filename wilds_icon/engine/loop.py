@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
 from itertools import repeat
 from typing import Any
 
-from accelerate.utils import send_to_device
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 from tqdm import tqdm
@@ -18,6 +17,7 @@ from wilds_icon.data.collation import join
 from wilds_icon.data.datasets import Datasets
 from wilds_icon.data.loaders import truth_of
 from wilds_icon.data.views import build_views
+from wilds_icon.devices import to_device
 from wilds_icon.engine.optimization import Schedule, build_optimizer
 from wilds_icon.engine.records import Records, Result
 from wilds_icon.models.backbones import build_backbone, building
@@ -44,7 +44,10 @@ class BuiltinLoop:
 
     def run(self, config: TrainConfig, datasets: Datasets) -> None:
         trainer = Trainer(config, datasets)
-        with trainer.records.logging() if processes.rank() == 0 else nullcontext():
+        with (
+            closing(trainer.learner.monitor),
+            trainer.records.logging() if processes.rank() == 0 else nullcontext(),
+        ):
             if config.eval_only:
                 trainer.evaluate_checkpoint()
             else:
@@ -81,7 +84,7 @@ class Trainer:
             self.last_epoch, self.best, seen = restore_training(
                 self.folder.checkpoint("last"), learner, self.optimizer, self.schedule.scheduler
             )
-            self.seen = send_to_device(seen, learner.device)
+            self.seen = to_device(seen, learner.device)
             logger.info(
                 "Resuming from epoch %d, batch %d.", self.last_epoch + 1, learner.position.done
             )
@@ -95,7 +98,7 @@ class Trainer:
                 self.train_epoch(epoch, self.seen)
             with self.keeper.reading():
                 require_finite("weights", learner.network.state_dict().values(), epoch)
-                outputs = send_to_device(join(self.seen["outputs"]), "cpu")
+                outputs = to_device(join(self.seen["outputs"]), "cpu")
                 results = {"train": self._score("train", outputs, self.seen["rows"], epoch)}
                 results |= {name: self.evaluate(name, epoch) for name in self.splits_to_evaluate()}
             with self.keeper.changing():

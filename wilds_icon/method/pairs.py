@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from wilds_icon.devices import to_device
 from wilds_icon.method.config import IconConfig
 
 EPSILON = 1e-7
@@ -127,7 +128,7 @@ def kth_smallest(batches: list[Tensor], ranks: list[int]) -> Tensor:
     if sum(map(len, batches)) <= JOINED_VALUES:
         joined = torch.cat(batches)
         return torch.stack([joined.kthvalue(rank).values for rank in ranks])
-    wanted = torch.tensor(ranks).to(batches[0].device, non_blocking=True)
+    wanted = to_device(torch.tensor(ranks), batches[0].device)
     place = torch.full_like(wanted, -(2**31))
     for bit in reversed(range(32)):
         trial = _float_at(place + 2**bit)

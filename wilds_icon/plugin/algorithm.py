@@ -3,13 +3,13 @@
 from argparse import Namespace
 from typing import Any
 
-from accelerate.utils import send_to_device
 from algorithms.single_model_algorithm import SingleModelAlgorithm
 from configs.supported import algo_log_metrics
 from losses import initialize_loss
 from torch import Tensor
 
 from wilds_icon.data.loaders import Batch
+from wilds_icon.devices import to_device
 from wilds_icon.errors import blaming
 from wilds_icon.training.learner import Learner
 
@@ -44,7 +44,7 @@ class ICON(SingleModelAlgorithm):
             inputs, labels, metadata = batch
             results = {"y_pred": self.model(inputs.to(self.device))}
         groups = self.grouper.metadata_to_group(metadata).to(self.device)
-        labels = send_to_device(labels, self.device)
+        labels = to_device(labels, self.device)
         return results | {"y_true": labels, "g": groups, "metadata": metadata}
 
     def objective(self, results: dict[str, Any]) -> Tensor:

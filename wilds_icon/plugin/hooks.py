@@ -74,10 +74,11 @@ class Hooks:
         self._last = RunFolder(config).checkpoint("last")
         self._held_back: Callable[[], None] | None = None
         self._random_states: dict[str, Any] | None = None
+        self._cleanup = ExitStack()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with ExitStack() as stack:
+        with self._cleanup as stack:
             stack.enter_context(patch.object(wilds, "get_dataset", self.datasets.get))
             stack.enter_context(
                 patch.multiple(
@@ -124,6 +125,7 @@ class Hooks:
             splits = {name: split["dataset"] for name, split in datasets.items()}
             subsets = Subsets(splits, unlabeled and unlabeled["dataset"], given["train_grouper"])
             algorithm = build_icon(self.config, given["config"], subsets)
+            self._cleanup.callback(algorithm.learner.monitor.close)
             if not self.config.eval_only:
                 datasets["train"]["loader"] = algorithm.learner.source_loader
             if unlabeled is not None:

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor
 
 from wilds_icon import processes
 from wilds_icon.data.collation import join, take
 from wilds_icon.data.loaders import TARGET, Batch
+from wilds_icon.devices import to_device
 from wilds_icon.method.config import View
 from wilds_icon.method.objective import Domain
 from wilds_icon.models.detector import Detector, Regions
@@ -87,7 +87,7 @@ def _regions(detector: Detector, task: Detection, batch: Batch, *, detect: bool)
     if processes.count() == 1:
         return own
     inert = [it._replace(features=it.features.detach(), loss=it.loss.detach()) for it in own]
-    shards = send_to_device(processes.collect(send_to_device(inert, "cpu")), detector.device)
+    shards = to_device(processes.collect(to_device(inert, "cpu")), detector.device)
     shards[processes.rank()] = [
         it._replace(features=processes.weighted(it.features), loss=processes.weighted(it.loss))
         for it in own

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor
 from tqdm import tqdm
 
 from wilds_icon import processes
 from wilds_icon.data.collation import join
 from wilds_icon.data.loaders import Batch
+from wilds_icon.devices import to_device
 from wilds_icon.method.task import Task
 from wilds_icon.models.network import Network
 from wilds_icon.tasks.detection import Detection
@@ -30,7 +30,7 @@ def visit_all(
         batches, title, leave=False, disable=not progress_bar or processes.rank() > 0
     ):
         (inputs,) = batch.views.values()
-        visit(inputs.to(network.device, non_blocking=True))
+        visit(to_device(inputs, network.device))
     network.train(was_training)
 
 
@@ -45,7 +45,7 @@ def apply_to_all(
     own: list[Any] = []
     visit_all(
         network,
-        lambda inputs: own.append(send_to_device(function(inputs), "cpu")),
+        lambda inputs: own.append(to_device(function(inputs), "cpu")),
         batches,
         title,
         progress_bar,

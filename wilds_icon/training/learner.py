@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor
 
 from wilds_icon.config import TrainConfig
@@ -19,6 +18,7 @@ from wilds_icon.data.collation import take
 from wilds_icon.data.datasets import Subsets
 from wilds_icon.data.loaders import SOURCE, STEP, TARGET, Batch, Loaders
 from wilds_icon.data.views import Views
+from wilds_icon.devices import to_device
 from wilds_icon.errors import blaming
 from wilds_icon.method.config import View
 from wilds_icon.method.objective import Domain, Loss, Objective
@@ -216,4 +216,4 @@ class Learner:
         return None if table is None else take(table, batch.rows)
 
     def _moved(self, values: Any) -> Any:
-        return send_to_device(values, self.device, non_blocking=True)
+        return to_device(values, self.device)

@@ -79,3 +79,9 @@ class Monitor:
         for name, value in self.latest.items():
             self._board.add_scalar(f"train/{name}", value, step)
         self._board.flush()
+
+    def close(self) -> None:
+        """End TensorBoard's thread and close its file. A later `write` opens a new one."""
+        board, self._board = self._board, None
+        if board is not None:
+            board.close()
