@@ -1,11 +1,18 @@
 """What a run holds of the machine: copies under way, threads and open files."""
 
+import sys
 import threading
+from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from tensorboard.summary.writer.event_file_writer import _AsyncWriterThread
 
+from wilds_icon.data.datasets import Datasets
+from wilds_icon.data.loaders import Loaders, truth_of
+from wilds_icon.data.views import build_views
+from wilds_icon.recipes.resolve import resolve
 from wilds_icon.training.learner import Learner
 
 TINY = "train --dataset digits --algorithm ICON --frac 0.05 --n_epochs 1 --log_every 1"
@@ -49,3 +56,45 @@ def test_a_run_leaves_no_tensorboard_thread(cli, loop, monkeypatch, crashes):
         cli(TINY, loop).ok()
     assert during
     assert not during & writers()
+
+
+@pytest.fixture
+def many_plots(own_miniature):
+    """globalwheat's miniature with 600 training images, whose labels are 1,200 tensors."""
+    root = own_miniature("globalwheat")
+    (path,) = root.glob("globalwheat_v*/official_train.csv")
+    pd.concat([pd.read_csv(path)] * 75).to_csv(path, index=False)
+    return root
+
+
+@pytest.fixture
+def few_files():
+    """Allows only 200 more open files, here and in the workers."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    sharing = torch.multiprocessing.get_sharing_strategy()
+    torch.multiprocessing.set_sharing_strategy("file_descriptor")  # WILDS' loop changes it
+    highest = max(int(path.name) for path in Path("/dev/fd").iterdir())
+    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 200, limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    torch.multiprocessing.set_sharing_strategy(sharing)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems share tensors without a file")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_boxes_hold_no_files_open(many_plots, few_files, method):
+    workers = {"num_workers": 1, "multiprocessing_context": method}
+    workers["timeout"] = 10 if method == "fork" else 120  # a worker with no files left hangs
+    flags = {"dataset": "globalwheat", "algorithm": "ERM", "root_dir": str(many_plots)}
+    config = resolve(flags | {"loader_kwargs": workers, "batch_size": 120})
+    datasets = Datasets(config)
+    train = datasets.subsets(config).splits["train"]
+    loaders = Loaders(config, build_views(config, datasets.labeled))
+    kept = [
+        labels
+        for batch in loaders.in_order(train, "plain", labelled=True)
+        for labels in batch.labels
+    ]
+    assert len(kept) == 600
+    torch.testing.assert_close(kept, truth_of(train, slice(None))[0])

@@ -49,6 +49,12 @@ def repair_wilds_package() -> None:
             if name.startswith("wilds.") and hasattr(module, "avg_over_groups"):
                 vars(module)["avg_over_groups"] = _avg_over_groups
 
+    # Always: the worst group is sought among those whose metric is not NaN, and there may be none,
+    # as for the correlation of constant predictions.
+    for name in ("minimum", "maximum"):
+        if extreme := getattr(all_metrics, name, None):
+            vars(all_metrics)[name] = partial(_nan_if_all_are, extreme)
+
     # Always: it deep-copies predictions, which torch refuses while they carry gradients.
     if mask := getattr(all_metrics, "_mask_pseudolabels_detection", None):
         all_metrics._mask_pseudolabels_detection = partial(_mask_detached, mask)
@@ -57,6 +63,12 @@ def repair_wilds_package() -> None:
 def _avg_over_groups(v: Tensor, g: Tensor, n_groups: int) -> tuple[Tensor, Tensor]:
     counts = torch.bincount(g, minlength=n_groups).float()
     return v.new_zeros(n_groups).index_add(0, g, v) / counts.clamp_min(1), counts
+
+
+def _nan_if_all_are(extreme: Any, numbers: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(numbers, Tensor) and numbers.numel() and numbers.isnan().all():
+        return numbers.min()
+    return extreme(numbers, *args, **kwargs)
 
 
 def _mask_detached(mask: Any, preds: list[dict[str, Any]], confidence_threshold: float) -> Any:

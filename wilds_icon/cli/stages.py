@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from wilds_icon import processes
 from wilds_icon.config import TrainConfig
 from wilds_icon.data.datasets import Datasets
-from wilds_icon.errors import DivergedError
+from wilds_icon.errors import DivergedError, UserError
 from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.results.summary import describe, write_summary
 from wilds_icon.training import teacher as teachers
@@ -49,6 +49,11 @@ def _run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> No
     _check(folder)
     teacher, teacher_is_ready = None, False
     if teachers.trains_teacher(config):
+        if folder.evaluates_given_file:
+            raise UserError(
+                f"The checkout's {config.algorithm} loads a teacher even to evaluate. Give "
+                f"--teacher_model_path."
+            )
         teacher = loop.configure(teachers.teacher_flags(flags, config))
         teacher_is_ready = teachers.teacher_is_ready(teacher)
         if not teacher_is_ready:
@@ -72,6 +77,10 @@ def _run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> No
             logger.info("%s", _train(loop, RunFolder(teacher), teacher, datasets, TEACHER_REMEDY))
         student = teachers.with_trained_teacher(config, teacher)
     if config.eval_only:
+        evaluated, start = folder.checkpoint_to_evaluate(), config.pretrained_model_path
+        logger.info("Evaluating %s.", evaluated)
+        if start is not None and Path(start).resolve() != evaluated.resolve():
+            logger.info("Note: to evaluate %s instead, choose a --log_dir with no run.", start)
         loop.run(student, datasets)
     else:
         processes.print_once(_train(loop, folder, student, datasets, REMEDY))

@@ -17,6 +17,8 @@ from wilds_icon import processes
 from wilds_icon.config import TrainConfig
 from wilds_icon.data.collation import take
 from wilds_icon.data.views import Views
+from wilds_icon.data.workers import dataset_to_send, labels_to_send
+from wilds_icon.errors import UserError
 from wilds_icon.method.config import View
 from wilds_icon.seeds import seed_stage
 from wilds_icon.signals import spare_worker
@@ -75,8 +77,8 @@ class _Batches(Dataset[Batch]):
         seed_stage(*order.seeds)
         inputs = [self.subset.dataset.get_input(index) for index in self.subset.indices[order.own]]
         views = {view: self.views(inputs, view) for view in self.wanted}
-        truth = truth_of(self.subset, order.rows) if self.labelled else ()
-        return Batch(views, torch.from_numpy(order.rows), *truth)
+        labels, metadata = truth_of(self.subset, order.rows) if self.labelled else (None, None)
+        return Batch(views, torch.from_numpy(order.rows), labels_to_send(labels), metadata)
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,32 @@ class _Epoch(Sampler[_Order]):
         )
 
 
+def check_group_batches(
+    config: TrainConfig, subset: Any, grouper: Any, *, labelled: bool = True
+) -> None:
+    """Refuse batches that WILDS' group loader cannot draw. It would fail only at the first one."""
+    if config.train_loader != "group":
+        return
+    flags, prefix = config.to_flags(), "" if labelled else "unlabeled_"
+    split = "train" if labelled else config.unlabeled_split
+    size, wanted = flags[f"{prefix}batch_size"], flags.get(f"{prefix}n_groups_per_batch")
+    if size is None or size > len(subset):
+        raise UserError(
+            f"The group loader needs a --{prefix}batch_size of at most {len(subset)}, the size of "
+            f"`{split}`."
+        )
+    present = len(grouper.metadata_to_group(subset.metadata_array).unique())
+    most = present if config.distinct_groups else grouper.n_groups
+    possible = [count for count in range(1, min(most, size) + 1) if size % count == 0]
+    if wanted not in possible:
+        raise UserError(
+            f"--{prefix}n_groups_per_batch is {'not set' if wanted is None else wanted}, and must "
+            f"be one of: {', '.join(map(str, possible))}. It must divide --{prefix}batch_size "
+            f"{size}, and the groups in `{split}` number {present} "
+            f"(--groupby_fields {' '.join(config.groupby_fields or ['none'])})."
+        )
+
+
 def as_is(batch: Any) -> Any:
     return batch
 
@@ -120,6 +148,7 @@ class Loaders:
         A last batch of one is left out: it has no pairs, and breaks BatchNorm.
         """
         config = self.config
+        check_group_batches(config, subset, grouper)
         batches = get_train_loader(
             config.train_loader,
             subset,
@@ -166,7 +195,7 @@ class Loaders:
         if not torch.cuda.is_available():
             kwargs["pin_memory"] = False
         return DataLoader(
-            _Batches(subset, self.views, wanted, labelled),
+            dataset_to_send(_Batches(subset, self.views, wanted, labelled), kwargs),
             batch_size=None,
             sampler=orders,
             collate_fn=as_is,

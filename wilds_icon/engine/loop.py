@@ -23,11 +23,12 @@ from wilds_icon.engine.records import Records, Result
 from wilds_icon.models.backbones import build_backbone, building
 from wilds_icon.recipes.resolve import resolve
 from wilds_icon.tasks.classification import Classification
-from wilds_icon.training.checkpoints import restore_training, save_training
+from wilds_icon.training.checkpoints import require_classifier, restore_training, save_training
 from wilds_icon.training.folder import RunFolder
 from wilds_icon.training.inference import apply_to_all
 from wilds_icon.training.learner import Learner
 from wilds_icon.training.monitor import require_finite
+from wilds_icon.training.selection import epoch_score
 from wilds_icon.training.stopping import Keeper
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,10 @@ class BuiltinLoop:
         return resolve(flags)
 
     def check(self, config: TrainConfig, datasets: Datasets) -> None:
-        Trainer(config, datasets).learner.check()
+        trainer = Trainer(config, datasets)
+        trainer.learner.check()
+        if config.eval_only:
+            require_classifier(trainer.folder.checkpoint_to_evaluate(), trainer.learner)
 
     def run(self, config: TrainConfig, datasets: Datasets) -> None:
         trainer = Trainer(config, datasets)
@@ -137,7 +141,7 @@ class Trainer:
     def _end_epoch(self, epoch: int, results: Mapping[str, Result]) -> None:
         config, best = self.config, self.best
         self.schedule.after_epoch({split: result.metrics for split, result in results.items()})
-        score = float(results["val"].metrics[config.val_metric])
+        score = epoch_score(results["val"].metrics[config.val_metric], config, epoch)
         is_best = best is None or (score < best if config.val_metric_decreasing else score > best)
         self.last_epoch, self.best, self.seen = epoch, score if is_best else best, None
 

@@ -21,19 +21,21 @@ from wilds_icon.config import TrainConfig
 from wilds_icon.data.datasets import Datasets, Subsets
 from wilds_icon.errors import blaming
 from wilds_icon.models.backbones import LAST_LAYERS
-from wilds_icon.models.weights import copy_exactly, read_checkpoint
+from wilds_icon.models.weights import copy_exactly, read_checkpoint, weights_in
 from wilds_icon.plugin.additions import build_parts, checkout_views, load_model
 from wilds_icon.plugin.algorithm import ICON
 from wilds_icon.repairs import numpy_scalars_allowed
 from wilds_icon.seeds import random_states, set_random_states
 from wilds_icon.training.checkpoints import (
+    epoch_and_best,
     restore_training,
     save_training,
     write_checkpoint,
 )
-from wilds_icon.training.folder import RunFolder
+from wilds_icon.training.folder import RunFolder, locate
 from wilds_icon.training.learner import Learner
 from wilds_icon.training.monitor import diverged, require_finite
+from wilds_icon.training.selection import epoch_score
 
 
 class _Settings(Namespace):
@@ -42,6 +44,13 @@ class _Settings(Namespace):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "log_dir" or name not in self:
             super().__setattr__(name, value)
+
+
+class _ModelPrefix(str):
+    """The start of a checkpoint's path. `main()` adds the rest, and looks for that file itself."""
+
+    def __add__(self, rest: str) -> str:
+        return str(locate(Path(super().__add__(rest))))
 
 
 def namespace_of(config: TrainConfig) -> Namespace:
@@ -71,7 +80,8 @@ class Hooks:
         self._run_epoch = train.run_epoch
         self._get_train_loader = run_expt.get_train_loader
         self._epoch = 0
-        self._last = RunFolder(config).checkpoint("last")
+        self._folder = RunFolder(config)
+        self._last = self._folder.checkpoint("last")
         self._held_back: Callable[[], None] | None = None
         self._random_states: dict[str, Any] | None = None
         self._cleanup = ExitStack()
@@ -93,6 +103,12 @@ class Hooks:
             stack.enter_context(
                 patch.multiple(train, run_epoch=self.run_epoch, save_model=self.save_model)
             )
+            for module, name, hook in [
+                (run_expt, "get_model_prefix", self.get_model_prefix),
+                (train, "save_pred", self.save_pred),
+            ]:
+                if original := getattr(module, name, None):  # a fork may do without these
+                    stack.enter_context(patch.object(module, name, partial(hook, original)))
             if self.config.icon is not None and self.config.needs_target:
                 kind: Any = type(self.datasets.unlabeled)
                 wrapped = _leaving_no_trace(kind.get_subset)
@@ -105,6 +121,16 @@ class Hooks:
         save, self._held_back = self._held_back, None
         if save is not None:
             save()
+
+    def get_model_prefix(self, original: Any, *args: Any, **kwargs: Any) -> str:
+        return _ModelPrefix(original(*args, **kwargs))
+
+    def save_pred(
+        self, original: Any, y_pred: Any, path_prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        suffix = ".csv" if isinstance(y_pred, Tensor) else ".pth"  # which WILDS adds
+        path = str(locate(Path(path_prefix + suffix)))
+        original(y_pred, path.removesuffix(suffix), *args, **kwargs)
 
     def get_train_loader(self, **kwargs: Any) -> Any:
         config = self.config
@@ -157,6 +183,10 @@ class Hooks:
         results = self._run_epoch(*args, **kwargs)
         if train:
             require_finite("weights", algorithm.state_dict().values(), epoch)
+        elif given.get("dataset", {}).get("split") == "val":
+            # WILDS has logged the true score. This is the one that it compares.
+            metrics, name = results[0], self.config.val_metric
+            metrics[name] = epoch_score(metrics[name], self.config, epoch)
         return results
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -165,7 +195,7 @@ class Hooks:
         return self._evaluate(**given | {"is_best": self.config.eval_epoch is None})
 
     def save_model(self, algorithm: Any, epoch: int, best_val_metric: float, path: str) -> None:
-        file = Path(path)
+        file = locate(Path(path))
         is_last = file.name.replace(":", "_") == self._last.name.replace(":", "_")
 
         def save() -> None:
@@ -183,20 +213,22 @@ class Hooks:
 
     def load(self, module: Any, path: str, device: Any = None) -> tuple[int | None, float | None]:
         """Loads an algorithm to resume or evaluate it, or a model as Noisy Student's teacher."""
+        if isinstance(module, Algorithm) and self._folder.evaluates_given_file:
+            path = str(self._folder.checkpoint_to_evaluate())
         if isinstance(module, ICON):
             return restore_training(Path(path), *_state_of(module))[:2]
         checkpoint = read_checkpoint(path)
         if isinstance(module, Algorithm):
             problem = f"{path} does not fit {self.config.algorithm} with {self.config.model}"
             advice = "Give the --algorithm and --model that it was trained with."
-            copy_exactly(checkpoint["algorithm"], module.state_dict(), problem, advice)
+            copy_exactly(weights_in(checkpoint), module.state_dict(), problem, advice)
             if "wilds" in checkpoint and not self.config.eval_only:
                 for part, state in zip(
                     _steppers(module), checkpoint["wilds"]["states"], strict=True
                 ):
                     part.load_state_dict(state)
                 self._random_states = checkpoint["wilds"]["random"]
-            return checkpoint["epoch"], checkpoint["best_val_metric"]
+            return epoch_and_best(checkpoint, self.config)
         if self.config.model in LAST_LAYERS:
             load_model(path, self.config.model, module, teacher=True)
             return None, None

@@ -16,6 +16,8 @@ from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.plugin.arguments import checkout_flags, command_line
 from wilds_icon.recipes.resolve import resolve
 from wilds_icon.repairs import repair_examples
+from wilds_icon.training.checkpoints import require_classifier
+from wilds_icon.training.folder import RunFolder
 
 
 class WildsLoop:
@@ -45,7 +47,10 @@ class WildsLoop:
         namespace = self.hooks.namespace_of(config)
         namespace.device, namespace.use_data_parallel = torch.device("cpu"), False
         if config.icon is not None:
-            self.hooks.build_icon(config, namespace, datasets.subsets(config)).learner.check()
+            learner = self.hooks.build_icon(config, namespace, datasets.subsets(config)).learner
+            learner.check()
+            if config.eval_only:
+                require_classifier(RunFolder(config).checkpoint_to_evaluate(), learner)
             return
         if config.pretrained_model_path is not None:
             read_checkpoint(config.pretrained_model_path)

@@ -1,7 +1,9 @@
 """A leaderboard submission: every prediction file is scored again, and then copied."""
 
 import filecmp
+import math
 import pickle
+import re
 import shutil
 import tarfile
 from collections import defaultdict
@@ -20,8 +22,10 @@ from wilds_icon.errors import UserError, blaming
 from wilds_icon.recipes.layers import dataset_recipes
 from wilds_icon.results.replicates import faults, find_runs
 from wilds_icon.training.files import replacing
-from wilds_icon.training.folder import RunFolder
+from wilds_icon.training.folder import RunFolder, name_on_disk
 from wilds_icon.training.predictions import read_predictions
+
+BEST_PREDICTIONS = "*_epoch[:_]best_pred.*"
 
 
 @dataclass
@@ -83,6 +87,12 @@ def _add(entry: Entry, run: RunFolder, dataset: Any) -> list[str]:
         except UserError as error:
             problems.append(str(error))
             continue
+        selected_by = run.config.val_metric
+        if split == "val" and not math.isfinite(metrics.get(selected_by, 0)):
+            problems.append(
+                f"{path} has no finite {selected_by}, so `val` did not select its epoch: train "
+                f"{run.replicate} again"
+            )
         name = f"{entry.dataset}_split:{split}_{run.replicate}_epoch:best_pred{path.suffix}"
         entry.files[name] = path
         for metric in dataset_recipes()[entry.dataset].leaderboard.metrics:
@@ -107,27 +117,32 @@ def _score(path: Path, subset: Any) -> dict[str, Any]:
 
 
 def write(entries: list[Entry], out: Path, *, overwrite: bool = False) -> Path:
-    """Write OUT/DATASET for each entry, and all of OUT's data sets as OUT.tar.gz."""
+    """Write OUT/DATASET for each entry, and all of OUT's data sets as OUT.tar.gz.
+
+    The archive has the leaderboard's names, also on Windows, where no file can have their colons.
+    """
     archive = out.resolve().with_name(f"{out.resolve().name}.tar.gz")
     for entry in entries:
+        files = {name_on_disk(name): path for name, path in entry.files.items()}
         for path in (out / entry.dataset).glob("*"):
-            if path.name not in entry.files:
+            if path.name not in files:
                 raise UserError(
                     f"{path} would mislead the scorer. Move it, or choose another --out."
                 )
-            if not (overwrite or filecmp.cmp(path, entry.files[path.name], shallow=False)):
+            if not (overwrite or filecmp.cmp(path, files[path.name], shallow=False)):
                 raise UserError(f"{path} is of another sweep. Add --overwrite, or change --out.")
-    if archive.exists() and not (overwrite or any(out.glob("*/*_epoch:best_pred.*"))):
+    if archive.exists() and not (overwrite or any(out.glob(f"*/{BEST_PREDICTIONS}"))):
         raise UserError(f"{archive} exists. Add --overwrite, or change --out.")
     for entry in entries:
         (out / entry.dataset).mkdir(parents=True, exist_ok=True)
         for name, path in entry.files.items():
-            with replacing(out / entry.dataset / name) as aside:
+            with replacing(out / entry.dataset / name_on_disk(name)) as aside:
                 shutil.copyfile(path, aside)
     with replacing(archive) as aside, tarfile.open(aside, "w:gz") as tar:
         for dataset in dataset_recipes():
-            for path in sorted((out / dataset).glob("*_epoch:best_pred.*")):
-                tar.add(path, f"{dataset}/{path.name}")
+            for path in sorted((out / dataset).glob(BEST_PREDICTIONS)):
+                official = re.sub(r"_(split|seed|fold|epoch)_", r"_\1:", path.name)
+                tar.add(path, f"{dataset}/{official}")
     return archive
 
 

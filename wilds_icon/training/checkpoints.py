@@ -9,10 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from wilds_icon.config import TrainConfig
 from wilds_icon.errors import UserError
-from wilds_icon.models.weights import export_weights, load_weights, read_checkpoint
+from wilds_icon.models.layouts import find_layout, our_spelling
+from wilds_icon.models.weights import export_weights, load_weights, read_checkpoint, weights_in
 from wilds_icon.training.learner import Learner
 from wilds_icon.training.saving import save
+from wilds_icon.training.selection import comparable
 
 
 class Restored(NamedTuple):
@@ -64,8 +67,8 @@ def restore_training(
 ) -> Restored:
     """Load a checkpoint. Evaluation takes only its weights."""
     checkpoint, network, outputs = read_checkpoint(path), learner.network, None
-    epoch = checkpoint["epoch"]
     load_weights(path, learner.config.model, network.backbone, network.heads.classifier)
+    epoch, best = epoch_and_best(checkpoint, learner.config)
     if not learner.config.eval_only:
         if "icon" not in checkpoint:
             raise UserError(f"{path} holds only weights, which is too little for --resume.")
@@ -79,7 +82,24 @@ def restore_training(
         if progress := state.get("progress"):
             learner.continue_epoch(epoch + 1, progress)
             outputs = progress["outputs"]
-    return Restored(epoch, checkpoint["best_val_metric"] if epoch >= 0 else None, outputs)
+    return Restored(epoch, best, outputs)
+
+
+def epoch_and_best(checkpoint: Mapping[str, Any], config: TrainConfig) -> tuple[int, float | None]:
+    """A checkpoint's last whole epoch, and the best score so far. Bare weights count as epoch 0."""
+    epoch, best = checkpoint.get("epoch", 0), checkpoint.get("best_val_metric")
+    return epoch, None if epoch < 0 or best is None else comparable(best, config)
+
+
+def require_classifier(path: str | Path, learner: Learner) -> None:
+    """Refuse to evaluate a file that would leave the classifier at its random start."""
+    model = learner.config.model
+    weights = {our_spelling(key, model): x for key, x in weights_in(read_checkpoint(path)).items()}
+    if find_layout(model, weights, learner.network.backbone.state_dict()).classifier is None:
+        raise UserError(
+            f"{path} holds a backbone with no classifier, so there is nothing to evaluate. Leave "
+            f"out --eval_only to train from it, or name a trained run with --log_dir."
+        )
 
 
 def position(path: Path) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,34 @@ LAUNCH_FLAGS = frozenset({
     "progress_bar", "log_every", "eval_only", "eval_epoch", "workers", "cache_dir", "print_freq",
     "compile", "checkpoint_minutes",
 })  # fmt: skip
+# The same among the arguments of a DataLoader: they decide how fast batches come, and not which.
+LOADER_FLAGS = ("loader_kwargs", "unlabeled_loader_kwargs")
+LAUNCH_LOADER_KWARGS = frozenset({
+    "num_workers", "pin_memory", "pin_memory_device", "prefetch_factor", "persistent_workers",
+    "timeout", "multiprocessing_context",
+})  # fmt: skip
 # Settings that decide what a split's predictions are of. --eval_only rewrites those files.
 EVALUATION_FLAGS = frozenset({
     "dataset", "version", "split_scheme", "dataset_kwargs", "frac", "transform",
     "target_resolution", "max_token_length",
 })  # fmt: skip
+COLONS_ALLOWED = os.name != "nt"
 logger = logging.getLogger(__name__)
+
+
+def name_on_disk(name: str) -> str:
+    """One of WILDS' file names as this system can write it. Windows gets `_` for each colon."""
+    return name if COLONS_ALLOWED else name.replace(":", "_")
+
+
+def locate(path: Path) -> Path:
+    """Where a file with one of WILDS' names is, in either spelling, or else is to be written."""
+    usual, respelt = (path.with_name(it) for it in (path.name, path.name.replace(":", "_")))
+    if not COLONS_ALLOWED:
+        return respelt
+    # While `last` is being replaced, only the checkpoint before it shows the spelling.
+    found = (it for it in (usual, respelt) if it.exists() or Path(f"{it}.previous").exists())
+    return next(found, usual)
 
 
 def require_folder(log_dir: Path, flag: str = "log_dir") -> None:
@@ -47,11 +70,20 @@ def differences(
     then: Mapping[str, Any], now: Mapping[str, Any], ignored: Collection[str] = ()
 ) -> str:
     """How the settings of two launches differ, in words. It is empty for the same run."""
+    then, now = _lasting(then), _lasting(now)
     return "; ".join(
         f"--{name} was {then[name]}, not {now[name]}"
-        for name in sorted((then.keys() & now.keys()) - LAUNCH_FLAGS - set(ignored))
+        for name in sorted((then.keys() & now.keys()) - set(ignored))
         if then[name] != now[name]
     )
+
+
+def _lasting(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that every launch of a run must share."""
+    lasting = {name: value for name, value in flags.items() if name not in LAUNCH_FLAGS}
+    for name in lasting.keys() & LOADER_FLAGS:
+        lasting[name] = {k: v for k, v in lasting[name].items() if k not in LAUNCH_LOADER_KWARGS}
+    return lasting
 
 
 def _replicate(flags: Mapping[str, Any]) -> str:
@@ -86,15 +118,22 @@ class RunFolder:
         )
 
     def _file(self, name: str) -> Path:
-        """Forks that run on Windows write `_` for each colon."""
-        usual, respelt = self.path / name, self.path / name.replace(":", "_")
-        return respelt if respelt.exists() and not usual.exists() else usual
+        return locate(self.path / name)
 
     def metrics(self, split: str) -> Path:
         return self.path / f"{split}_eval.csv"
 
+    @property
+    def evaluates_given_file(self) -> bool:
+        """Whether --eval_only reads --pretrained_model_path, since the folder holds no run."""
+        if not self.config.eval_only or self.config.pretrained_model_path is None:
+            return False
+        return stored_flags(self.path) is None and not self._checkpoints()
+
     def checkpoint_to_evaluate(self) -> Path:
-        epoch = self.config.eval_epoch
+        given, epoch = self.config.pretrained_model_path, self.config.eval_epoch
+        if given is not None and self.evaluates_given_file:
+            return Path(given)
         return self.checkpoint("best" if epoch is None else epoch)
 
     @property
@@ -107,7 +146,7 @@ class RunFolder:
         config = self.config
         require_folder(self.path)
         if config.eval_only:
-            self._require_same(ignored=self._flags.keys() - EVALUATION_FLAGS)
+            self._check_evaluation()
         elif self.resumes:
             # WILDS' own algorithms have always been resumed to train for longer.
             self._require_same(ignored=() if config.icon else ("n_epochs",))
@@ -127,6 +166,35 @@ class RunFolder:
             raise UserError(
                 f"{self.path} already holds {in_the_way[0].name}. Choose another --log_dir, "
                 f"{'continue that run with --resume, ' * can_resume}or add --overwrite."
+            )
+
+    def _check_evaluation(self) -> None:
+        config, path = self.config, self.checkpoint_to_evaluate()
+        given, stored = config.pretrained_model_path, stored_flags(self.path)
+        of_a_run = config.load_featurizer_only or config.eval_epoch is not None
+        if self.evaluates_given_file:
+            if of_a_run:
+                flag = "load_featurizer_only" if config.load_featurizer_only else "eval_epoch"
+                raise UserError(
+                    f"--log_dir {self.path} holds no run to evaluate. Name a run's folder, or "
+                    f"leave out --{flag} to evaluate {given} as it is."
+                )
+            return
+        # A run's own command, with --eval_only added, still names the weights that it began with.
+        if given is not None and stored is not None and not of_a_run:
+            known = (path, stored.get("pretrained_model_path") or path)
+            if Path(given).resolve() not in [Path(file).resolve() for file in known]:
+                raise UserError(
+                    f"{self.path} holds a run that did not start from {given}. Choose another "
+                    f"--log_dir to evaluate that file, or leave out --pretrained_model_path to "
+                    f"evaluate the run."
+                )
+        self._require_same(ignored=self._flags.keys() - EVALUATION_FLAGS)
+        if not path.is_file():
+            raise UserError(
+                f"--eval_only evaluates the run in --log_dir {self.path}, which has no checkpoint "
+                f"file {path.name}. Name the run's folder and seed, or give a file as "
+                f"--pretrained_model_path with a new --log_dir."
             )
 
     def check_inputs_survive(self, config: TrainConfig) -> None:
@@ -168,9 +236,12 @@ class RunFolder:
     def _worth_keeping(self) -> list[Path]:
         """What a new run would replace. One of ours with no checkpoint left nothing of worth."""
         if stored_flags(self.path) is not None:
-            return [path for path in self._epoch_files() if path.name.endswith("_model.pth")]
+            return self._checkpoints()
         others = [self.settings, self.log, self.terms, self.metrics("val")]
         return [*self._epoch_files(), *filter(Path.exists, others)]
+
+    def _checkpoints(self) -> list[Path]:
+        return [path for path in self._epoch_files() if path.name.endswith("_model.pth")]
 
     def _tables(self, splits: Iterable[str]) -> list[Path]:
         # WILDS' loop writes SPLIT_algo.csv as well.

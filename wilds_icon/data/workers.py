@@ -1,0 +1,99 @@
+"""What passes between a run and its loader workers.
+
+Torch sends a tensor to another process as shared memory, which holds a file open on both sides
+for as long as the tensor lives. Detection has two small tensors for each image, and they live as
+long as the data set does. So small tensors are sent as copies.
+"""
+
+import io
+import multiprocessing
+import pickle
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import ImageFile
+from torch import Tensor
+from torch.utils.data import Dataset, get_worker_info
+
+from wilds_icon.errors import UserError
+
+SHARED_FROM_BYTES = 2**20
+# Makes the block within which a new worker imports the modules that its data set needs.
+Importing = Callable[[], AbstractContextManager[Any]]
+
+
+class _CopyingPickler(ForkingPickler):
+    def reducer_override(self, value: Any) -> Any:
+        is_small = type(value) is Tensor and value.nbytes < SHARED_FROM_BYTES
+        if is_small and value.dtype != torch.bfloat16:  # which NumPy lacks
+            return _as_tensor, (value.numpy(force=True),)
+        return NotImplemented
+
+
+def _as_tensor(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array)
+
+
+def _pickled(value: Any) -> bytes:
+    file = io.BytesIO()
+    _CopyingPickler(file).dump(value)
+    return file.getvalue()
+
+
+class _CopiedList(list[Any]):
+    """Arrives in another process as a plain list, with copies of its small tensors."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (_pickled(list(self)),)
+
+
+def labels_to_send(labels: Any) -> Any:
+    """A batch's labels, in a form that a worker can send without opening a file for each image."""
+    in_worker = get_worker_info() is not None
+    return _CopiedList(labels) if in_worker and isinstance(labels, list) else labels
+
+
+@dataclass(frozen=True)
+class _SentDataset(Dataset[Any]):
+    """Arrives in a worker as the data set itself, after the settings that a fork would inherit."""
+
+    dataset: Any
+    importing: Importing
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            pickled = _pickled(self.dataset)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise UserError(
+                f"The data cannot be sent to loader workers that are not forked: {error}. Give "
+                f"--loader_kwargs num_workers=0 --unlabeled_loader_kwargs num_workers=0."
+            ) from error
+        sharing = torch.multiprocessing.get_sharing_strategy()
+        return _receive, (pickled, self.importing, sharing, ImageFile.LOAD_TRUNCATED_IMAGES)
+
+
+def _receive(pickled: bytes, importing: Importing, sharing: str, truncated_images: bool) -> Any:
+    """Runs in the new worker. Importing this module has repaired the `wilds` package there."""
+    torch.multiprocessing.set_sharing_strategy(sharing)
+    ImageFile.LOAD_TRUNCATED_IMAGES = truncated_images
+    with importing():
+        return pickle.loads(pickled)
+
+
+def dataset_to_send(
+    dataset: Any, loader_kwargs: Mapping[str, Any], importing: Importing = nullcontext
+) -> Any:
+    """The data set for a DataLoader with these arguments, however its workers are started."""
+    if not loader_kwargs.get("num_workers"):
+        return dataset
+    context = loader_kwargs.get("multiprocessing_context") or multiprocessing
+    method = context if isinstance(context, str) else context.get_start_method()
+    return dataset if method == "fork" else _SentDataset(dataset, importing)
