@@ -152,7 +152,7 @@ def test_two_runs_cannot_share_a_folder(cli, command):
     with locked(Path("run")):
         for flag in ("", "--resume", "--overwrite"):
             cli(command, flag).refused("Another run is using run")
-        assert [path.name for path in Path("run").iterdir()] == [".lock"]
+        assert sorted(path.name for path in Path("run").iterdir()) == [".lease", ".lock"]
     assert not Path("run").exists()
 
 
