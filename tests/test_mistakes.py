@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from wilds.datasets import download_utils
 
 from wilds_icon.models.backbones import build_backbone
 from wilds_icon.models.weights import export_weights
@@ -112,7 +111,7 @@ def test_missing_unlabelled_data_is_found_before_the_teacher_trains(cli, loop, m
 
 
 def test_a_download_that_fails_says_so(cli, loop, monkeypatch):
-    monkeypatch.setattr(download_utils, "download_and_extract_archive", unreachable)
+    monkeypatch.setattr("urllib.request.urlopen", unreachable)
     cli(CAMELYON, loop, "--download").refused("could not be downloaded", "by hand")
 
 
