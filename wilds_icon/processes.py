@@ -5,22 +5,30 @@ Each process runs the backbone on its shard of a batch, and the objective on the
 
 import atexit
 import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 import torch
 from accelerate import PartialState
 from torch import Tensor, distributed, nn
 
-from wilds_icon.errors import UserError
+from wilds_icon.errors import UserError, blaming
 
 T = TypeVar("T")
 # The others wait this long while the main process downloads a data set or fits UMAP.
 PATIENCE = timedelta(hours=12)
+UNREACHABLE = (
+    "The processes cannot reach each other. Check the main machine's address, and on each machine "
+    "name the network interface in GLOO_SOCKET_IFNAME (`ip address` lists them). Torch says"
+)
+# Interfaces that lead only to the machine's own containers and guests.
+BRIDGES = ("docker", "br-", "virbr")
 
 
 def launched_as_several() -> bool:
@@ -29,11 +37,90 @@ def launched_as_several() -> bool:
 
 def connect() -> torch.device:
     """Meet the processes that torchrun or accelerate launched, and return this one's device."""
-    if launched_as_several():
-        if not _connected():
-            atexit.register(_disconnect)
+    if not launched_as_several():
+        return require_usable(PartialState().device)
+    if not _connected():
+        atexit.register(_disconnect)
+        if torch.cuda.is_available():  # before NCCL touches it
+            local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+            require_usable(torch.device("cuda", local_rank % torch.cuda.device_count()))
+        if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := network_interface()):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+    with blaming(UNREACHABLE, RuntimeError):
         return PartialState(cpu=not torch.cuda.is_available(), timeout=PATIENCE).device
-    return PartialState().device
+
+
+def require_usable(device: torch.device) -> torch.device:
+    """Return the device, or refuse a GPU on which this torch cannot compute.
+
+    Torch calls a GPU available even if it has no code for it, and cuDNN and cuBLAS each have
+    their own list. So this tries all three.
+    """
+    if device.type == "cuda":
+        try:
+            ones = torch.ones(1, 1, 2, 2, device=device)
+            nn.functional.conv2d(ones @ ones, ones).sum().item()
+        except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+            raise UserError(_why_unusable(device, error)) from error
+    return device
+
+
+def _why_unusable(device: torch.device, error: Exception) -> str:
+    name, reason = str(device), str(error).strip().partition("\n")[0].rstrip(".")
+    with suppress(RuntimeError, torch.cuda.DeferredCudaCallError):
+        major, minor = torch.cuda.get_device_capability(device)
+        name = f"{torch.cuda.get_device_name(device)} ({device}, sm_{major}{minor})"
+    if "out of memory" in reason or "ALLOC_FAILED" in reason or "busy" in reason:
+        remedy = "Another program may be using it. Choose another with CUDA_VISIBLE_DEVICES"
+    else:
+        built_for = " ".join([f"CUDA {torch.version.cuda}", *torch.cuda.get_arch_list()])
+        remedy = (
+            f"It was built for {built_for}. Install a torch that suits this GPU and its driver "
+            f"(https://pytorch.org/get-started/locally)"
+        )
+    return (
+        f"torch {torch.__version__} cannot use the GPU {name}: {reason}. {remedy}, or run on the "
+        f'CPU with CUDA_VISIBLE_DEVICES="".'
+    )
+
+
+def network_interface() -> str | None:
+    """The interface on which the run's other processes can reach this one, if that can be told.
+
+    Left alone, gloo takes the address of the host's name, which on many clusters is a loopback
+    address. This takes NCCL's interface if one is named, and else the way to the main process.
+    """
+    running = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    names = {
+        entry.address: name
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if name in running and entry.family == socket.AF_INET
+    }
+    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
+        return names.get("127.0.0.1")
+    names = {address: name for address, name in names.items() if not address.startswith("127.")}
+    if wanted := os.environ.get("NCCL_SOCKET_IFNAME"):
+        names = {address: name for address, name in names.items() if _matches(name, wanted)}
+    for host in (os.environ.get("MASTER_ADDR", "localhost"), socket.gethostname()):
+        with suppress(OSError, KeyError):
+            return names[_own_address_towards(host)]
+    # The main machine may know its own name only as a loopback address.
+    return next((name for name in names.values() if not name.startswith(BRIDGES)), None)
+
+
+def _matches(name: str, wanted: str) -> bool:
+    """Read NCCL's list of prefixes, where a leading ^ excludes them and = asks for whole names."""
+    words = tuple(wanted.lstrip("^=").split(","))
+    listed = name in words if "=" in wanted else name.startswith(words)
+    return listed != wanted.startswith("^")
+
+
+def _own_address_towards(host: str) -> str:
+    """Connecting a UDP socket looks up the route, and sends nothing."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))
+        return probe.getsockname()[0]
 
 
 def _disconnect() -> None:
@@ -58,7 +145,8 @@ def _connected() -> bool:
 @cache
 def _hosts() -> Any:
     """The group for all that is not on the device. Using it never waits for a GPU."""
-    return distributed.new_group(backend="gloo", timeout=PATIENCE)
+    with blaming(UNREACHABLE, RuntimeError):
+        return distributed.new_group(backend="gloo", timeout=PATIENCE)
 
 
 def collect(value: T) -> list[T]:

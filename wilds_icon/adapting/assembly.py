@@ -21,6 +21,7 @@ from wilds_icon.method.heads import Heads
 from wilds_icon.models.classifier import Classifier, bottleneck
 from wilds_icon.models.hub import Description, load_backbone
 from wilds_icon.models.network import Network
+from wilds_icon.processes import require_usable
 from wilds_icon.seeds import seed_stage
 from wilds_icon.training.hardware import uses_bfloat16
 from wilds_icon.training.monitor import Monitor
@@ -38,7 +39,7 @@ def raw_inputs(contents: Any, description: Description, *, random_crop: bool = F
 
 def default_passes(workers: int | None, progress_bar: bool, precision: str = "fp32") -> Passes:
     """On a CPU, loader workers would only take its cores from the model."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = require_usable(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     workers = GPU_WORKERS * (device.type == "cuda") if workers is None else workers
     return Passes(device, workers, progress_bar, uses_bfloat16(precision, device))
 

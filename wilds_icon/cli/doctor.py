@@ -66,15 +66,23 @@ def _hardware() -> bool:
         import torch
         import torchvision  # noqa: F401, since it fails on import beside the wrong torch
 
+        from wilds_icon.processes import require_usable
         from wilds_icon.training.hardware import native_bfloat16
     except (ImportError, RuntimeError, OSError) as error:
         _say("hardware", f"BROKEN: {error}. Install torch and torchvision together.")
         return False
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    _say("hardware", f"{', '.join(gpus) or 'no GPU'}; {torch.get_num_threads()} CPU threads")
+    gpus, healthy = [], True
+    for index in range(torch.cuda.device_count()):
+        try:
+            gpus.append(torch.cuda.get_device_name(require_usable(torch.device("cuda", index))))
+        except UserError as error:
+            _say("hardware", f"BROKEN: {error}")
+            healthy = False
+    found = ", ".join(gpus) or ("no GPU" if healthy else "no usable GPU")
+    _say("hardware", f"{found}; {torch.get_num_threads()} CPU threads")
     native = native_bfloat16(torch.device("cuda" if gpus else "cpu"))
     _say("--precision auto", "bf16" if native else "fp32")
-    return True
+    return healthy
 
 
 def _checkout(wilds_dir: str | None) -> bool:

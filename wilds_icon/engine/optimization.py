@@ -14,15 +14,34 @@ from wilds_icon.errors import blaming
 def build_optimizer(config: TrainConfig, network: nn.Module) -> Optimizer:
     # WILDS' AdamW is the one that transformers had.
     defaults = {"eps": 1e-6} if config.optimizer == "AdamW" else {}
-    if next(network.parameters()).is_cuda and "foreach" not in config.optimizer_kwargs:
+    can_fuse = not config.optimizer_kwargs.keys() & {"foreach", "dampening"}
+    if can_fuse and next(network.parameters()).is_cuda:
         defaults["fused"] = True
     with blaming(f"Cannot build --optimizer {config.optimizer} with these --optimizer_kwargs"):
-        return getattr(torch.optim, config.optimizer)(
+        optimizer = getattr(torch.optim, config.optimizer)(
             _parameters(config, network),
             lr=config.lr,
             weight_decay=config.weight_decay,
             **defaults | config.optimizer_kwargs,
         )
+    if config.optimizer == "SGD":
+        optimizer.register_step_pre_hook(_start_late_momentum)
+    return optimizer
+
+
+def _start_late_momentum(optimizer: Optimizer, *_: Any) -> None:
+    """Give a momentum of zero to parameters whose first gradient comes after the first step.
+
+    Fused SGD needs a momentum for all its parameters or for none, and a head has no gradient
+    until its term starts. Without dampening, the step is exactly that of plain SGD.
+    """
+    for group in optimizer.param_groups:
+        if group["fused"] and group["momentum"]:
+            learning = [x for x in group["params"] if x.grad is not None]
+            late = [x for x in learning if optimizer.state[x].get("momentum_buffer") is None]
+            if len(late) < len(learning):
+                for parameter in late:
+                    optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def _parameters(config: TrainConfig, network: nn.Module) -> list[Any]:

@@ -19,6 +19,8 @@ def claim_device(config: TrainConfig) -> None:
     count = torch.cuda.device_count()
     if max(config.device) >= max(count, 1):
         raise UserError(f"--device {max(config.device)} does not exist: there are {count} GPUs.")
+    for index in config.device if count else ():
+        processes.require_usable(torch.device("cuda", index))
     if count and len(config.device) == 1:
         torch.cuda.set_device(config.device[0])
 
