@@ -2,14 +2,17 @@
 
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
+from accelerate import PartialState
 from small import QUICK, checkpoint
 
 from wilds_icon.pretraining.swav import Pretrainer
+from wilds_icon.training.lock import locked
 
 SMALL = "--model small_cnn --loader_kwargs num_workers=0 --batch_size 16 --prototypes 6"
 FMOW = f"-d fmow {SMALL} --model_kwargs pretrained=False --crop_counts 2 1 --crop_sizes 32 16"
@@ -76,6 +79,26 @@ def test_two_processes_share_an_epoch(miniature, tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stderr.count("SwAV: 180 images, 5 steps an epoch.") == 1
     assert len(pd.read_csv(tmp_path / "fmow_swav.csv")) == 2
+
+
+def test_two_runs_cannot_share_a_folder(pretrain):
+    with locked(Path("logs")):
+        pretrain("--n_epochs 1").refused("Another run is using logs")
+
+
+def test_processes_wait_hours_for_the_one_that_downloads(pretrain, monkeypatch):
+    timeouts = []
+
+    def meet(self, cpu=False, timeout=timedelta(minutes=10), **_):
+        timeouts.append(timeout)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(PartialState, "__init__", meet)
+    monkeypatch.setattr(PartialState, "_shared_state", {})
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    pretrain()
+    assert timeouts == [timedelta(hours=12)]
 
 
 def test_the_defaults_are_wilds_settings(cli):

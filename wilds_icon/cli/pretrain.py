@@ -30,11 +30,7 @@ def pretrain(**flags: Any) -> None:
     if find_spec("lightly") is None:
         raise UserError("SwAV needs lightly. Run `pip install lightly`, the extra `swav`.")
     os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or older versions ask their makers' server
-    from wilds_icon.pretraining.swav import Pretrainer
+    from wilds_icon.pretraining.swav import run_swav
+    from wilds_icon.processes import print_once
 
-    pretrainer = Pretrainer(config)
-    pretrainer.fit()
-    pretrainer.accelerator.print(
-        f"To start from it, give --pretrained_model_path {pretrainer.path}"
-    )
-    pretrainer.accelerator.end_training()
+    print_once(f"To start from it, give --pretrained_model_path {run_swav(config)}")

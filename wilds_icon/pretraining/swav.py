@@ -18,16 +18,20 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.utils.data import DataLoader, DistributedSampler
 from tqdm import tqdm
 
+from wilds_icon import processes
 from wilds_icon.data.datasets import Datasets
+from wilds_icon.devices import to_device
 from wilds_icon.errors import DivergedError, UserError, blaming
 from wilds_icon.models.backbones import build_backbone
-from wilds_icon.models.weights import FORMAT, read_checkpoint
+from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.pretraining.config import SwavConfig
 from wilds_icon.pretraining.crops import Crops
 from wilds_icon.seeds import seed_stage
-from wilds_icon.training.files import replacing, write_rows
+from wilds_icon.training.files import write_rows
 from wilds_icon.training.folder import differences, require_folder
-from wilds_icon.training.hardware import uses_bfloat16
+from wilds_icon.training.hardware import claim_device, uses_bfloat16
+from wilds_icon.training.lock import locked
+from wilds_icon.training.saving import save
 
 HIDDEN, PROJECTED = 2048, 128
 logger = logging.getLogger(__name__)
@@ -66,7 +70,7 @@ class Pretrainer:
         self.flags = json.loads(json.dumps(config.to_flags()))
         self.path = Path(run.log_dir, f"{run.dataset}_swav.pth")
         earlier = self._earlier_state()
-        with accelerator.main_process_first():  # only one process downloads
+        with processes.main_first():  # only one process downloads
             self.crops = Crops(config, Datasets(run).subsets(run))
             seed_stage(run.seed)
             self.model = SwavModel(
@@ -141,8 +145,7 @@ class Pretrainer:
                 raise DivergedError(f"The loss stopped being finite in epoch {epoch}. Lower --lr.")
             self.losses.append(loss)
             self._say("Epoch %2d  loss %.4f", epoch, loss)
-            if self.accelerator.is_main_process:
-                self._save()
+            processes.on_main(self._save)
 
     def train_epoch(self, epoch: int) -> float:
         accelerator, run = self.accelerator, self.config.run
@@ -152,7 +155,7 @@ class Pretrainer:
         total = torch.zeros(1, device=accelerator.device)
         quiet = not (run.progress_bar and accelerator.is_main_process)
         for crops in tqdm(self.loader, f"Epoch {epoch}", leave=False, disable=quiet):
-            scores = self.parallel([x.to(accelerator.device, non_blocking=True) for x in crops])
+            scores = self.parallel(to_device(crops, accelerator.device))
             # Two large crops are assigned to the prototypes, and every other crop predicts that.
             loss = self.criterion(scores[:2], scores[2:])
             accelerator.backward(loss)
@@ -172,13 +175,19 @@ class Pretrainer:
             "scheduler": self.schedule.state_dict(),
         }
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(self.path) as aside:
-            torch.save(
-                {"format": FORMAT, "state_dict": self.model.state_dict(), "swav": state}, aside
-            )
+        save(self.path, {"state_dict": self.model.state_dict(), "swav": state})
         rows = [{"epoch": epoch, "loss": loss} for epoch, loss in enumerate(self.losses)]
         write_rows(self.path.with_suffix(".csv"), rows)
 
     def _say(self, message: str, *values: Any) -> None:
         if self.accelerator.is_main_process:
             logger.info(message, *values)
+
+
+def run_swav(config: SwavConfig) -> Path:
+    """Pre-train a backbone, with the folder locked, and return the path of its checkpoint."""
+    claim_device(config.run)  # the processes meet here, with our patience and not accelerate's
+    with locked(Path(config.run.log_dir)):
+        pretrainer = Pretrainer(config)
+        pretrainer.fit()
+    return pretrainer.path
