@@ -1,6 +1,7 @@
 """`sweep` and `submit`."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 from conftest import words_of
 from small import QUICK, SMALL, summary
 
+from wilds_icon.cli import launchers
 from wilds_icon.cli import sweep as sweeps
 from wilds_icon.cli.launchers import Job, on_gpus, on_slurm
 from wilds_icon.cli.main import main
@@ -132,6 +134,61 @@ def test_submitit_runs_every_job_and_reports_the_one_that_failed(tmp_path):
     assert list(failures) == ["bad"]
     assert failures["bad"].endswith("why")
     assert (tmp_path / "good.log").read_text() == "1\n"
+
+
+# At first it gives itself and its parent Slurm's warning, and saves itself when told to stop.
+WARNED = """
+import signal, sys, os, time
+print(*sys.argv[1:])
+if "--resume" not in sys.argv:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved") or 143))
+    time.sleep(0.2)
+    for process in (os.getpid(), os.getppid()):
+        os.kill(process, signal.SIGUSR2)
+    time.sleep(20)
+"""
+
+
+def test_a_job_that_runs_out_of_time_saves_itself_and_is_requeued_to_resume(tmp_path):
+    job = Job("run", (sys.executable, "-c", WARNED, "--overwrite"), tmp_path / "run")
+    settings = {"cluster": "local", "gpus_per_node": 0, "timeout_min": 2}
+    assert on_slurm([job], tmp_path / "slurm", settings) == {}
+    lines = (tmp_path / "run.log").read_text().splitlines()
+    assert lines == ["--overwrite", "saved", "--overwrite --overwrite=False --resume"]
+
+
+def test_a_pre_empted_job_leaves_its_end_to_slurm(tmp_path, monkeypatch):
+    pauses, sleep = [], launchers.time.sleep
+    monkeypatch.setattr(launchers.time, "sleep", lambda time: pauses.append(time) or sleep(0.01))
+    assert "status 143" in launchers.SlurmTask(script_job("a", tmp_path, "exit(143)"), None)()
+    assert pauses[-1] == launchers.SECONDS_TO_LINGER
+
+
+def test_a_requeued_job_overwrites_the_earlier_run_but_never_its_own(cli, tmp_path, monkeypatch):
+    job = Job("run", ("train -d digits --algorithm ERM --dry_run", "--overwrite"), tmp_path)
+    (tmp_path / "config.json").touch()
+    os.utime(tmp_path / "config.json", (0, 0))
+    task = launchers.SlurmTask(job, job.begun_at())
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert cli(*task.command()).json()["overwrite"]
+    (tmp_path / "config.json").touch()
+    assert cli(*task.command()).json()["resume"]
+
+
+def test_the_array_asks_to_be_requeued_as_often_as_the_user_says(tmp_path, monkeypatch):
+    from submitit import SlurmExecutor
+
+    def submit(self, *_):
+        seen.extend([self._make_submission_file_text("command", "id"), self.max_num_timeout])
+        raise KeyboardInterrupt
+
+    seen = []
+    monkeypatch.setattr(SlurmExecutor, "affinity", classmethod(lambda _: 2))
+    monkeypatch.setattr(SlurmExecutor, "_internal_process_submissions", submit)
+    with pytest.raises(KeyboardInterrupt):
+        on_slurm([script_job("a", tmp_path, "")], tmp_path, {"slurm_max_num_timeout": 9})
+    assert "#SBATCH --requeue\n" in seen[0]
+    assert seen[1] == 9
 
 
 @pytest.mark.skipif(shutil.which("srun") is not None, reason="this machine has Slurm")
