@@ -44,14 +44,29 @@ def build_backbone(
             detector = faster_rcnn(n_outputs, **read)
             return detector, detector.get_submodule(LAST_LAYERS[name])
         if name == DISTILBERT:
-            from transformers import DistilBertForMaskedLM
-
-            text = TextBackbone(DistilBertForMaskedLM.from_pretrained(name, **kwargs).distilbert)
+            text = TextBackbone(_distilbert(**kwargs))
             return text, nn.Linear(text.width, n_outputs)
         backbone = _whole_model(name, **kwargs)
     width = getattr(backbone, LAST_LAYERS[name]).in_features
     setattr(backbone, LAST_LAYERS[name], nn.Identity())
     return backbone, nn.Linear(width, n_outputs)
+
+
+def _distilbert(**kwargs: Any) -> nn.Module:
+    """Load DistilBERT's encoder, and refuse one that has layers without pretrained weights."""
+    from transformers import DistilBertForMaskedLM
+
+    with blaming(f"Cannot build --model {DISTILBERT} with these --model_kwargs", RuntimeError):
+        model, loading = DistilBertForMaskedLM.from_pretrained(
+            DISTILBERT, output_loading_info=True, **kwargs
+        )
+    if missing := sorted(key for key in loading["missing_keys"] if key.startswith("distilbert.")):
+        raise UserError(
+            f"The pretrained weights of {DISTILBERT} lack {len(missing)} of the model's tensors, "
+            f"such as {missing[0]}, so those would be random. Check that --model_kwargs adds no "
+            f"layers."
+        )
+    return model.distilbert
 
 
 def _whole_model(name: str, pretrained: bool = False, **kwargs: Any) -> nn.Module:

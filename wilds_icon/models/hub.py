@@ -3,8 +3,8 @@
 import inspect
 import json
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,14 @@ import timm
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from wilds_icon.errors import UserError, suggestion
 
 # What a backbone is, and what its inputs are, as JSON. docs/formats.md lists the keys.
 Description = dict[str, Any]
+# Parts of a transformers model that have no effect on the features that we read.
+UNREAD_PARTS = frozenset({"pooler", "mask_token"})
 logger = logging.getLogger(__name__)
 
 
@@ -66,7 +69,10 @@ class MeanOfTokens(nn.Module):
 def load_backbone(
     name: str, *, pretrained: bool, image_size: int | None = None, max_tokens: int = 512
 ) -> tuple[nn.Module, Description]:
-    """A backbone for images of this size or, without a size, for text."""
+    """Load a backbone for images of this size or, without a size, for text.
+
+    Pretrained weights that lack any tensor which the backbone reads are refused.
+    """
     with _fetching(name):
         if (timm_name := _timm_name(name)) is None:
             model, description = _from_transformers(name, pretrained, image_size, max_tokens)
@@ -88,11 +94,61 @@ def rebuild_backbone(description: Description) -> nn.Module:
     return _wrapped(model, description)
 
 
-def _wrapped(model: Any, description: Description) -> nn.Module:
+def _wrapped(model: nn.Module, description: Description) -> nn.Module:
     if description["input"] == "image":
-        return ImageBackbone(getattr(model, "vision_model", model), description)
+        return ImageBackbone(_encoder(model, images=True), description)
+    return MeanOfTokens(_encoder(model, images=False))
+
+
+def _encoder(model: Any, *, images: bool) -> nn.Module:
+    """Find the part of a model that gives the features of images, or else of texts."""
+    if images:
+        return getattr(model, "vision_model", model)
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model
-    return MeanOfTokens(getattr(encoder, "text_model", encoder))
+    return getattr(encoder, "text_model", encoder)
+
+
+def _keys_in_use(model: nn.Module, *, images: bool) -> set[str]:
+    """Name the weights of a transformers model on which its encoder's features depend.
+
+    Whole numbers, such as BatchNorm's count of batches, are never random, and are left out.
+    """
+    in_encoder = set(map(id, _encoder(model, images=images).state_dict(keep_vars=True).values()))
+    return {
+        key
+        for key, tensor in model.state_dict(keep_vars=True).items()
+        if id(tensor) in in_encoder
+        and tensor.is_floating_point()
+        and UNREAD_PARTS.isdisjoint(key.split("."))
+    }
+
+
+def _refuse_missing(name: str, missing: Collection[str]) -> None:
+    """Raise an error if any tensor was left with its random values."""
+    if missing:
+        raise UserError(
+            f"The weights of {name} lack {len(missing)} of the model's tensors, such as "
+            f"{min(missing)}, so those would be random. Give a model whose weights fit its "
+            f"config.json, or turn off --pretrained to start all of it from random weights."
+        )
+
+
+@contextmanager
+def _recording_missing_keys() -> Iterator[set[str]]:
+    """Collect the keys that `load_state_dict` misses in any model that is built in the block.
+
+    timm stops being strict when it leaves out a classifier, and only logs what else is missing.
+    """
+    missing: set[str] = set()
+
+    def record(_: nn.Module, result: Any) -> None:
+        missing.update(result.missing_keys)
+
+    def watch(parent: nn.Module, *_: Any) -> None:
+        hooks.enter_context(parent.register_load_state_dict_post_hook(record))
+
+    with ExitStack() as hooks, register_module_module_registration_hook(watch):
+        yield missing
 
 
 def _timm_name(name: str) -> str | None:
@@ -110,7 +166,9 @@ def _from_timm(name: str, pretrained: bool, size: int) -> tuple[nn.Module, Descr
         settings: Any = timm.create_model(name).pretrained_cfg
     if settings.get("fixed_input_size") and settings["input_size"][-1] != size:
         arguments["img_size"] = size
-    model = timm.create_model(name, pretrained, **arguments)  # type: ignore[arg-type]
+    with _recording_missing_keys() as missing:
+        model = timm.create_model(name, pretrained, **arguments)  # type: ignore[arg-type]
+    _refuse_missing(name.removeprefix("local-dir:"), missing)
     architecture = ".".join(filter(None, [settings["architecture"], settings.get("tag")]))
     own = {"library": "timm", "architecture": architecture, "arguments": arguments}
     return model, own | _image_input(size, settings)
@@ -133,16 +191,27 @@ def _from_transformers(
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if pretrained:
-        model = transformers.AutoModel.from_pretrained(name, config=config).float()
+        model, loading = transformers.AutoModel.from_pretrained(
+            name, config=config, output_loading_info=True
+        )
     else:
-        model = transformers.AutoModel.from_config(config).float()
+        model, loading = transformers.AutoModel.from_config(config), {"missing_keys": []}
+    model = model.float()
     needed = "input_ids" if size is None else "pixel_values"
     if needed not in inspect.signature(model.forward).parameters:
         raise UserError(f"--model {name} does not read {'text' if size is None else 'images'}.")
+    in_use = _keys_in_use(model, images=size is not None)
+    _refuse_missing(name, in_use.intersection(loading["missing_keys"]))
     own = {"library": "transformers", "config": json.loads(config.to_json_string(use_diff=False))}
     if size is not None:
         return model, own | _image_input(size, _normalisation(name))
     wrapper = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Without a tokenizer's files, transformers makes one of special tokens and at most a space.
+    if len(wrapper.get_vocab().keys() - set(wrapper.all_special_tokens)) <= 1:
+        raise UserError(
+            f"{name} has no tokenizer, so every word would be unknown. Save the model's tokenizer "
+            f"in the same folder."
+        )
     tokenizer = wrapper.backend_tokenizer
     limit = min(
         max_tokens, wrapper.model_max_length, getattr(config, "max_position_embeddings", max_tokens)
