@@ -205,6 +205,42 @@ WHEAT = (
     "--model_kwargs pretrained_model=False pretrained_backbone=False min_size=128 max_size=128 "
     "--target_resolution 128 128 --batch_size 2 --unlabeled_batch_size 2"
 )
+TARGET = "--unlabeled_split test_unlabeled"
+
+
+@pytest.mark.parametrize(
+    ("dataset", "flags", "words"),
+    [
+        ("fmow", f"DANN {TARGET}", ["--unlabeled_n_groups_per_batch is 8", "one of: 1, 2."]),
+        ("fmow", f"deepCORAL {TARGET}", ["--unlabeled_n_groups_per_batch is 8"]),
+        ("fmow", "IRM --n_groups_per_batch 16 --batch_size 16", ["--n_groups_per_batch is 16"]),
+        ("fmow", "IRM --n_groups_per_batch 3", ["must divide --batch_size 8"]),
+        ("fmow", "AFN", ["--unlabeled_split"]),
+        (
+            "globalwheat",
+            f"DANN {TARGET} --n_groups_per_batch 2",
+            ["--unlabeled_n_groups_per_batch is not set"],
+        ),
+        ("globalwheat", "IRM", ["--algorithm IRM", "detection"]),
+    ],
+)
+def test_batches_that_wilds_cannot_draw_are_refused_first(train, miniature, dataset, flags, words):
+    model = IMAGES if dataset == "fmow" else WHEAT
+    data = "--dataset", dataset, "--root_dir", miniature(dataset)
+    train(TINY, model, *data, "--algorithm", flags).refused(*words)
+    assert not Path("logs").exists()
+
+
+def test_dann_runs_on_fmow_with_the_groups_that_it_was_offered(train, miniature):
+    flags = TINY, IMAGES, TARGET, "--dataset fmow --root_dir", miniature("fmow")
+    train(*flags, "--algorithm DANN --unlabeled_n_groups_per_batch 2 --model small_cnn").ok()
+
+
+def test_irm_refuses_unlabelled_data(train):
+    flags = "--algorithm IRM --unlabeled_n_groups_per_batch 1"
+    train(SHORT, TARGET, flags).refused("IRM cannot use unlabelled data")
+
+
 # Between them these runs need every repair.
 REPAIRED = {
     "fmow": f"{IMAGES} --algorithm FixMatch --unlabeled_split test_unlabeled",

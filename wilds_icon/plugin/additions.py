@@ -17,17 +17,17 @@ from configs.algorithm import algorithm_defaults
 from configs.datasets import dataset_defaults
 from configs.model import model_defaults
 from models import initializer
-from torch import Tensor, nn
+from torch import nn
 
 from wilds_icon.config import SOURCE_VIEWS, has_single_view
 from wilds_icon.data.datasets import EMBEDDED
 from wilds_icon.data.digit_views import DigitViews
 from wilds_icon.data.views import SampleViews, Views
 from wilds_icon.errors import UserError, blaming
-from wilds_icon.method.config import View
 from wilds_icon.models.backbones import DETECTOR, LAST_LAYERS, build_backbone, building
 from wilds_icon.models.text import DISTILBERT, TextBackbone
 from wilds_icon.models.weights import load_weights
+from wilds_icon.plugin.workers import transform_to_send, view_of_one
 from wilds_icon.recipes.layers import dataset_recipes, merge
 from wilds_icon.repairs import numpy_scalars_allowed
 
@@ -146,17 +146,12 @@ def initialize_transform(
     """The checkout's function, with the views of digits as transforms of single samples."""
     if transform_name != "digits":
         with building(config.model):  # a text transform fetches the model's tokeniser
-            return _initialize_transform(
-                transform_name, config, dataset, is_training, additional_transform_name, **more
-            )
-    one = partial(_one_sample, DigitViews(config.target_resolution))
+            arguments = transform_name, config, dataset, is_training, additional_transform_name
+            return transform_to_send(_initialize_transform(*arguments, **more), *arguments, **more)
+    one = partial(view_of_one, DigitViews(config.target_resolution))
     if additional_transform_name == "fixmatch":
         return transforms.MultipleTransforms([partial(one, "weak"), partial(one, "strong")])
     return partial(one, SOURCE_VIEWS.get(additional_transform_name or "", "plain"))
-
-
-def _one_sample(views: Views, view: View, image: Tensor) -> Tensor:
-    return views([image], view)[0]
 
 
 def checkout_views(config: Namespace, dataset: Any) -> Views:

@@ -4,7 +4,7 @@ import inspect
 import math
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,19 @@ import run_expt
 import train
 import wilds
 from algorithms.algorithm import Algorithm
+from algorithms.single_model_algorithm import SingleModelAlgorithm
 from torch import Tensor
+from wilds.datasets.unlabeled.wilds_unlabeled_dataset import WILDSUnlabeledDataset
 
 from wilds_icon.config import TrainConfig
 from wilds_icon.data.datasets import Datasets, Subsets
-from wilds_icon.errors import blaming
+from wilds_icon.data.loaders import check_group_batches
+from wilds_icon.errors import UserError, blaming
 from wilds_icon.models.backbones import LAST_LAYERS
 from wilds_icon.models.weights import copy_exactly, read_checkpoint, weights_in
 from wilds_icon.plugin.additions import build_parts, checkout_views, load_model
 from wilds_icon.plugin.algorithm import ICON
+from wilds_icon.plugin.workers import loaders_for_any_start_method
 from wilds_icon.repairs import numpy_scalars_allowed
 from wilds_icon.seeds import random_states, set_random_states
 from wilds_icon.training.checkpoints import (
@@ -64,6 +68,12 @@ def namespace_of(config: TrainConfig) -> Namespace:
     return _Settings(**flags)
 
 
+def blaming_algorithm(config: TrainConfig) -> AbstractContextManager[None]:
+    """Report a checkout's refusal to build one of its algorithms, such as DANN for detection."""
+    cause = f"The checkout cannot build --algorithm {config.algorithm} for {config.dataset}"
+    return blaming(cause, NotImplementedError, AssertionError)
+
+
 def build_icon(config: TrainConfig, namespace: Namespace, subsets: Subsets) -> ICON:
     views = checkout_views(namespace, subsets.splits["train"].dataset)
     learner = Learner(config, subsets, views, partial(build_parts, namespace), namespace.device)
@@ -90,6 +100,7 @@ class Hooks:
     def installed(self) -> Iterator[None]:
         with self._cleanup as stack:
             stack.enter_context(patch.object(wilds, "get_dataset", self.datasets.get))
+            stack.enter_context(loaders_for_any_start_method())
             stack.enter_context(
                 patch.multiple(
                     run_expt,
@@ -103,10 +114,11 @@ class Hooks:
             stack.enter_context(
                 patch.multiple(train, run_epoch=self.run_epoch, save_model=self.save_model)
             )
-            for module, name, hook in [
+            naming: list[tuple[Any, str, Callable[..., Any]]] = [
                 (run_expt, "get_model_prefix", self.get_model_prefix),
                 (train, "save_pred", self.save_pred),
-            ]:
+            ]
+            for module, name, hook in naming:
                 if original := getattr(module, name, None):  # a fork may do without these
                     stack.enter_context(patch.object(module, name, partial(hook, original)))
             if self.config.icon is not None and self.config.needs_target:
@@ -139,12 +151,14 @@ class Hooks:
         ends_with_one = len(kwargs["dataset"]) % kwargs["batch_size"] == 1
         if config.needs_two_samples and config.train_loader == "standard" and ends_with_one:
             kwargs["drop_last"] = not config.eval_only
+        labelled = not isinstance(kwargs["dataset"], WILDSUnlabeledDataset)
+        check_group_batches(config, kwargs["dataset"], kwargs.get("grouper"), labelled=labelled)
         with blaming("WILDS cannot build its loaders from these flags", AssertionError):
             return self._get_train_loader(**kwargs)
 
     def initialize_algorithm(self, *args: Any, **kwargs: Any) -> Any:
         if self.config.icon is None:
-            algorithm = self._initialize_algorithm(*args, **kwargs)
+            algorithm = self._checkout_algorithm(*args, **kwargs)
         else:
             given = _arguments(self._initialize_algorithm, args, kwargs)
             datasets, unlabeled = given["datasets"], given.get("unlabeled_dataset")
@@ -157,6 +171,20 @@ class Hooks:
             if unlabeled is not None:
                 unlabeled["loader"] = algorithm.learner.target_loader
         algorithm.update_log = partial(self.update_log, algorithm)
+        return algorithm
+
+    def _checkout_algorithm(self, *args: Any, **kwargs: Any) -> Any:
+        config = self.config
+        with blaming_algorithm(config):
+            algorithm = self._initialize_algorithm(*args, **kwargs)
+        # As with IRM: the inherited step gives unlabelled data to a featurizer that it never built.
+        inherits_step = type(algorithm).process_batch is SingleModelAlgorithm.process_batch
+        trains_on_target = config.needs_target and not config.eval_only
+        if trains_on_target and inherits_step and not hasattr(algorithm, "featurizer"):
+            raise UserError(
+                f"The checkout's {config.algorithm} cannot use unlabelled data. Leave out "
+                f"--unlabeled_split."
+            )
         return algorithm
 
     def update_log(self, algorithm: Any, results: dict[str, Any]) -> None:

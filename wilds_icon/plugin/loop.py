@@ -11,6 +11,7 @@ import torch
 
 from wilds_icon.config import TrainConfig
 from wilds_icon.data.datasets import Datasets
+from wilds_icon.data.loaders import check_group_batches
 from wilds_icon.errors import UserError, blaming, require_choice
 from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.plugin.arguments import checkout_flags, command_line
@@ -54,12 +55,30 @@ class WildsLoop:
             return
         if config.pretrained_model_path is not None:
             read_checkpoint(config.pretrained_model_path)
-        n_outputs = self.run_expt.infer_d_out(datasets.labeled, namespace)
+        with self.hooks.blaming_algorithm(config):
+            n_outputs = self.run_expt.infer_d_out(datasets.labeled, namespace)
+        self._check_batches(config, datasets)
         model = self.additions.initialize_model(namespace, n_outputs)
         with blaming(f"Cannot build --optimizer {config.optimizer} with these --optimizer_kwargs"):
             importlib.import_module("optimizer").initialize_optimizer(namespace, model)
         if config.needs_teacher and config.teacher_model_path is not None:
             self.hooks.Hooks(config, datasets).load(model, config.teacher_model_path)
+
+    def _check_batches(self, config: TrainConfig, datasets: Datasets) -> None:
+        """Refuse what would end one of the checkout's own algorithms at its first batch."""
+        if config.algorithm == "AFN" and not (config.needs_target or config.eval_only):
+            raise UserError("AFN needs unlabelled data: give --unlabeled_split.")
+        if config.train_loader == "group":
+            from wilds.common.grouper import CombinatorialGrouper  # once `wilds` is repaired
+
+            splits, target, _ = datasets.subsets(config)
+            whole = [datasets.labeled, *([] if target is None else [datasets.unlabeled])]
+            fields = config.groupby_fields and list(config.groupby_fields)
+            with blaming("WILDS cannot form groups from --groupby_fields"):
+                grouper = CombinatorialGrouper(whole, fields)
+            check_group_batches(config, splits["train"], grouper)
+            if target is not None:
+                check_group_batches(config, target, grouper, labelled=False)
 
     def run(self, config: TrainConfig, datasets: Datasets) -> None:
         # The parser only has to accept the user's line: the hooks replace its result.
