@@ -59,6 +59,11 @@ def unreachable(*args, **kwargs):
         ("--algorithm ERM --optimizer_kwargs momentun=0.9", ["momentun"]),
         ("--transform none", ["cannot honour --transform"]),
         ("--unlabeled_loader_kwargs drop_last=True", ["drop_last"]),
+        ("--loader_kwargs in_order=False", ["in_order"]),
+        (
+            "--train_loader group --groupby_fields domain --n_groups_per_batch 2 --distinct_groups",
+            ["--n_groups_per_batch is 2", "one of: 1."],
+        ),
         ("--eval_epoch 3", ["needs --eval_only"]),
         ("--randaugment_n 3", ["cannot honour --randaugment_n"]),
         ("--model_kwargs depth", ["KEY=VALUE"]),
@@ -81,6 +86,11 @@ def test_a_bad_flag_is_named(cli, loop, flags, words):
 )
 def test_the_built_in_loop_refuses_what_it_cannot_honour(cli, flag):
     cli(DIGITS, flag).refused(flag.split()[0])
+
+
+def test_training_on_the_true_labels_of_the_target_needs_a_checkout(cli):
+    flags = "--algorithm ERM --unlabeled_split test_unlabeled --use_unlabeled_y"
+    cli(DIGITS, flags).refused("--use_unlabeled_y", "--wilds_dir")
 
 
 def test_a_baseline_cannot_be_turned_into_another_method(cli):

@@ -22,7 +22,7 @@ BUILTIN_CHOICES = {
 # WILDS flags that may be given, but only with the value that the run has anyway.
 FIXED_FOR_OBJECTIVE = (
     "transform", "loss_function", "loss_kwargs", "process_pseudolabels_function",
-    "use_unlabeled_y", "unlabeled_n_groups_per_batch",
+    "unlabeled_n_groups_per_batch",
 )  # fmt: skip
 FIXED_FOR_BUILTIN = ("algo_log_metric", "process_outputs_function", "use_wandb")
 # The losses of the four kinds of task, under WILDS' names.
@@ -35,6 +35,12 @@ PAIR_FLAGS = (
 
 def check_objective_run(flags: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     """Refuse the flags that a run of our objective would not act on."""
+    if flags.get("use_unlabeled_y"):
+        raise UserError(
+            "Only WILDS' own ERM can honour --use_unlabeled_y, which trains on the unlabelled "
+            "data's true labels. Give --algorithm ERM and a checkout as --wilds_dir, or leave the "
+            "flag out."
+        )
     fixed = dict.fromkeys(FIXED_FOR_OBJECTIVE, f"{flags['algorithm']} on {flags['dataset']}")
     if defaults.get("transform") == "digits":
         fixed["randaugment_n"] = "The strong view of digits is not RandAugment, and"
@@ -52,6 +58,8 @@ def check_objective_run(flags: Mapping[str, Any], defaults: Mapping[str, Any]) -
     for name in ("loader_kwargs", "unlabeled_loader_kwargs"):
         if flags.get(name, {}).get("drop_last"):
             raise UserError(f"--{name} drop_last would leave rows without labels. Leave it out.")
+        if not flags.get(name, {}).get("in_order", True):
+            raise UserError(f"--{name} in_order would part rows from their labels. Leave it out.")
     if flags["algorithm"] != "ICON" and flags.get("recipe", "paper") != "paper":
         raise UserError(f"--recipe chooses ICON's settings. Leave it out for {flags['algorithm']}.")
 
