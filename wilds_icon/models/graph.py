@@ -41,15 +41,15 @@ class _Atoms(nn.Module):
             for _ in range(depth - 1)
         )
 
-    def forward(self, graphs: Any) -> Tensor:
+    def forward(self, graphs: Any, count: int) -> Tensor:
         atoms, virtual = self.atom_encoder(graphs.x), self.virtualnode_embedding.weight
-        virtual = virtual.expand(int(graphs.batch[-1]) + 1, -1)
+        virtual = virtual.expand(count, -1)
         for layer, (convolve, norm) in enumerate(zip(self.convs, self.batch_norms, strict=True)):
             told = atoms + virtual.index_select(0, graphs.batch)
             atoms = norm(convolve(told, graphs.edge_index, graphs.edge_attr))
             if layer < len(self.mlp_virtualnode_list):
                 atoms = self.dropout(atoms.relu())
-                heard = virtual + global_add_pool(told, graphs.batch)
+                heard = virtual + global_add_pool(told, graphs.batch, count)
                 virtual = self.dropout(self.mlp_virtualnode_list[layer](heard))
         return self.dropout(atoms)
 
@@ -61,4 +61,6 @@ class VirtualNodeGIN(nn.Module):
         self.graph_pred_linear = nn.Linear(emb_dim, 1)
 
     def forward(self, graphs: Any) -> Tensor:
-        return self.graph_pred_linear(global_mean_pool(self.gnn_node(graphs), graphs.batch))
+        count = int(graphs.batch[-1]) + 1  # reading it waits for the GPU, so that happens once
+        atoms = self.gnn_node(graphs, count)
+        return self.graph_pred_linear(global_mean_pool(atoms, graphs.batch, count))
