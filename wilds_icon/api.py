@@ -1,6 +1,7 @@
 """`adapt` and `predict` from Python. Mistakes raise `errors.UserError`.
 
-Progress goes to the logger `wilds_icon`, at the level INFO.
+Progress goes to the logger `wilds_icon`, at the level INFO. Each function leaves the caller's
+random generators and cuDNN flags as they were.
 """
 
 from os import PathLike, fspath
@@ -12,6 +13,7 @@ from wilds_icon.adapting.predictions import Prediction, predict_samples
 from wilds_icon.adapting.run import adapt_files
 from wilds_icon.inputs.shift import read_samples
 from wilds_icon.models.classifier import Classifier
+from wilds_icon.seeds import keeping_random_state
 
 Place = str | PathLike[str]
 
@@ -26,9 +28,13 @@ def adapt(source: Place, target: Place, log_dir: Place, **settings: Any) -> dict
     config = resolve_adapt(
         {k: fspath(v) if isinstance(v, PathLike) else v for k, v in flags.items()}
     )
-    return config.to_flags() if config.dry_run else adapt_files(config)
+    if config.dry_run:
+        return config.to_flags()
+    with keeping_random_state():
+        return adapt_files(config)
 
 
+@keeping_random_state()
 def predict(
     run: Place,
     data: Place,

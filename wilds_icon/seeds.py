@@ -1,6 +1,8 @@
 """Random numbers. Each stage of a run has a seed of its own, so none depends on those before."""
 
 import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,23 @@ def seed_stage(seed: int, *stage: int) -> None:
         torch.mps.manual_seed(value)
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Put back every generator and cuDNN flag that `seed_stage` sets, however the block ends."""
+    cudnn = torch.backends.cudnn
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_available():
+            stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        if torch.backends.mps.is_available():
+            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        for flag in ("benchmark", "deterministic"):
+            stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
+        yield
 
 
 def random_states() -> dict[str, Any]:
