@@ -3,6 +3,7 @@
 import json
 import sys
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
+from functools import partial
 from itertools import permutations
 from pathlib import Path
 from statistics import fmean
@@ -18,6 +19,7 @@ FLAGS: list[tuple[str, Any, str]] = [
     ("--source -s", str, "Ar, Cl, Pr or Rw; A, D or W; Synthetic"),
     ("--target -t", str, "the same; Real"),
     ("--all", bool, "run every transfer that has not finished, and print the table"),
+    ("--phase", ("train", "test", "analysis"), "test scores a finished run; analysis pictures it"),
     ("--algorithm", ("ICON", "ERM", "FixMatch"), "default: ICON"),
     ("--recipe", ("paper", "robust"), "ICON's objective; default: paper"),
     ("--arch -a", str, "a torchvision ResNet, or any timm or Hugging Face name"),
@@ -76,14 +78,25 @@ def add_classic_flags(parser: ArgumentParser) -> None:
         parser.add_argument(*names.split(), help=description, default=SUPPRESS, **how)
 
 
-def classic(**given: Any) -> None:
+def classic(phase: str = "train", **given: Any) -> None:
+    """Train one transfer or all of them.
+
+    The phase "test" scores their finished runs instead, and "analysis" writes their reports.
+    """
     flags = {"progress_bar": sys.stderr.isatty(), **given}
-    if flags.pop("all", False):
-        _all_transfers(flags)
-    elif (config := resolve_classic(flags)).dry_run:
-        print(json.dumps(config.to_flags(), indent=2))
+    every = flags.pop("all", False)
+    configs = _transfers(flags) if every else {"": resolve_classic(flags)}
+    if flags.get("dry_run"):
+        settings = {name: config.to_flags() for name, config in configs.items()}
+        print(json.dumps(settings if every else settings[""], indent=2))
+    elif phase == "analysis":
+        _analyse(list(configs.values()))
+    elif every:
+        _all_transfers(configs, phase)
+    elif phase == "test":
+        _test(configs[""])
     else:
-        _run(config)
+        _run(configs[""])
 
 
 def _run(config: AdaptConfig) -> dict[str, Any]:
@@ -104,7 +117,34 @@ def _run(config: AdaptConfig) -> dict[str, Any]:
     return summary
 
 
-def _all_transfers(flags: dict[str, Any]) -> None:
+def _test(config: AdaptConfig) -> dict[str, Any]:
+    from wilds_icon import processes
+    from wilds_icon.adapting.evaluation import describe_evaluation, evaluate_run
+    from wilds_icon.inputs.classic import find_domain
+
+    root = Path(config.other["root"])
+    result = evaluate_run(config, lambda: find_domain(root, config.dataset, config.target))
+    processes.print_once(describe_evaluation(config, result))
+    return result
+
+
+def _analyse(configs: list[AdaptConfig]) -> None:
+    """Write each run's report, which has the picture of both domains' features."""
+    from wilds_icon import processes
+    from wilds_icon.adapting.evaluation import finished_summary
+    from wilds_icon.results.report import write_report
+
+    processes.connect()
+    for config in configs:
+        finished_summary(config)
+    for config in configs:
+        run = Path(config.log_dir)
+        processes.on_main(partial(write_report, [run], run / "report.html"))
+        processes.print_once(f"The picture of both domains' features is in {run / 'report.html'}.")
+
+
+def _transfers(flags: dict[str, Any]) -> dict[str, AdaptConfig]:
+    """Resolve the settings of each of the data set's transfers, under names such as Ar>Cl."""
     if flags.keys() & {"source", "target"}:
         raise UserError("--all runs every transfer. Leave out --source and --target.")
     transfers = list(permutations(DOMAINS[flags["data"]], 2))
@@ -115,25 +155,34 @@ def _all_transfers(flags: dict[str, Any]) -> None:
         configs[f"{source}>{target}"] = resolve_classic(
             {"resume": not flags.get("overwrite"), **flags, **own}
         )
-    if flags.get("dry_run"):
-        print(json.dumps({name: it.to_flags() for name, it in configs.items()}, indent=2))
-        return
+    return configs
+
+
+def _all_transfers(configs: dict[str, AdaptConfig], phase: str) -> None:
     from wilds_icon import processes
+    from wilds_icon.adapting.evaluation import finished_summary
     from wilds_icon.inputs.classic import find_domain
 
-    for domain in DOMAINS[flags["data"]]:  # a missing one is named now, and not after days
-        find_domain(Path(flags["root"]), flags["data"], domain)
-    summaries = {name: _run(config) for name, config in configs.items()}
-    processes.print_once(f"\n{_table(summaries, next(iter(configs.values())))}")
+    first = next(iter(configs.values()))
+    # A missing run or domain is named now, and not after days.
+    if phase == "test":
+        for config in configs.values():
+            finished_summary(config)
+    else:
+        for domain in DOMAINS[first.dataset]:
+            find_domain(Path(first.other["root"]), first.dataset, domain)
+    run_one = _test if phase == "test" else _run
+    summaries = {name: run_one(config) for name, config in configs.items()}
+    processes.print_once(f"\n{_table(summaries, first)}")
 
 
 def _table(summaries: dict[str, Any], config: AdaptConfig) -> str:
     """The transfers and their mean, in percent, as Markdown."""
     rows = [["", *summaries, "Avg"], ["---"] * (len(summaries) + 2)]
-    parts = {
-        config.algorithm: summaries.values(),
-        "oracle": [it["oracle"] for it in summaries.values()],
-    }
+    runs = list(summaries.values())
+    parts = {"/".join(sorted({run["algorithm"] for run in runs})): runs}
+    if all("oracle" in run for run in runs):  # --phase test has only the chosen epoch's model
+        parts["oracle"] = [run["oracle"] for run in runs]
     for title, results in parts.items():
         scores = [100 * result["metrics"]["target"][config.metric] for result in results]
         rows.append([title, *(f"{score:.1f}" for score in [*scores, fmean(scores)])])
