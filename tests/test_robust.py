@@ -1,5 +1,6 @@
 """The `robust` recipe: its neighbours, its alignment of frozen features, and its three commands."""
 
+import copy
 from pathlib import Path
 
 import obvious
@@ -17,7 +18,10 @@ from torch import nn
 from wilds_icon.adapting.alignment import align, estimate_shares
 from wilds_icon.method import neighbours
 from wilds_icon.method.config import TERMS, IconConfig
+from wilds_icon.method.heads import Heads
 from wilds_icon.method.neighbours import Neighbours, disagreement
+from wilds_icon.method.objective import Domain, Objective
+from wilds_icon.tasks.classification import Classification
 
 
 @given(seed=st.integers(0, 999), count=st.integers(1, 4), size=st.integers(16, 24))
@@ -52,6 +56,24 @@ def test_neighbours_count_only_after_the_warm_up_and_source_reads_both_views():
     assert late.total == early.total + 2 * late.terms["neighbours"] > early.total
 
 
+def test_a_saved_state_of_the_objective_is_not_changed_by_later_batches():
+    config = IconConfig(weights=dict.fromkeys(TERMS, 1), confident_pairs="cosine")
+    objective, heads = Objective(config, Classification(3), 8), Heads(nn.Linear(12, 3), 3)
+
+    def step():
+        source = Domain(*torch.randn(2, 8, 12), labels=torch.arange(8) % 3)
+        objective(heads, source, Domain(*torch.randn(2, 8, 12), rows=torch.arange(8)))
+
+    step()
+    saved = objective.state_dict()
+    expected = copy.deepcopy(saved)
+    assert {key.split(".")[0] for key in saved} == {"confident_pairs", "environments", "neighbours"}
+    for _ in range(2):  # the second round shows that loading shares no memory either
+        step()
+        objective.load_state_dict(saved)
+        torch.testing.assert_close(objective.state_dict(), expected, rtol=0, atol=0)
+
+
 def blobs(counts, seed):
     """Features (1 view, rows, 20) of three classes, and their labels."""
     centres = 2 * torch.randn(3, 20, generator=torch.Generator().manual_seed(0))
@@ -66,6 +88,13 @@ def test_a_shift_of_class_shares_is_measured_and_is_not_aligned_away(counts):
     shares = estimate_shares(source[0], labels, target[0])
     torch.testing.assert_close(shares, torch.tensor(counts) / 900, atol=0.02, rtol=0)
     assert (align(source, labels, target)(target) - target).abs().mean() < 0.1
+
+
+def test_a_class_that_s_lacks_gets_no_share_and_does_not_change_the_alignment():
+    (source, labels), (target, _) = blobs((100, 0, 100), 1), blobs((150, 10, 40), 2)
+    first, last = estimate_shares(source[0], labels // 2, target[0]).tolist()
+    assert estimate_shares(source[0], labels, target[0]).tolist() == [first, 0, last]
+    torch.testing.assert_close(align(source, labels, target), align(source, labels // 2, target))
 
 
 def test_a_shift_of_features_is_undone_and_folds_into_a_layer():

@@ -55,8 +55,17 @@ def sampled_rows(labels: np.ndarray) -> np.ndarray:
 def estimate_shares(source: Tensor, labels: Tensor, target: Tensor) -> Tensor:
     """The mix of S's classes whose mean is nearest to T's. Features are (rows, width).
 
-    The more of the gap no mix explains, the closer the estimate stays to S's own shares.
+    The more of the gap no mix explains, the closer the estimate stays to S's own shares. A class
+    that S lacks gets a share of 0.
     """
+    classes, places = labels.unique(return_inverse=True)
+    shares = torch.zeros(int(classes[-1]) + 1)
+    shares[classes] = _nearest_mix(source, places, target)
+    return shares
+
+
+def _nearest_mix(source: Tensor, labels: Tensor, target: Tensor) -> Tensor:
+    """Estimate the shares of classes that are numbered without gaps."""
     counts = labels.bincount()
     if len(counts) > MOST_CLASSES:
         return counts / len(labels)

@@ -48,7 +48,7 @@ class Checks:
         shares = classes.bincount(minlength=len(self._shares)) / len(classes)
         return {
             "reverse": self._reverse(classes, shares),
-            "shares": float(torch.minimum(shares, self._shares).sum()),
+            "shares": float(torch.minimum(shares[: len(self._shares)], self._shares).sum()),
             "neighbours": float((classes[self._nearest] == classes[:, None]).float().mean()),
         }
 

@@ -43,10 +43,11 @@ class Neighbours(nn.Module):
         return remembered[places], nearest >= reach[places] - ROUNDING
 
     def get_extra_state(self) -> list[Tensor]:
-        return list(self.memory)
+        """Copy the tables, since `forward` writes into them."""
+        return [table.clone() for table in self.memory]
 
     def set_extra_state(self, state: list[Tensor]) -> None:
-        self.memory = list(state)
+        self.memory = [table.clone() for table in state]
 
 
 def disagreement(probabilities: Tensor, theirs: Tensor, mutual: Tensor) -> Tensor:
