@@ -1,5 +1,6 @@
 """The verdict on an adaptation, and the fall-back to the model of S alone."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,10 @@ from test_robust import blobs
 
 from wilds_icon.adapting import verdict
 from wilds_icon.adapting.alignment import sampled_rows
+from wilds_icon.adapting.config import AdaptConfig
+from wilds_icon.adapting.trainer import Trainer
 from wilds_icon.adapting.verdict import Start, judge
+from wilds_icon.method.config import IconConfig
 
 
 def shift(counts=(240, 40, 20), seed=2):
@@ -49,6 +53,15 @@ def test_little_change_or_few_samples_cannot_be_judged():
     assert judge(truth, 0 * truth, start).outcome == "unclear"
 
 
+@pytest.mark.parametrize("counts", [(100, 0, 100), (100, 100, 0)])
+def test_predictions_of_a_class_that_s_lacks_are_judged(counts):
+    (source, labels), (target, truth) = blobs(counts, 1), blobs((90, 90, 90), 2)
+    start = Start(source[0], labels, target[0], np.arange(len(truth)))
+    found = judge(truth, 0 * truth, start)
+    assert found.outcome == "hurt"
+    assert found.checks["source_only"]["shares"] == pytest.approx(2 / 3, abs=0.01)
+
+
 def test_a_large_domain_is_sampled_and_keeps_every_class():
     labels = np.r_[np.zeros(10**6, int), 1, 2]
     rows = sampled_rows(labels)
@@ -73,6 +86,37 @@ def test_the_model_of_s_alone_is_erms_and_leaves_the_adapted_one_as_it_is(cli, l
     assert summary("run")["source_only"]["metrics"] == summary("erm")["metrics"]
     assert summary("run")["verdict"]["reason"] in printed
     assert "verdict" not in summary("erm").keys() | summary("alone").keys()
+
+
+SHARED = f"{FROZEN} --optimizer sgd --icon_dropout 0.5 --icon_source_weight 2"
+
+
+def test_the_model_of_s_alone_shares_the_runs_dropout_and_weight(cli, folders):
+    cli(folders, SHARED).ok()
+    cli(folders, SHARED, "--log_dir erm --algorithm ERM").ok()
+    assert_same_weights("run/source_only", "erm")
+
+
+def test_a_model_of_s_alone_that_began_without_dropout_resumes_without(cli, folders, monkeypatch):
+    source_only, evaluate = AdaptConfig.source_only, Trainer._evaluate
+
+    def as_released(config):
+        return replace(source_only(config), icon=IconConfig(weights={"source": 1}))
+
+    def interrupted(trainer, epoch):
+        if epoch == 1:
+            raise KeyboardInterrupt
+        return evaluate(trainer, epoch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(AdaptConfig, "source_only", as_released)
+        cli(folders, SHARED, "--log_dir whole").ok()
+        patch.setattr(Trainer, "_evaluate", interrupted)
+        assert cli(folders, SHARED).status == 130
+    assert "has finished" in cli(folders, SHARED, "--log_dir whole --resume").ok().err
+    cli(folders, SHARED, "--resume --icon_dropout 0").refused("--icon_dropout was 0.5")
+    assert "Resuming from epoch 1" in cli(folders, SHARED, "--resume").ok().err
+    assert_same_weights("run/source_only", "whole/source_only")
 
 
 def test_where_adapting_hurts_the_user_gets_the_model_of_s_alone(cli, larger, monkeypatch):

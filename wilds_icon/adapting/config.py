@@ -90,8 +90,16 @@ class AdaptConfig:
         return "recall-macro_all" if self.per_class_eval else "acc_avg"
 
     def source_only(self) -> Self:
-        """The same run with ERM, in a folder within this one's."""
-        icon = IconConfig(weights={"source": 1}, single_view=self.icon.single_view)
+        """The same run with ERM, in a folder within this one's.
+
+        It keeps the settings that ERM reads. The `source` term is on from the start in any case.
+        """
+        icon = IconConfig(
+            weights={"source": self.icon.weights.get("source") or 1},
+            source_view=self.icon.source_view,
+            single_view=self.icon.single_view,
+            dropout=self.icon.dropout,
+        )
         return replace(
             self,
             icon=icon,

@@ -1,5 +1,6 @@
 """The folder of an `adapt` or `classic` run, and the guard against overwriting it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,20 @@ class AdaptFolder:
         return self.config.resume and any(
             it.exists() for it in (self.checkpoint, self.summary, begun)
         )
+
+    def source_only(self) -> "AdaptFolder":
+        """Find the folder of the model of S alone.
+
+        In older folders that model has no dropout and a `source` weight of 1, whatever the run's
+        own settings. Such a model resumes with the settings that it began with.
+        """
+        folder = AdaptFolder(self.config.source_only())
+        begun = (folder.summary, folder.checkpoint, previous(folder.checkpoint))
+        if self.config.resume and self.config.verdict and any(map(Path.exists, begun)):
+            icon = replace(folder.config.icon, weights={"source": 1}, dropout=0.0)
+            if not differences(stored_flags(folder.path) or {}, icon.to_flags()):
+                return AdaptFolder(replace(folder.config, icon=icon))
+        return folder
 
     def _files(self) -> list[Path]:
         results = [self.summary, self.checkpoint, self.model, self.predictions, self.evidence]

@@ -49,7 +49,7 @@ def run(config: AdaptConfig, read: Reader) -> dict[str, Any]:
 
 def _run(folder: AdaptFolder, read: Reader) -> None:
     """Nothing is written or removed until the folder, the data and the model have been checked."""
-    config, plain_folder = folder.config, AdaptFolder(folder.config.source_only())
+    config, plain_folder = folder.config, folder.source_only()
     folders = [folder, plain_folder] if config.verdict else [folder]
     for each in folders:
         if config.resume and not folder.summary.exists():
