@@ -1,8 +1,11 @@
 """`wilds-icon adapt`, and the same from Python."""
 
+import random
 import shutil
+import threading
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -10,6 +13,7 @@ from conftest import REPO
 from own_files import CLASSES, FROZEN, TINY, read_csv, reviews, write_domain, write_table
 from safetensors.torch import load_file
 from small import summary
+from tensorboard.summary.writer.event_file_writer import _AsyncWriterThread
 
 from wilds_icon import api
 from wilds_icon.adapting.features import Passes
@@ -173,6 +177,54 @@ def test_one_image_in_a_class_a_tiny_t_and_100_to_1_all_train(cli, folders, flag
     assert len(read_csv("run/predictions.csv")) == 1
     assert summary("run")["classes"] == list(CLASSES)
     assert "Desk_Lamp" not in summary("run")["class_accuracy"]["source_val"]
+
+
+@pytest.mark.parametrize("flags", [FROZEN, f"{TUNED} --icon_self_training pseudo_label"])
+def test_fixmatch_trains_with_one_image_in_t(cli, folders, flags):
+    cli(folders, flags, "--algorithm FixMatch --verdict False --target T/Bike/31000.png").ok()
+    assert [row["id"] for row in read_csv("run/predictions.csv")] == ["31000.png"]
+
+
+def test_adapt_and_predict_leave_the_callers_random_state_alone(cli, folders, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+    small = {"model": "test_resnet", "pretrained": False, "image_size": 32, "verdict": False}
+    small |= {"freeze_backbone": True, "n_epochs": 1, "steps_per_epoch": 2}
+
+    def state():
+        _, keys, *rest = np.random.get_state()
+        flags = torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
+        return random.getstate(), keys.tolist(), rest, torch.get_rng_state().tolist(), flags
+
+    before = state()
+    api.adapt("S", "T", "run", **small)
+    assert state() == before
+    api.predict("run", "T")
+    assert state() == before
+    with pytest.raises(UserError, match="Cannot load the model"):
+        api.adapt("S", "T", "other", **small | {"model": "./S"})
+    assert state() == before
+
+
+@pytest.mark.parametrize(("flags", "status"), [("", 0), ("--optimizer sgd --lr 1e30", 2)])
+def test_a_run_leaves_no_tensorboard_thread(cli, folders, flags, status):
+    before = set(threading.enumerate())
+    assert cli(folders, FROZEN, "--log_every 1", flags).status == status
+    assert list(Path("run").rglob("events.out.*"))
+    assert _AsyncWriterThread not in map(type, set(threading.enumerate()) - before)
+
+
+def test_copies_to_a_device_other_than_cuda_wait_until_they_are_done(cli, folders, monkeypatch):
+    non_blocking, to = set(), torch.Tensor.to
+
+    def recording(tensor, *args, **kwargs):
+        non_blocking.add(kwargs.get("non_blocking", False))
+        return to(tensor, *args, **kwargs)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.Tensor, "to", recording)
+    cli(folders, FROZEN, "--verdict False").ok()
+    assert non_blocking == {False}
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 """`run_icon.py`: the authors' commands, and the layouts that their data sets come in."""
 
+import pickle
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -13,11 +15,13 @@ from own_files import CLASSES, read_csv, write_domain
 from safetensors.torch import load_file
 from small import summary
 
+from wilds_icon import processes
 from wilds_icon.adapting.trainer import Trainer
 from wilds_icon.errors import UserError
 from wilds_icon.inputs.classic import find_domain
 from wilds_icon.inputs.shift import prepare
 from wilds_icon.method.config import TERMS
+from wilds_icon.training.embedding import Embedder
 
 OFFICE_HOME = (
     "DIR -d OfficeHome -s Ar -t Cl -a resnet50 --epochs 50 --lr 0.005 --temperature 2.5 "
@@ -241,6 +245,60 @@ def test_sam_takes_two_passes_but_advances_the_memories_and_the_rate_once(cli, m
     )
 
 
+def test_the_features_for_umap_are_sent_to_other_processes_once(cli, monkeypatch):
+    sent, fitted = [], []
+
+    def fit(_, features):
+        fitted.append(features)
+        return SimpleNamespace(embedding_=features[:, :8].numpy())
+
+    monkeypatch.setattr(processes, "collect", lambda x: sent.append(len(pickle.dumps(x))) or [x])
+    monkeypatch.setattr(Embedder, "_fit", fit)
+    monkeypatch.setattr("wilds_icon.adapting.trainer.CHUNK", 5)
+    for number, domain in enumerate(["train", "validation"]):
+        write_domain(Path("DIR", domain), number, 16)
+    cli("classic DIR -d VisDA2017 -s Synthetic -t Real", TINY, "--reduced-dim 8").ok()
+    (features,) = fitted
+    assert len(features.unique(dim=0)) == len(features) == 96
+    assert max(sent) < 1.5 * features[:48].nbytes
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_phase_test_scores_the_saved_model_and_phase_analysis_reports_on_it(cli, monkeypatch):
+    tllib(Path("DIR"))
+    command = "classic DIR -d OfficeHome -s Ar -t Cl", TINY
+    cli(*command, "--phase train").ok()
+    before, scores = files_of("logs"), summary("logs/Ar2Cl")["metrics"]["target"]
+    shutil.rmtree("DIR/Art")
+    printed = cli(*command, "--phase test --overwrite").ok().out
+    assert f"Accuracy on Cl: {scores['acc_avg']:.4f}" in printed
+
+    # In this domain, each image lies in the folder of the class that the model gives it.
+    for row in read_csv("logs/Ar2Cl/predictions.csv"):
+        folder = Path("other/Product", row["prediction"])
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(Path("DIR/Clipart", row["id"]), folder)
+    other = "classic other -d OfficeHome -s Ar -t Pr --exp-name Ar2Cl --phase test"
+    printed = cli(other, "--per-class-eval").ok().out
+    assert scores["acc_avg"] < 1
+    assert all(words in printed for words in ("from Ar to Cl", "on Pr: 1.0000", folder.name))
+    assert files_of("logs") == before
+
+    # UMAP takes half a minute to compile.
+    monkeypatch.setattr("wilds_icon.results.figures._flattened", lambda points: points[:, :2])
+    assert "report.html" in cli(*command, "--phase analysis").ok().out
+    assert "A UMAP picture" in Path("logs/Ar2Cl/report.html").read_text(encoding="utf-8")
+
+    for folder in list(Path("other/Product").iterdir()):
+        folder.rename(folder.with_name(f"no {folder.name}"))
+    cli(other).refused("none of the classes", "Bike")
+    Path("logs/Ar2Cl/summary.json").unlink()
+    cli(*command, "--phase test").refused("has not finished", "--resume")
+
+
 def test_one_command_runs_the_twelve_transfers_and_prints_the_table(cli):
     downloaded(Path("DIR"))
     flags = "classic DIR -d OfficeHome --all --optim sgd", TINY
@@ -256,6 +314,7 @@ def test_one_command_runs_the_twelve_transfers_and_prints_the_table(cli):
     shutil.rmtree("logs/Pr2Cl")
     again = cli(*flags).ok()
     assert (again.err.count("has finished"), again.out.splitlines()[-4:]) == (11, table)
+    assert cli(*flags, "--phase test").ok().out.splitlines()[-3:] == table[:3]
 
 
 @pytest.mark.parametrize(
@@ -269,6 +328,9 @@ def test_one_command_runs_the_twelve_transfers_and_prints_the_table(cli):
         ("-s Ar -t Cl --w-inv -1", ["--w-inv must be at least 0"]),
         ("-s Ar -t Cl -i 0", ["--iters-per-epoch must"]),
         ("-s Ar -t Cl --con-mode gt", ["stats", "sim"]),
+        ("-s Ar -t Cl --phase test", ["no finished run", "Ar2Cl", "--exp-name"]),
+        ("--all --phase test", ["no finished run", "Ar2Cl"]),
+        ("-s Ar -t Cl --phase analysis", ["no finished run", "Ar2Cl"]),
     ],
 )
 def test_a_mistake_is_named_in_the_authors_spelling(cli, flags, words):

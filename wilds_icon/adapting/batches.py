@@ -75,6 +75,8 @@ class Steps(Dataset[list[Batch]]):
         views = self.icon.source_views
         if self.icon.is_baseline and not self.icon.single_view:
             views = ("strong" if step % 2 else "weak",)  # so that it sees what ICON sees
+            if self.icon.target_views and len(self.target) == 1:
+                views = ("weak", "strong")  # BatchNorm cannot take T's one sample alone in a view
         rows = self.source_rows[self._rows(SOURCE, len(self.source_rows), step)]
         source = self._batch(SOURCE, self.source, rows, views, step)
         batches = [source._replace(labels=torch.from_numpy(self.labels[rows]))]

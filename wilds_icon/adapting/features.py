@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from wilds_icon import processes
 from wilds_icon.adapting.batches import InOrder, Inputs, loaded
+from wilds_icon.devices import to_device
 from wilds_icon.errors import blaming
 from wilds_icon.method.config import View
 from wilds_icon.training.files import replacing
@@ -66,7 +67,7 @@ class Passes:
         return torch.cat([part for block in blocks for part in block], dim=1)
 
     def _apply(self, module: nn.Module, inputs: Tensor, view: View) -> Tensor:
-        inputs = inputs.to(self.device, non_blocking=True)
+        inputs = to_device(inputs, self.device)
         coarse = self.bfloat16 and view != "plain"
         # Without a backward pass, a CPU gains from this layout in float32 too.
         if inputs.dim() == 4 and (coarse or inputs.is_cpu):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +72,8 @@ def train_stage(
     elif config.resume:
         logger.info("There is nothing to resume in %s, so the run starts.", folder.path)
     logger.info("%s: %d steps on %s.", config.algorithm, trainer.n_steps, trainer.network.device)
-    _fit(folder, trainer, answers)
+    with closing(trainer.monitor):
+        _fit(folder, trainer, answers)
 
     trainer.network.load_state_dict(trainer.best)
     rows, guesses = trainer.held_out, torch.empty(0)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
@@ -20,6 +19,7 @@ from wilds_icon.adapting.config import AdaptConfig
 from wilds_icon.adapting.features import Passes
 from wilds_icon.adapting.selection import agreement, chosen_epoch, clusters_of
 from wilds_icon.data.loaders import Batch
+from wilds_icon.devices import to_device
 from wilds_icon.method.objective import Loss, Objective
 from wilds_icon.models.network import Network
 from wilds_icon.seeds import seed_stage
@@ -120,7 +120,7 @@ class Trainer:
         quiet = not config.progress_bar or config.freeze_backbone or processes.rank() > 0
         batches = loaded(self.steps, self.passes.workers, numbers)
         for batch in tqdm(batches, f"Epoch {epoch}", leave=False, disable=quiet):
-            moved = send_to_device(batch, self.network.device, True)
+            moved = to_device(batch, self.network.device)
             self.monitor.record(self._step(moved, self.steps_done))
             self.steps_done += 1
             if (self.steps_done - first) % config.log_every == 0 or self.steps_done == numbers.stop:
@@ -129,14 +129,15 @@ class Trainer:
         require_finite("weights", self.network.state_dict().values(), epoch)
 
     def _step(self, batches: list[Batch], step: int) -> Loss:
-        memories = self.objective.state_dict()
-        loss = self._backward(batches, step)
         if self.config.optimizer == "sam":
+            memories = self.objective.state_dict()
+            loss = self._backward(batches, step)
             self.optimizer.first_step(zero_grad=True)
             self.objective.load_state_dict(memories)  # they advance once a step, not twice
             self._backward(batches, step)
             self.optimizer.second_step()
         else:
+            loss = self._backward(batches, step)
             self.optimizer.step()
         self.optimizer.zero_grad()
         self.schedule.step()
@@ -164,11 +165,14 @@ class Trainer:
         features = [self.passes(ranked, it)[0] for it in (self.steps.source, self.steps.target)]
         sizes = [*map(len, features)]
         embedder = Embedder(config.icon, config.seed, sizes, lambda i, rows: features[i][rows])
-        for domain, whole in enumerate(features):
-            chunks = whole.split(CHUNK)
-            for number in processes.block(len(chunks)):
-                embedder.add(domain, chunks[number])
-        self.embeddings = send_to_device(embedder.finish(), network.device)
+        for domain, size in enumerate(sizes):
+            starts = range(0, size, CHUNK)
+            for number in processes.block(len(starts)):
+                # A copy: a slice would take the whole domain with it to the other processes.
+                rows = slice(starts[number], starts[number] + CHUNK)
+                embedder.add(domain, features[domain][rows].clone())
+            features[domain] = torch.empty(0)  # the copies take its place in memory
+        self.embeddings = to_device(embedder.finish(), network.device)
 
     def _realign(self) -> None:
         """A backbone that learns is aligned anew for each epoch, on the plain view."""
@@ -228,4 +232,4 @@ class Trainer:
         for name in RECORDS:
             setattr(self, name, state[name])
         self.monitor.load_state_dict(state["monitor"], self.network.device)
-        self.embeddings = send_to_device(self.embeddings, self.network.device)
+        self.embeddings = to_device(self.embeddings, self.network.device)
