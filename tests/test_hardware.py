@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from accelerate import PartialState
 from own_files import TINY
 from torch import nn
 
@@ -38,6 +39,7 @@ def v100(monkeypatch):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     monkeypatch.setattr(torch.cuda, "_lazy_init", fail)
+    monkeypatch.setattr(PartialState, "_shared_state", {})  # or later tests may inherit the GPU
     monkeypatch.setattr(processes, "PartialState", lambda: SimpleNamespace(device=torch.device(0)))
 
 

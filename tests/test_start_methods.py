@@ -11,7 +11,10 @@ import torch
 from small import QUICK, REAL, checkpoint
 from torchvision.transforms.functional import to_pil_image
 
+from wilds_icon.data.datasets import Datasets
 from wilds_icon.data.digits import DigitsDataset
+from wilds_icon.data.loaders import Loaders, truth_of
+from wilds_icon.data.views import build_views
 from wilds_icon.recipes.resolve import resolve
 
 ONE_PASS = "--n_epochs 1 --evaluate_all_splits False --precision fp32"
@@ -60,13 +63,32 @@ def test_wilds_loop_runs_with_workers_that_are_not_forked(cli, wilds_dir, start_
     torch.testing.assert_close(checkpoint()["algorithm"], checkpoint("none")["algorithm"])
 
 
+@pytest.mark.parametrize("dataset", ["poverty", "civilcomments", "ogb-molpcba"])
+def test_the_built_in_loop_can_pickle_each_kind_of_input(miniature, dataset):
+    """A real worker takes seconds to spawn. test_resources.py spawns one, for boxes."""
+    flags = {"dataset": dataset, "algorithm": "ERM", "root_dir": str(miniature(dataset))}
+    config = resolve(
+        flags | {"loader_kwargs": {"num_workers": 1, "multiprocessing_context": "spawn"}}
+    )
+    datasets = Datasets(config)
+    train = datasets.subsets(config).splits["train"]
+    loaders = Loaders(config, build_views(config, datasets.labeled))
+    loader = loaders.in_order(train, "plain", labelled=True)
+    order = next(iter(loader.sampler))
+    batch = pickle.loads(pickle.dumps(loader.dataset))[order]
+    torch.testing.assert_close(batch.labels, truth_of(train, order.rows)[0], equal_nan=True)
+
+
 @pytest.mark.slow
+@pytest.mark.upstream
 @pytest.mark.parametrize("dataset", ["poverty", "civilcomments", "ogb-molpcba", "globalwheat"])
 @pytest.mark.parametrize("start_method", ["spawn"], indirect=True)
-def test_each_kind_of_input_reaches_a_spawned_worker(cli, loop, miniature, dataset, start_method):
+def test_wilds_loop_sends_each_kind_of_input(cli, wilds_dir, miniature, dataset, start_method):
     data = "--dataset", dataset, "--root_dir", miniature(dataset), REAL[dataset]
     flags = "--algorithm ERM" + " --additional_train_transform randaugment" * (dataset == "poverty")
-    cli("train", loop, QUICK, ONE_PASS, *data, flags, "--loader_kwargs", WORKER).ok()
+    cli(
+        "train --wilds_dir", wilds_dir, QUICK, ONE_PASS, *data, flags, "--loader_kwargs", WORKER
+    ).ok()
 
 
 def test_data_that_cannot_be_pickled_is_explained(cli, loop, monkeypatch):
