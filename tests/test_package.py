@@ -22,7 +22,7 @@ TIERS = [
     {"data", "inputs", "models", "recipes"},
     {"config", "processes", "repairs", "seeds", "signals", "tasks"},
     {"method"},
-    {"devices", "options"},
+    {"devices", "options", "stopwatch"},
     {"errors", "__init__"},
 ]
 

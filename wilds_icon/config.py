@@ -1,7 +1,7 @@
 """The settings of one `train` run. Each option is the flag of the same name."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from wilds_icon.errors import UserError
@@ -19,7 +19,7 @@ ALIASES = {
 # The options that WILDS' own parser does not have, besides --icon_*.
 OWN_FLAGS = (
     "recipe", "loop", "wilds_dir", "precision", "dry_run", "overwrite", "unlabeled_frac",
-    "teacher_n_epochs", "compile", "checkpoint_minutes",
+    "teacher_n_epochs", "compile", "checkpoint_minutes", "trial", "schedule_epochs",
 )  # fmt: skip
 SOURCE_VIEWS: Mapping[str, View] = {"weak": "weak", "randaugment": "strong"}
 # Models with a BatchNorm over single vectors, which cannot train on one sample.
@@ -57,6 +57,7 @@ class TrainConfig:
     device: tuple[int, ...] = option("the GPU's number", (0,), low=0)
     seed: int = option("seed of the weights, batches and views", 0, low=0, high=2**32 - 1)
     dry_run: bool = option("print the resolved settings as JSON, and stop", False)
+    trial: bool = option("try every stage on a few batches, and forecast the run", False)
 
     root_dir: str = option("the folder that holds the data sets", "data")
     download: bool = option("download a data set that is missing", False)
@@ -102,6 +103,9 @@ class TrainConfig:
     max_grad_norm: float | None = option("clip the gradient to this norm", None, low=0)
     scheduler: str | None = option("the learning rate's schedule", None)
     scheduler_kwargs: dict[str, Any] = option("arguments of the schedule", {})
+    schedule_epochs: int | None = option(
+        "the rate's schedule and the ramps are sized for at most so many epochs", None, low=1
+    )
     scheduler_metric_split: Literal["train", "val"] = option("for ReduceLROnPlateau", "val")
     scheduler_metric_name: str | None = option("for ReduceLROnPlateau", None)
 
@@ -133,6 +137,8 @@ class TrainConfig:
             raise UserError("--target_resolution takes a height and a width.")
         if self.eval_epoch is not None and not self.eval_only:
             raise UserError("--eval_epoch needs --eval_only.")
+        if self.trial and self.eval_only:
+            raise UserError("--trial tries a run that trains. Leave out --eval_only.")
         if (self.icon is not None or self.needs_two_samples) and not self.eval_only:
             self._check_batches()
 
@@ -173,6 +179,12 @@ class TrainConfig:
         if self.icon is None:
             return self.algorithm == "NoisyStudent"
         return self.icon.needs_teacher and not self.eval_only
+
+    def without_wandb(self) -> Self:
+        """The same settings for a run that is not kept, and so is reported nowhere."""
+        if not self.other.get("use_wandb"):
+            return self
+        return replace(self, other={**self.other, "use_wandb": False})
 
     def to_flags(self) -> dict[str, Any]:
         """Every setting, flat, under the name of its flag."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
+from wilds_icon.recipes.former import as_words, former_values
 from wilds_icon.recipes.layers import dataset_recipes, merge
 from wilds_icon.recipes.resolve import recipe_layers
 
@@ -24,14 +25,19 @@ def _section(dataset: str, algorithm: str) -> str:
     flags = {"dataset": dataset, "algorithm": algorithm}
     default = _rows(flags)
     recipe = dataset_recipes()[dataset]
-    lines = [f"{dataset}: {recipe.about}", f"{algorithm}, by default:", *default]
+    lines = [f"{dataset}: {recipe.about}", f"{algorithm}, by default:", *default, *_former(flags)]
     names = recipe.choices.get("recipe", ["paper", "released"])
     for name, weights in product(names, (None, "SWAV")):
-        rows = _rows(flags | {"recipe": name, "pretrained_model_path": weights})
-        if changed := [row for row in rows if row not in default]:
+        chosen = flags | {"recipe": name, "pretrained_model_path": weights}
+        if changed := [row for row in _rows(chosen) if row not in default]:
             case = f"--recipe {name}" + f" --pretrained_model_path {weights}" * bool(weights)
-            lines += [f"With {case}:", *changed]
+            lines += [f"With {case}:", *changed, *_former(chosen)]
     return "\n".join(lines)
+
+
+def _former(flags: Mapping[str, Any]) -> list[str]:
+    words = as_words(former_values(flags))
+    return [f"  For the former values, add: {' '.join(words)}"] if words else []
 
 
 def _rows(flags: Mapping[str, Any]) -> list[str]:

@@ -10,13 +10,21 @@ from wilds_icon.config import TrainConfig
 from wilds_icon.data.datasets import Datasets
 from wilds_icon.errors import DivergedError, UserError
 from wilds_icon.models.weights import read_checkpoint
-from wilds_icon.results.summary import describe, write_summary
+from wilds_icon.results.summary import (
+    Metrics,
+    describe,
+    metrics_by_epoch,
+    read_summary,
+    write_summary,
+)
+from wilds_icon.stopwatch import timed
 from wilds_icon.training import teacher as teachers
 from wilds_icon.training.checkpoints import position
 from wilds_icon.training.folder import RunFolder
 from wilds_icon.training.hardware import claim_device
 from wilds_icon.training.lock import locked
 from wilds_icon.training.saving import previous, recover
+from wilds_icon.training.scratch import scratch_folder
 
 REMEDY = "Try a lower --lr, or --max_grad_norm."
 TEACHER_REMEDY = (
@@ -40,11 +48,16 @@ class Loop(Protocol):
 def run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None:
     claim_device(config)
     with locked(Path(config.log_dir)):
-        _run_stages(loop, flags, config)
+        train_stages(loop, flags, config)
 
 
-def _run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None:
-    """Nothing is written or removed until every check of both stages has passed."""
+def train_stages(
+    loop: Loop, flags: Mapping[str, Any], config: TrainConfig, datasets: Datasets | None = None
+) -> TrainConfig:
+    """Run the stages, and return the student's config with the path of its teacher.
+
+    Nothing is written or removed until every check of both stages has passed.
+    """
     folder = RunFolder(config)
     _check(folder)
     teacher, teacher_is_ready = None, False
@@ -66,16 +79,22 @@ def _run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> No
     else:
         folder.check_inputs_survive(student)
     with processes.main_first():
-        datasets = Datasets(config)
+        datasets = datasets or Datasets(config)
         loop.check(student, datasets)
 
+    teacher_scores = None
     if teacher is not None:
         if teacher_is_ready:
             logger.info("Reusing the teacher in %s.", teacher.log_dir)
         else:
             logger.info("Training the teacher: ERM for %d epochs.", teacher.n_epochs)
-            logger.info("%s", _train(loop, RunFolder(teacher), teacher, datasets, TEACHER_REMEDY))
+            with timed("teacher"):
+                result = _train(loop, RunFolder(teacher), teacher, datasets, TEACHER_REMEDY)
+            logger.info("%s", result)
         student = teachers.with_trained_teacher(config, teacher)
+        teacher_scores = read_summary(RunFolder(teacher).path)["metrics"]["val"]
+    elif config.needs_teacher and not config.eval_only:
+        teacher_scores = _score_given_teacher(loop, student, datasets)
     if config.eval_only:
         evaluated, start = folder.checkpoint_to_evaluate(), config.pretrained_model_path
         logger.info("Evaluating %s.", evaluated)
@@ -83,7 +102,26 @@ def _run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> No
             logger.info("Note: to evaluate %s instead, choose a --log_dir with no run.", start)
         loop.run(student, datasets)
     else:
-        processes.print_once(_train(loop, folder, student, datasets, REMEDY))
+        processes.print_once(_train(loop, folder, student, datasets, REMEDY, teacher_scores))
+    return student
+
+
+@timed("teacher")
+def _score_given_teacher(loop: Loop, student: TrainConfig, datasets: Datasets) -> Metrics | None:
+    """Evaluate the teacher on this run's `val`, whatever data its own run was scored on."""
+    logger.info("Scoring the teacher on `val`.")
+    with scratch_folder(Path(student.log_dir)) as path:
+        config = teachers.evaluation_of_teacher(student, path)
+        try:
+            loop.run(config, datasets)
+        except UserError as error:
+            if student.icon is not None:
+                raise
+            # WILDS' Noisy Student takes teachers of more layouts than its ERM can evaluate.
+            logger.warning("The student will not be compared with its teacher. %s", error)
+            return None
+        history = processes.on_main(lambda: metrics_by_epoch(RunFolder(config).metrics("val")))
+    return history.popitem()[1]
 
 
 def _check(folder: RunFolder) -> None:
@@ -93,7 +131,12 @@ def _check(folder: RunFolder) -> None:
 
 
 def _train(
-    loop: Loop, folder: RunFolder, config: TrainConfig, datasets: Datasets, remedy: str
+    loop: Loop,
+    folder: RunFolder,
+    config: TrainConfig,
+    datasets: Datasets,
+    remedy: str,
+    teacher_scores: Metrics | None = None,
 ) -> str:
     """Train one stage. The folder records the user's settings; `config` also has the teacher."""
     last, splits = folder.checkpoint("last"), list(datasets.labeled.split_dict)
@@ -104,7 +147,8 @@ def _train(
         folder.begin(splits)
 
     def finish() -> str:
-        summary = write_summary(folder, splits)
+        teacher = {"path": config.teacher_model_path, "val": teacher_scores}
+        summary = write_summary(folder, splits, teacher if teacher_scores else None)
         previous(folder.checkpoint("last")).unlink(missing_ok=True)
         return f"{describe(summary)}\nThe run is in {folder.path}."
 

@@ -9,9 +9,11 @@ from typing import Any
 
 from wilds_icon.cli.flags import KeyValues, Parser, add_train_flags
 from wilds_icon.cli.launchers import Job, in_turn, on_gpus, on_slurm
-from wilds_icon.cli.train import Host
+from wilds_icon.cli.train import Host, values_to_resume
 from wilds_icon.errors import UserError
+from wilds_icon.recipes.former import as_words
 from wilds_icon.recipes.layers import Leaderboard, dataset_recipes
+from wilds_icon.results.summary import describe_sweep, read_summary
 from wilds_icon.training.folder import differences, stored_flags
 
 # -P: started in a fork's root, Python would import that `wilds`, even for the built-in loop.
@@ -47,16 +49,15 @@ def sweep(
     recipe = dataset_recipes().get(dataset)
     leaderboard = recipe.leaderboard if recipe else Leaderboard()
     _check(given, leaderboard, gpus)
-    jobs = [
-        _job(replicate, Path(log_dir), ["-d", dataset, "--algorithm", algorithm, *words], given)
-        for replicate in leaderboard.replicates
-    ]
+    words = ["-d", dataset, "--algorithm", algorithm, *words]
+    jobs = [_job(it, Path(log_dir), words, given) for it in leaderboard.replicates]
+    begun = next((job for job in jobs if stored_flags(job.folder)), None)
+    if begun is not None and not given.get("overwrite"):  # every replicate gets the same values
+        kept = as_words(values_to_resume(_flags_of(begun), begun.folder))
+        jobs = [job._replace(command=(*job.command, *kept)) for job in jobs]
     # A bad flag is reported once, and not by every replicate.
     host = Host(given, extras)
-    configs = {
-        job.name: host.configure(host.flags(_parsed(job.command[len(TRAIN) :])[0])).to_flags()
-        for job in jobs
-    }
+    configs = {job.name: host.configure(host.flags(_flags_of(job))).to_flags() for job in jobs}
     if given.get("dry_run"):
         print(json.dumps(configs, indent=2, default=str))
         return True
@@ -65,14 +66,28 @@ def sweep(
     for job in finished:
         _require_same(job, json.loads(json.dumps(configs[job.name], default=str)))
     waiting = [job for job in jobs if job not in finished]
-    if slurm is not None:
-        failures = on_slurm(waiting, Path(log_dir, "slurm"), slurm)
-    else:
-        failures = on_gpus(waiting, gpus) if gpus else in_turn(waiting)
 
-    for job in jobs:
-        outcome = "skipped: finished earlier" if job in finished else "finished"
-        print(f"{job.name:8}{f'FAILED: {failures[job.name]}' if job.name in failures else outcome}")
+    def launch(jobs: Sequence[Job]) -> dict[str, str]:
+        if slurm is not None:
+            return on_slurm(jobs, Path(log_dir, "slurm"), slurm)
+        return on_gpus(jobs, gpus) if gpus else in_turn(jobs)
+
+    if given.get("trial") and waiting:
+        trial = waiting[0]._replace(name="trial", folder=Path(log_dir, "trial"))
+        if failure := launch([trial]):
+            raise UserError(f"The trial failed, so no replicate was started: {failure['trial']}")
+        print(f"The trial passed. {trial.log} has the forecast for each of {len(waiting)} runs.")
+    failures = launch([job._replace(command=(*job.command, "--trial=False")) for job in waiting])
+
+    outcomes = {job.name: "finished" for job in waiting}
+    outcomes |= {job.name: "skipped: finished earlier" for job in finished}
+    outcomes |= {name: f"FAILED: {why}" for name, why in failures.items()}
+    summaries = {
+        job.name: read_summary(job.folder)
+        for job in jobs
+        if job.finished and job.name not in failures
+    }
+    print(describe_sweep({job.name: outcomes[job.name] for job in jobs}, summaries))
     if failures:
         again = "The same command" + " without --overwrite" * bool(given.get("overwrite"))
         print(f"{len(failures)} of {len(jobs)} failed. {again} tries those again.")
@@ -86,6 +101,10 @@ def _parsed(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     add_train_flags(parser)
     given, extras = parser.parse_known_args(words)
     return vars(given), extras
+
+
+def _flags_of(job: Job) -> dict[str, Any]:
+    return _parsed(job.command[len(TRAIN) :])[0]
 
 
 def _check(given: Mapping[str, Any], leaderboard: Leaderboard, gpus: list[int] | None) -> None:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from wilds_icon.cli.flags import flag_names
@@ -13,9 +14,11 @@ from wilds_icon.config import TrainConfig, uses_objective
 from wilds_icon.errors import UserError, suggestion
 from wilds_icon.plugin.checkout import Checkout, debuggers_optional, find_checkout
 from wilds_icon.plugin.seams import require_seams
+from wilds_icon.recipes.former import as_words, kept_values
 from wilds_icon.recipes.layers import dataset_recipes
 from wilds_icon.recipes.limits import idle_flags
 from wilds_icon.recipes.resolve import notices, resolve
+from wilds_icon.training.folder import stored_flags
 
 if TYPE_CHECKING:
     from wilds_icon.cli.stages import Loop
@@ -66,6 +69,8 @@ def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
     if missing := [f"--{name}" for name in ("algorithm", "dataset") if name not in given]:
         raise UserError(f"Give {' and '.join(missing)}, as in: --algorithm ICON --dataset digits")
     flags = host.flags(given)
+    if flags.get("resume"):
+        flags |= values_to_resume(flags, Path(flags.get("log_dir", TrainConfig.log_dir)))
     ours = uses_objective(flags["algorithm"], flags["loop"])
     recipe_suffices = ours and not extras and flags["dataset"] in dataset_recipes()
     config = resolve(flags) if flags.get("dry_run") and recipe_suffices else host.configure(flags)
@@ -81,8 +86,17 @@ def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
 
     loop = host.loop
     from wilds_icon.cli.stages import run_stages
+    from wilds_icon.cli.trial import run_trial
 
-    run_stages(loop, flags, config)
+    (run_trial if config.trial else run_stages)(loop, flags, config)
+
+
+def values_to_resume(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """The recipe's former values that the run in this folder began with. Says which."""
+    if kept := kept_values(flags, stored_flags(folder)):
+        words = " ".join(as_words(kept))
+        logger.info("Note: %s began with the recipe's former values, which stay: %s", folder, words)
+    return kept
 
 
 def _choose_loop(flags: Mapping[str, Any]) -> Checkout | None:

@@ -1,5 +1,6 @@
 """Opens WILDS data sets for either loop, and checks a run's flags against them."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +74,27 @@ class Datasets:
         splits = {name: dataset.get_subset(name, frac=config.frac) for name in dataset.split_dict}
         return Subsets(splits, target, CombinatorialGrouper(dataset, config.groupby_fields))
 
+    def sizes(self, config: TrainConfig) -> dict[str, int]:
+        """The number of samples in each labelled split and, as "target", in T."""
+        splits, target, _ = self.subsets(config)
+        sizes = {name: len(subset) for name, subset in splits.items()}
+        return sizes if target is None else sizes | {"target": len(target)}
+
+    def cut(self, sizes: Mapping[str, int], most_labelled: int, most_unlabelled: int) -> None:
+        """Keep a random few of each split: at most its size in `sizes`, and at most the limit.
+
+        A labelled split gets more than the limit where its metrics need that.
+        """
+        config, dataset = self._config, self.labeled
+        for split in dataset.split_dict:
+            rows, count = _shuffled_rows(dataset, split), min(sizes[split], most_labelled)
+            while count < len(rows) and not _can_be_scored(config, dataset, rows[:count]):
+                count *= 2
+            _drop(dataset, rows[count:])
+        if self.unlabeled is not None:
+            rows = _shuffled_rows(self.unlabeled, config.unlabeled_split or "")
+            _drop(self.unlabeled, rows[min(sizes["target"], most_unlabelled) :])
+
 
 def open_dataset(name: str, version: str | None, unlabeled: bool, kwargs: dict[str, Any]) -> Any:
     """`wilds.get_dataset`, repaired and with our data sets. `kwargs` has root_dir and download."""
@@ -90,13 +112,21 @@ def _rows(dataset: Any, split: str) -> np.ndarray:
     return np.flatnonzero(np.asarray(dataset.split_array) == dataset.split_dict[split])
 
 
+def _shuffled_rows(dataset: Any, split: str) -> np.ndarray:
+    return np.random.RandomState(0).permutation(_rows(dataset, split))
+
+
+def _drop(dataset: Any, rows: np.ndarray) -> None:
+    dataset._split_array = np.array(dataset.split_array)
+    dataset._split_array[rows] = NO_SPLIT
+
+
 def _keep_share(unlabeled: Any, config: TrainConfig) -> None:
     """Cut T to `--unlabeled_frac`: the same rows for every seed, algorithm and epoch."""
     require_choice("unlabeled_split", config.unlabeled_split or "", unlabeled.split_dict)
     if config.unlabeled_frac < 1:
-        rows = np.random.RandomState(0).permutation(_rows(unlabeled, config.unlabeled_split or ""))
-        unlabeled._split_array = np.array(unlabeled.split_array)
-        unlabeled._split_array[rows[round(len(rows) * config.unlabeled_frac) :]] = NO_SPLIT
+        rows = _shuffled_rows(unlabeled, config.unlabeled_split or "")
+        _drop(unlabeled, rows[round(len(rows) * config.unlabeled_frac) :])
 
 
 def _erase_labels(unlabeled: Any) -> None:
@@ -132,6 +162,15 @@ def _check_cuts(config: TrainConfig, splits: dict[str, Any]) -> None:
             too_few = f"--frac {config.frac} leaves too little of `{name}` to score. Raise it"
             with blaming(too_few, IndexError, RuntimeError):
                 _score_labels(subset.dataset, subset.indices)
+
+
+def _can_be_scored(config: TrainConfig, dataset: Any, rows: np.ndarray) -> bool:
+    try:
+        if _labels_can_be_scored(config, dataset):
+            _score_labels(dataset, rows)
+    except (ValueError, IndexError, RuntimeError):
+        return False
+    return True
 
 
 def _labels_can_be_scored(config: TrainConfig, dataset: Any) -> bool:

@@ -22,6 +22,7 @@ from wilds_icon.engine.optimization import Schedule, build_optimizer
 from wilds_icon.engine.records import Records, Result
 from wilds_icon.models.backbones import build_backbone, building
 from wilds_icon.recipes.resolve import resolve
+from wilds_icon.stopwatch import lap, timed
 from wilds_icon.tasks.classification import Classification
 from wilds_icon.training.checkpoints import require_classifier, restore_training, save_training
 from wilds_icon.training.folder import RunFolder
@@ -75,7 +76,7 @@ class Trainer:
             processes.connect(),
         )
         self.optimizer = build_optimizer(config, self.learner.network)
-        self.schedule = Schedule(config, self.optimizer, self.learner.n_steps)
+        self.schedule = Schedule(config, self.optimizer, self.learner.schedule_steps)
         self.keeper = Keeper(config.checkpoint_minutes, self._save_last)
         self.last_epoch = -1
         self.best: float | None = None
@@ -108,6 +109,7 @@ class Trainer:
             with self.keeper.changing():
                 self._end_epoch(epoch, results)
 
+    @timed("training", "train")
     def train_epoch(self, epoch: int, seen: dict[str, list[Any]]) -> None:
         config, learner, position = self.config, self.learner, self.learner.position
         learner.network.train()
@@ -128,6 +130,7 @@ class Trainer:
             if is_last or position.done % config.gradient_accumulation_steps == 0:
                 self.update()
                 self.keeper.between_steps()
+            lap()
 
     def update(self) -> None:
         network = self.learner.network
@@ -169,8 +172,9 @@ class Trainer:
         network, subset = self.learner.network, self.learner.subsets.splits[split]
         batches = self.learner.loaders.in_order(subset, "plain", labelled=True)
         title, progress_bar = f"Evaluating {split}", self.config.progress_bar
-        outputs = apply_to_all(network, network, batches, title, progress_bar)
-        return self._score(split, outputs, slice(None), epoch)
+        with timed("evaluation", split):
+            outputs = apply_to_all(network, network, batches, title, progress_bar)
+            return self._score(split, outputs, slice(None), epoch)
 
     def evaluate_checkpoint(self) -> None:
         path = self.folder.checkpoint_to_evaluate()

@@ -25,7 +25,7 @@ class ICON(SingleModelAlgorithm):
                 grouper=learner.subsets.grouper,
                 loss=initialize_loss(config.loss_function, config),
                 metric=algo_log_metrics[config.algo_log_metric],
-                n_train_steps=learner.n_steps,
+                n_train_steps=learner.schedule_steps,
             )
         self.learner = learner
 

@@ -30,6 +30,7 @@ from wilds_icon.plugin.algorithm import ICON
 from wilds_icon.plugin.workers import loaders_for_any_start_method
 from wilds_icon.repairs import numpy_scalars_allowed
 from wilds_icon.seeds import random_states, set_random_states
+from wilds_icon.stopwatch import lap, timed
 from wilds_icon.training.checkpoints import (
     epoch_and_best,
     restore_training,
@@ -196,6 +197,7 @@ class Hooks:
             fields = [name for name in algorithm.logged_fields if not name.startswith("group_")]
             raise diverged({name: results[name] for name in fields}, self._epoch)
         type(algorithm).update_log(algorithm, results)
+        lap()
 
     def run_epoch(self, *args: Any, **kwargs: Any) -> Any:
         given = _arguments(self._run_epoch, args, kwargs)
@@ -208,10 +210,12 @@ class Hooks:
             self._random_states = None
         if train and isinstance(algorithm, ICON):
             algorithm.learner.start_epoch(epoch)
-        results = self._run_epoch(*args, **kwargs)
+        split = given.get("dataset", {}).get("split")
+        with timed("training" if train else "evaluation", split):
+            results = self._run_epoch(*args, **kwargs)
         if train:
             require_finite("weights", algorithm.state_dict().values(), epoch)
-        elif given.get("dataset", {}).get("split") == "val":
+        elif split == "val":
             # WILDS has logged the true score. This is the one that it compares.
             metrics, name = results[0], self.config.val_metric
             metrics[name] = epoch_score(metrics[name], self.config, epoch)

@@ -42,40 +42,54 @@ class Leaderboard:
 
 @dataclass(frozen=True)
 class Recipe:
+    """`former` has the values that the layers had in earlier releases, where they differ."""
+
     about: str
     choices: Mapping[str, list[str]]
     layers: tuple[Layer, ...]
     leaderboard: Leaderboard = Leaderboard()
+    former: tuple[Layer, ...] = ()
 
     def values(self, flags: Mapping[str, Any]) -> dict[str, Any]:
         return merge(layer.values for layer in self.applying(flags))
 
     def applying(self, flags: Mapping[str, Any]) -> list[Layer]:
         """The layers whose conditions the user's flags meet."""
-        weights = flags.get("pretrained_model_path")
-        facts = {
-            **flags,
-            "recipe": flags.get("recipe", "paper"),
-            # WILDS' Noisy Student commands name the teacher twice, to start the student from it.
-            "swav": weights is not None and weights != flags.get("teacher_model_path"),
-        }
-        return [
-            layer
-            for layer in self.layers
-            if all(facts.get(fact) in accepted for fact, accepted in layer.when.items())
-        ]
+        return _applying(self.layers, flags)
+
+    def former_values(self, flags: Mapping[str, Any]) -> dict[str, Any]:
+        return merge(layer.values for layer in _applying(self.former, flags))
+
+
+def _applying(layers: Iterable[Layer], flags: Mapping[str, Any]) -> list[Layer]:
+    weights = flags.get("pretrained_model_path")
+    facts = {
+        **flags,
+        "recipe": flags.get("recipe", "paper"),
+        # WILDS' Noisy Student commands name the teacher twice, to start the student from it.
+        "swav": weights is not None and weights != flags.get("teacher_model_path"),
+    }
+    return [
+        layer
+        for layer in layers
+        if all(facts.get(fact) in accepted for fact, accepted in layer.when.items())
+    ]
+
+
+def _layer(table: dict[str, Any]) -> Layer:
+    head = {key: table.pop(key) for key in ("source", "when", "notice", "error") if key in table}
+    return Layer({k: None if v == "none" else v for k, v in table.items()}, **head)
 
 
 def _read(path: Path) -> Recipe:
     content = tomllib.loads(path.read_text(encoding="utf-8"))
-    layers = []
-    for table in content["layer"]:
-        head = {
-            key: table.pop(key) for key in ("source", "when", "notice", "error") if key in table
-        }
-        layers.append(Layer({k: None if v == "none" else v for k, v in table.items()}, **head))
-    leaderboard = Leaderboard(**content.get("leaderboard", {}))
-    return Recipe(content.get("about", ""), content.get("choices", {}), tuple(layers), leaderboard)
+    return Recipe(
+        content.get("about", ""),
+        content.get("choices", {}),
+        tuple(map(_layer, content["layer"])),
+        Leaderboard(**content.get("leaderboard", {})),
+        tuple(map(_layer, content.get("former", []))),
+    )
 
 
 @cache

@@ -73,7 +73,7 @@ def check_task(checkout: Mapping[str, Any]) -> None:
 def check_checkout_algorithm(flags: Mapping[str, Any]) -> None:
     """Refuse our flags that mean nothing to one of the checkout's own algorithms."""
     for name, value in flags.items():
-        if name.startswith("icon_") or (name, value) in [
+        if name.startswith(("icon_", "schedule_epochs")) or (name, value) in [
             ("precision", "bf16"),
             ("compile", True),
             ("recipe", "released"),

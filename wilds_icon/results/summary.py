@@ -1,18 +1,24 @@
 """summary.json: a function of the metrics that either loop logged. It marks a run as finished."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from wilds_icon.training.files import read_rows, write_json
+from wilds_icon.training.files import read_json, read_rows, write_json
 from wilds_icon.training.folder import RunFolder
 from wilds_icon.training.versions import versions
 
 Metrics = dict[str, float | None]
 
 
-def write_summary(folder: RunFolder, splits: list[str]) -> dict[str, Any]:
-    """Select the first epoch that is best on `val`, as WILDS does, and record it."""
+def write_summary(
+    folder: RunFolder, splits: list[str], teacher: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Select the first epoch that is best on `val`, as WILDS does, and record it.
+
+    `teacher` has the `path` of the run's teacher, and its metrics on `val`.
+    """
     config = folder.config
     history = {split: metrics_by_epoch(folder.metrics(split)) for split in splits}
     scores = {epoch: metrics[config.val_metric] for epoch, metrics in history["val"].items()}
@@ -32,8 +38,35 @@ def write_summary(folder: RunFolder, splits: list[str]) -> dict[str, Any]:
         "last_epoch": max(scores),
         "last_metrics": _at(history, max(scores)),
     }
+    if teacher:
+        worse = is_worse(scores[selected], teacher["val"].get(config.val_metric), config.to_flags())
+        summary["teacher"] = teacher | {"student_is_worse": worse}
     write_json(folder.summary, summary)
     return summary
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "summary.json")
+
+
+def is_worse(student: float | None, teacher: float | None, flags: Mapping[str, Any]) -> bool:
+    """Compare two scores on `val`. None stands for NaN, which is worse than any number."""
+    if student is None or teacher is None:
+        return teacher is not None
+    return student > teacher if flags["val_metric_decreasing"] else student < teacher
+
+
+def scores_on_val(summary: Mapping[str, Any]) -> dict[str, float | None]:
+    """The score of the selected epoch and, if the run had one, that of the teacher."""
+    metric = summary["config"]["val_metric"]
+    scores = {"student": summary["metrics"]["val"].get(metric)}
+    if "teacher" in summary:
+        scores["teacher"] = summary["teacher"]["val"].get(metric)
+    return scores
+
+
+def shown(score: float | None) -> str:
+    return "NaN" if score is None else f"{score:.4f}"
 
 
 def describe(summary: dict[str, Any]) -> str:
@@ -43,8 +76,31 @@ def describe(summary: dict[str, Any]) -> str:
     rows = {"selected": "metrics", "last": "last_metrics"}
     for title, key in rows.items():
         scores = {split: it.get(metric) for split, it in summary[key].items() if split != "train"}
-        shown = "  ".join(f"{split} {x:.4f}" for split, x in scores.items() if x is not None)
-        lines.append(f"  {title:8} epoch {summary[f'{title}_epoch']:2}  {shown}")
+        cells = "  ".join(f"{split} {shown(x)}" for split, x in scores.items() if x is not None)
+        lines.append(f"  {title:8} epoch {summary[f'{title}_epoch']:2}  {cells}")
+    if teacher := summary.get("teacher"):
+        student, before = map(shown, scores_on_val(summary).values())
+        lines.append(f"On val, the teacher has {before} and the student {student}.")
+        if teacher["student_is_worse"]:
+            lines.append(
+                f"Warning: the student is worse than its teacher on val. This run's checkpoints "
+                f"and predictions are still the student's. The teacher is {teacher['path']}."
+            )
+    return "\n".join(lines)
+
+
+def describe_sweep(outcomes: Mapping[str, str], summaries: Mapping[str, Mapping[str, Any]]) -> str:
+    """A row for each replicate: what became of it and, if it had a teacher, both on `val`."""
+    taught = {name: summary for name, summary in summaries.items() if "teacher" in summary}
+    lines = []
+    for name, outcome in outcomes.items():
+        scores = scores_on_val(taught[name]) if name in taught else {}
+        cells = "".join(f"  {who} {shown(scores[who])}" for who in reversed(scores))
+        lines.append(f"{name:8}{outcome:26}on val:{cells}" if cells else f"{name:8}{outcome}")
+    if worse := [name for name, it in taught.items() if it["teacher"]["student_is_worse"]]:
+        lines.append(
+            f"Warning: on val, the student is worse than its teacher in {', '.join(worse)}."
+        )
     return "\n".join(lines)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from wilds_icon import processes
 from wilds_icon.errors import UserError
 from wilds_icon.method.config import IconConfig
+from wilds_icon.stopwatch import timed
 
 CHUNK = 16_384
 
@@ -49,14 +50,17 @@ class Embedder:
         if fitted < sum(sizes):
             chosen = np.random.default_rng(seed).permutation(sum(sizes)) < fitted
             parts = enumerate(np.split(chosen, np.cumsum(sizes)[:-1]))
-            sample = torch.cat([features_of(i, it.nonzero()[0]) for i, it in parts if it.any()])
+            with timed("UMAP", "fitted"):
+                sample = torch.cat([features_of(i, it.nonzero()[0]) for i, it in parts if it.any()])
             self._reducer = processes.on_main(lambda: self._fit(sample))
 
     @_keeping_threads()
     def _fit(self, features: Tensor) -> Any:
         from umap import UMAP
 
-        return UMAP(n_components=self._dim, random_state=self._seed, n_jobs=1).fit(features.numpy())
+        reducer = UMAP(n_components=self._dim, random_state=self._seed, n_jobs=1)
+        with timed("UMAP", "fitted"):
+            return reducer.fit(features.numpy())
 
     def add(self, domain: int, features: Tensor) -> None:
         waiting = self._waiting[domain]
@@ -67,7 +71,8 @@ class Embedder:
     @_keeping_threads()
     def _place(self, domain: int) -> None:
         if waiting := self._waiting[domain]:
-            placed = self._reducer.transform(torch.cat(waiting).numpy())
+            with timed("UMAP", "placed"):
+                placed = self._reducer.transform(torch.cat(waiting).numpy())
             self._placed[domain].append(torch.from_numpy(placed))
             waiting.clear()
 

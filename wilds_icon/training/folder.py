@@ -16,7 +16,7 @@ TERMS_FILE, TENSORBOARD = "terms.csv", "tensorboard"
 LAUNCH_FLAGS = frozenset({
     "resume", "overwrite", "dry_run", "log_dir", "root_dir", "wilds_dir", "download", "device",
     "progress_bar", "log_every", "eval_only", "eval_epoch", "workers", "cache_dir", "print_freq",
-    "compile", "checkpoint_minutes",
+    "compile", "checkpoint_minutes", "trial",
 })  # fmt: skip
 # The same among the arguments of a DataLoader: they decide how fast batches come, and not which.
 LOADER_FLAGS = ("loader_kwargs", "unlabeled_loader_kwargs")

@@ -13,6 +13,7 @@ from wilds_icon.data.loaders import Batch
 from wilds_icon.devices import to_device
 from wilds_icon.method.task import Task
 from wilds_icon.models.network import Network
+from wilds_icon.stopwatch import lap
 from wilds_icon.tasks.detection import Detection
 
 
@@ -31,6 +32,7 @@ def visit_all(
     ):
         (inputs,) = batch.views.values()
         visit(to_device(inputs, network.device))
+        lap()
     network.train(was_training)
 
 

@@ -26,6 +26,7 @@ from wilds_icon.models.detector import Detector
 from wilds_icon.models.network import Network
 from wilds_icon.models.weights import load_weights, read_checkpoint
 from wilds_icon.seeds import seed_stage
+from wilds_icon.stopwatch import timed
 from wilds_icon.tasks.detection import Detection
 from wilds_icon.training.assembly import ModelBuilder, build_network, check_input, task_of
 from wilds_icon.training.domains import region_domains, sample_domains
@@ -72,6 +73,8 @@ class Learner:
                 self.target_loader = self.loaders.target(subsets.target, wanted, self.n_batches)
         self.steps_per_epoch = math.ceil(self.n_batches / config.gradient_accumulation_steps)
         self.n_steps = self.steps_per_epoch * config.n_epochs
+        scheduled_epochs = min(config.n_epochs, config.schedule_epochs or config.n_epochs)
+        self.schedule_steps = self.steps_per_epoch * scheduled_epochs
 
         self.pseudo_labels: Any = None
         self._embeddings: list[Tensor | None] = [None, None]
@@ -132,6 +135,7 @@ class Learner:
         view: View = "plain" if self.icon.single_view else "weak"
         return self.loaders.in_order(subset, view, labelled=domain == SOURCE, rows=rows)
 
+    @timed("labelling", "target")
     def _relabel(self, labeller: Network, also: Callable[[Tensor], None] | None = None) -> None:
         self.pseudo_labels = label_all(
             labeller,
@@ -142,6 +146,7 @@ class Learner:
             also=also,
         )
 
+    @timed("UMAP")
     def _embed(self, *, relabel: bool) -> None:
         logger.info("Embedding S and T with UMAP.")
         network, shown = self.network, ("Embedding", self.config.progress_bar)
@@ -155,11 +160,13 @@ class Learner:
         def add(domain: int, inputs: Any) -> None:
             embedder.add(domain, network.features(inputs))
 
-        visit_all(network, partial(add, SOURCE), self._in_order(SOURCE), *shown)
+        with timed("UMAP", "train"):
+            visit_all(network, partial(add, SOURCE), self._in_order(SOURCE), *shown)
         if relabel:
             self._relabel(network, partial(embedder.add, TARGET))
         else:
-            visit_all(network, partial(add, TARGET), self._in_order(TARGET), *shown)
+            with timed("UMAP", "target"):
+                visit_all(network, partial(add, TARGET), self._in_order(TARGET), *shown)
         self._embeddings[:] = embedder.finish()
 
     def progress(self) -> dict[str, Any]:
@@ -184,9 +191,8 @@ class Learner:
         steps_done = at.epoch * self.steps_per_epoch + at.done // accumulation
         seed_stage(self.config.seed, at.epoch, STEP, at.done)
         domains, detections = self._domains(source, target)
-        loss: Loss = self.objective(
-            self.network.heads, *domains, epoch=at.epoch, progress=steps_done / self.n_steps
-        )
+        progress = steps_done / self.schedule_steps
+        loss: Loss = self.objective(self.network.heads, *domains, epoch=at.epoch, progress=progress)
         self.monitor.record(loss)
         at.done += 1
         if at.done % (accumulation * self.config.log_every) == 0 or at.done == self.n_batches:

@@ -9,6 +9,7 @@ import torch
 
 from wilds_icon.errors import DamagedError, UserError
 from wilds_icon.models.weights import FORMAT, read_checkpoint
+from wilds_icon.stopwatch import timed
 from wilds_icon.training.files import replacing
 
 logger = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ def previous(path: Path) -> Path:
     return path.with_name(f"{path.name}.previous")
 
 
+@timed("saving")
 def save(path: Path, content: dict[str, Any], *, keep_previous: bool = False) -> None:
     try:
         with replacing(path) as aside:

@@ -76,3 +76,21 @@ def with_trained_teacher(student: TrainConfig, teacher: TrainConfig) -> TrainCon
     return replace(
         student, teacher_model_path=path, pretrained_model_path=path, load_featurizer_only=False
     )
+
+
+def evaluation_of_teacher(student: TrainConfig, log_dir: Path) -> TrainConfig:
+    """The run that evaluates a student's given teacher on `val`, into an empty folder."""
+    config = replace(
+        student.without_wandb(),
+        eval_only=True,
+        trial=False,
+        resume=False,
+        log_dir=str(log_dir),
+        pretrained_model_path=student.teacher_model_path,
+        teacher_model_path=None,
+        load_featurizer_only=False,
+        evaluate_all_splits=False,
+        eval_splits=("val",),
+        save_pred=False,
+    )
+    return config if config.icon else replace(config, algorithm="ERM", unlabeled_split=None)
