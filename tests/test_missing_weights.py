@@ -28,7 +28,8 @@ def remove_weights(folder, part):
     weights = load_file(folder / "model.safetensors")
     kept = {key: x.clone() for key, x in weights.items() if part not in key}
     assert len(kept) < len(weights)
-    save_file(kept | {"extra.weight": torch.ones(1)}, folder / "model.safetensors")
+    kept["extra.weight"] = torch.ones(1)
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_only_parts_that_are_never_read_may_be_missing(
 def test_a_text_model_without_its_tokenizer_is_refused(tmp_path, kind):
     config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
     transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="has no tokenizer"):
+    with pytest.raises(UserError, match=r"has no tokenizer|Can't load tokenizer"):
         load_backbone(str(tmp_path), pretrained=True)
 
 

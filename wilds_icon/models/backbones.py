@@ -60,7 +60,8 @@ def _distilbert(**kwargs: Any) -> nn.Module:
         model, loading = DistilBertForMaskedLM.from_pretrained(
             DISTILBERT, output_loading_info=True, **kwargs
         )
-    if missing := sorted(key for key in loading["missing_keys"] if key.startswith("distilbert.")):
+    # The head for masked words is dropped. The encoder's keys may come with or without a prefix.
+    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("vocab_")):
         raise UserError(
             f"The pretrained weights of {DISTILBERT} lack {len(missing)} of the model's tensors, "
             f"such as {missing[0]}, so those would be random. Check that --model_kwargs adds no "
