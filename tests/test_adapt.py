@@ -228,7 +228,13 @@ def test_copies_to_a_device_other_than_cuda_wait_until_they_are_done(cli, folder
 
 
 @pytest.mark.parametrize(
-    "flags", [FROZEN, f"{TUNED} --optimizer sam --recipe paper --icon_confident_pairs cosine"]
+    "flags",
+    [
+        FROZEN,
+        # With no verdict it is ICON that stops, and its third epoch needs SAM's saved momentum.
+        f"{TUNED} --n_epochs 3 --verdict False --optimizer sam --recipe paper "
+        "--icon_confident_pairs cosine",
+    ],
 )
 def test_an_interrupted_run_resumes_to_the_same_end(cli, folders, flags, monkeypatch):
     cli(folders, flags, "--select last --log_dir whole").ok()

@@ -40,7 +40,8 @@ def v100(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     monkeypatch.setattr(torch.cuda, "_lazy_init", fail)
     monkeypatch.setattr(PartialState, "_shared_state", {})  # or later tests may inherit the GPU
-    monkeypatch.setattr(processes, "PartialState", lambda: SimpleNamespace(device=torch.device(0)))
+    state = SimpleNamespace(device=torch.device("cuda", 0))
+    monkeypatch.setattr(processes, "PartialState", lambda: state)
 
 
 @pytest.mark.skipif(

@@ -108,7 +108,7 @@ def test_the_docs_example_gives_the_runs_classes_for_texts(cli, tables):
     assert len(set(found)) == 2
 
 
-def test_mistakes_with_a_run_are_named_and_lose_nothing(cli, folders):
+def test_mistakes_with_a_run_are_named_and_lose_nothing(cli, folders, monkeypatch):
     cli(folders, FROZEN).ok()
     mine = write_table("mine.csv", reviews("oven"))
     before = mine.read_bytes()
@@ -119,6 +119,9 @@ def test_mistakes_with_a_run_are_named_and_lose_nothing(cli, folders):
     cli("predict S T --out a.csv").refused("finished `adapt` or `classic` run")
     cli("predict mine.csv T --out a.csv").refused("not a model of ours")
     cli("export run --out a.pt").refused(".safetensors or .onnx")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.6.0+cu124"))
+        cli("export run --out a.onnx").refused("torch 2.7 or later")
     cli("report S").refused("no summary.json")
     metadata = safe_open("run/model.safetensors", "pt").metadata() | {"format": "2"}
     save_file({"a": torch.ones(1)}, "newer.safetensors", metadata)

@@ -38,6 +38,8 @@ class _TakingTokens(nn.Module):
 def _save_onnx(model: Classifier, path: Path) -> None:
     if find_spec("onnxscript") is None:
         raise UserError("ONNX needs onnxscript. Run `pip install onnxscript`, the extra `onnx`.")
+    if torch.__version__ < "2.7":  # torch compares these as versions
+        raise UserError(f"ONNX needs torch 2.7 or later, and this is {torch.__version__}.")
     module: nn.Module = model
     if model.description["input"] == "image":
         side = model.description["crop"]
