@@ -12,6 +12,7 @@ from typing import Any
 
 import pandas as pd
 import torch
+from markdown_tables import show, with_mean
 from runs import ABLATIONS, CAUSES, METHODS, SKADA, Panel
 from shifts import ASIDE, DIAGNOSED, TUNING, Shift
 from tqdm import tqdm
@@ -53,19 +54,9 @@ def scored(panel: Panel, seed: int, shift: Shift, column: str) -> dict[str, Any]
     return row
 
 
-def show(title: str, table: pd.DataFrame) -> None:
-    table = table.round(1).reset_index().astype(str)
-    lines = [map(str, table.columns), ["---"] * table.shape[1], *table.to_numpy()]
-    print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
-
-
 def by_shift(runs: pd.DataFrame, columns: Iterable[str], value: str = "ami") -> pd.DataFrame:
     """The mean over the seeds, on the shifts that have all these columns."""
     return runs.pivot_table(value, "shift", "column", sort=False)[list(columns)].dropna()
-
-
-def with_mean(table: pd.DataFrame) -> pd.DataFrame:
-    return pd.concat([table, table.mean().to_frame("mean").T]).rename_axis("shift")
 
 
 def tables(runs: pd.DataFrame) -> None:

@@ -1,4 +1,4 @@
-"""camelyon17 on its synthetic miniature. This shows plumbing, not accuracy."""
+"""camelyon17 on real digits in its layout, and on its synthetic miniature, which shows plumbing."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from small import summary
+from stand_ins import STAND_INS, shuffled, write_hospitals
 
 from wilds_icon.data.datasets import Datasets
 from wilds_icon.models.backbones import build_backbone
@@ -19,7 +21,7 @@ SMALL = (
     "--model small_cnn --target_resolution 16 16 --batch_size 20 --unlabeled_batch_size 20 "
     "--precision fp32"
 )
-# At full weight EqInv drowns the miniature's faint stripes: see docs/reproducing.md.
+# The weights of `released` suit SwAV's features. From random ones, they drown the faint stripes.
 LIGHT_EQINV = "--icon_eqinv_contrast_weight 0.05 --icon_eqinv_variance_weight 0.05"
 
 
@@ -37,12 +39,22 @@ def saved(name="last"):
 
 
 @pytest.mark.slow
+def test_the_default_recipe_beats_its_teacher_on_real_digits_of_unequal_classes(cli):
+    """MNIST trains. The UCI digits are both unseen hospitals, and a tenth of T is of class 1."""
+    mnist, uci = shuffled("mnist", None), shuffled("uci", None)
+    write_hospitals(Path("data"), [mnist, uci[:600], uci[600:]], skewed=True)
+    cli(ICON, STAND_INS["uci"].flags).ok()
+    assert accuracy("logs", "test") > accuracy("logs/teacher", "test")
+    assert not summary()["teacher"]["student_is_worse"]
+
+
+@pytest.mark.slow
 def test_one_command_trains_the_teacher_and_a_student_that_learns(cli, loop, root):
-    cli(ICON, SMALL, loop, root, LIGHT_EQINV, "--teacher_n_epochs 25 --n_epochs 4").ok()
+    cli(ICON, SMALL, loop, root, "--teacher_n_epochs 25 --n_epochs 4").ok()
     assert accuracy("logs/teacher", "val") > 0.9
     # The miniature's hospitals differ by a tint, on which `test` swings from seed to seed.
     assert all(accuracy("logs", split) > 0.75 for split in ("id_val", "val"))
-    terms = pd.read_csv("logs/terms.csv")[["self_training", "consistency", "eqinv_variance"]]
+    terms = pd.read_csv("logs/terms.csv")[["self_training", "cluster", "consistency", "invariance"]]
     assert (terms > 0).all(axis=None)
     assert len(saved()["icon"]["pseudo_labels"]) == 300
 

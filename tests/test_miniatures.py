@@ -36,7 +36,7 @@ def quick_detector(monkeypatch):
 
 def assert_whole_run(dataset):
     config = TrainConfig.from_flags(summary()["config"])
-    expected = TERMS | (EQINV if dataset in ("camelyon17", "iwildcam", "fmow") else set())
+    expected = TERMS | (EQINV if dataset in ("iwildcam", "fmow") else set())
     assert set(config.icon.started(0)) == expected
     assert (pd.read_csv("logs/terms.csv")[list(expected)] != 0).all(axis=None)
     splits = Datasets(config).subsets(config).splits
@@ -103,8 +103,7 @@ def test_detection_learns_from_a_teachers_boxes(train):
     train("globalwheat", flags, "--algorithm ERM --lr 0 --log_dir blank").ok()
     student = "--teacher_model_path teacher --icon_relabel_every 0 --n_epochs 50"
     start = "--pretrained_model_path blank/globalwheat_seed:0_epoch:best_model.pth"
-    # At full weight `consistency` holds this small detector back: see docs/reproducing.md.
-    train("globalwheat", flags, student, start, "--icon_consistency_weight 0.1").ok()
+    train("globalwheat", flags, student, start).ok()
     assert sum(len(image["boxes"]) for image in checkpoint()["icon"]["pseudo_labels"]) >= 6
     history = pd.read_csv("logs/val_eval.csv")["detection_acc_avg_dom"]
     assert history.iloc[0] <= 0.25  # the empty image is easy

@@ -45,10 +45,18 @@ def test_released_camelyon17_is_the_authors_command(cli, loop):
 def test_paper_camelyon17_adds_invariance_and_without_swav_a_teacher(cli):
     with_swav, without = cli(CAMELYON, "--pretrained_model_path swav.pth"), cli(CAMELYON)
     assert weights(with_swav.json()) == WEIGHTS | {"invariance": 0.1}
-    assert weights(without.json()) == WEIGHTS | {"invariance": 0.1, "self_training": 1}
+    assert {name: with_swav.json()[name] for name in RELEASED} == RELEASED
+    ours = {"source": 1, "self_training": 1, "cluster": 30, "consistency": 0.1, "invariance": 0.1}
+    assert weights(without.json()) == ours
     assert without.json()["icon_self_training"] == "noisy_student"
     assert "SwAV" in without.err
     assert "SwAV" not in with_swav.err
+
+
+def test_robust_on_camelyon17_takes_nothing_from_the_teachers_recipe(cli):
+    config = cli(CAMELYON, "--recipe robust").json()
+    assert (config["lr"], config["icon_topk"], config["icon_balanced"]) == (0.00092, 5, False)
+    assert weights(config) == {"source": 1, "neighbours": 1}
 
 
 def test_a_teacher_that_is_named_twice_is_not_taken_for_swav(cli):

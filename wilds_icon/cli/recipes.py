@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
-from wilds_icon.recipes.former import as_words, former_values
-from wilds_icon.recipes.layers import dataset_recipes, merge
+from wilds_icon.recipes.former import as_words
+from wilds_icon.recipes.layers import dataset_recipes, former_values, merge
 from wilds_icon.recipes.resolve import recipe_layers
 
 LEGEND = (

@@ -3,7 +3,7 @@
 A batch is a function of the seed, the epoch and its number, so an epoch can start at any batch.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from wilds.common.data_loaders import get_train_loader
 
 from wilds_icon import processes
 from wilds_icon.config import TrainConfig
+from wilds_icon.data.balance import BalancedRows
 from wilds_icon.data.collation import take
 from wilds_icon.data.views import Views
 from wilds_icon.data.workers import dataset_to_send, labels_to_send
@@ -162,13 +163,21 @@ class Loaders:
         orders = _Epoch(batches, len(batches) - has_single, config.seed, SOURCE, self.position)
         return self._loader(subset, wanted, orders, labelled=True)
 
-    def target(self, subset: Any, wanted: tuple[View, ...], n_batches: int) -> DataLoader[Batch]:
-        """Full batches of T, reshuffled as often as it takes.
+    def target(
+        self,
+        subset: Any,
+        wanted: tuple[View, ...],
+        n_batches: int,
+        balanced_by: Callable[[], Tensor] | None = None,
+    ) -> DataLoader[Batch]:
+        """Full batches of T, reshuffled as often as it takes, or balanced by its pseudo-labels.
 
         T is never drawn by groups: on some data sets they are its hidden labels.
         """
         size = min(self.config.unlabeled_batch_size or 0, len(subset))
-        rows = RandomSampler(range(len(subset)), num_samples=n_batches * size)
+        rows: Sampler[int] = RandomSampler(range(len(subset)), num_samples=n_batches * size)
+        if balanced_by is not None:
+            rows = BalancedRows(balanced_by, n_batches * size)
         batches = BatchSampler(rows, size, drop_last=False)
         orders = _Epoch(batches, n_batches, self.config.seed, TARGET, self.position)
         return self._loader(subset, wanted, orders, labelled=False)

@@ -72,6 +72,7 @@ class IconConfig:
         "best: before it relabels, the model goes back to its best checkpoint", "current"
     )
     soft_labels: bool = option("Noisy Student learns probabilities, not classes", False)
+    balanced: bool = option("T's batches have Noisy Student's classes in equal shares", False)
 
     neighbour_count: int = option("`neighbours` pairs a sample with at most so many", 10, low=1)
     warm_up: float = option("share of the steps before `neighbours` counts", 0.2, low=0, high=1)

@@ -1,16 +1,10 @@
-"""The values that a recipe had in earlier releases. A run that began with them keeps them."""
+"""A run that began with a recipe's values of an earlier release keeps them."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from wilds_icon.recipes.layers import dataset_recipes
+from wilds_icon.recipes.layers import former_values
 from wilds_icon.recipes.resolve import canonical
-
-
-def former_values(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The former values of the recipe that these flags choose."""
-    recipe = dataset_recipes().get(flags["dataset"])
-    return recipe.former_values(flags) if recipe else {}
 
 
 def kept_values(flags: Mapping[str, Any], stored: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -30,4 +24,4 @@ def kept_values(flags: Mapping[str, Any], stored: Mapping[str, Any] | None) -> d
 
 def as_words(values: Mapping[str, Any]) -> list[str]:
     """The words of a command line that give these values."""
-    return [word for name, x in values.items() for word in (f"--{name}", str(x).lower())]
+    return [word for name, x in values.items() for word in (f"--{name}", str(x))]

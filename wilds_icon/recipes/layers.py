@@ -57,9 +57,6 @@ class Recipe:
         """The layers whose conditions the user's flags meet."""
         return _applying(self.layers, flags)
 
-    def former_values(self, flags: Mapping[str, Any]) -> dict[str, Any]:
-        return merge(layer.values for layer in _applying(self.former, flags))
-
 
 def _applying(layers: Iterable[Layer], flags: Mapping[str, Any]) -> list[Layer]:
     weights = flags.get("pretrained_model_path")
@@ -112,6 +109,12 @@ def other_datasets() -> Recipe:
 def dataset_recipes() -> Mapping[str, Recipe]:
     """The recipe of each data set that has one, by name."""
     return {path.stem: _read(path) for path in sorted((FOLDER / "datasets").glob("*.toml"))}
+
+
+def former_values(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """What the recipe that these flags choose had in earlier releases, where that differs."""
+    recipe = dataset_recipes().get(flags["dataset"])
+    return merge(layer.values for layer in _applying(recipe.former if recipe else (), flags))
 
 
 def merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

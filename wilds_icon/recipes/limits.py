@@ -139,7 +139,7 @@ def idle_flags(flags: Mapping[str, Any], config: TrainConfig) -> list[str]:
     idle: list[str] = []
     if not config.needs_teacher:
         idle += ["teacher_model_path", "soft_pseudolabels", "icon_soft_labels"]
-        idle += ["icon_relabel_every", "icon_relabel_from"]
+        idle += ["icon_relabel_every", "icon_relabel_from", "icon_balanced"]
     if not config.needs_teacher or config.teacher_model_path is not None:
         idle += ["teacher_n_epochs"]
     if not config.needs_target:

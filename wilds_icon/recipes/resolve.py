@@ -12,6 +12,7 @@ from wilds_icon.recipes.layers import (
     algorithm_presets,
     command_recipe,
     dataset_recipes,
+    former_values,
     merge,
     other_datasets,
 )
@@ -78,7 +79,10 @@ def _robust_layers(paper: list[Layer], flags: Mapping[str, Any]) -> list[Layer]:
             f"--recipe robust needs one class for each sample, which {flags['dataset']} does not "
             f"have. Use --recipe paper."
         )
-    return [*(replace(layer, notice=None) for layer in paper), *command_recipe("robust").layers]
+    # What `paper` has changed since was chosen for its own objective, not for this one.
+    former = Layer(former_values({**flags, "recipe": "paper"}), "ours")
+    quiet = [replace(layer, notice=None) for layer in paper]
+    return [*quiet, former, *command_recipe("robust").layers]
 
 
 def _layers_of_another_dataset(

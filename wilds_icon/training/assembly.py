@@ -31,13 +31,19 @@ NEED_CLASSES = ("entropy", "eqinv_contrast", "eqinv_variance", "neighbours")
 
 def task_of(dataset: Any, icon: IconConfig) -> Task:
     """The kind of task of a whole WILDS data set. Its subsets do not know."""
+    has_classes = dataset.is_classification and dataset.y_size == 1 and not dataset.is_detection
+    if icon.balanced and not has_classes:
+        raise UserError(
+            f"--icon_balanced needs one class for each sample, which {dataset.dataset_name} does "
+            f"not have. Leave it out."
+        )
     if dataset.is_detection:
         if icon.umap_dim or icon.soft_labels or "neighbours" in icon.terms:
             raise UserError(
                 "Detection has no --icon_umap_dim, soft labels or `neighbours`. Leave them out."
             )
         return Detection(dataset.n_classes + 1, icon.threshold)
-    if dataset.is_classification and dataset.y_size == 1:
+    if has_classes:
         return Classification(dataset.n_classes)
     if dataset.y_size is None or (dataset.is_classification and dataset.n_classes != 2):
         raise UserError(

@@ -69,8 +69,13 @@ class Learner:
             self.n_batches = len(self.source_loader)
             self.target_loader = None
             if subsets.target is not None:
-                wanted = self.icon.target_views
-                self.target_loader = self.loaders.target(subsets.target, wanted, self.n_batches)
+                balanced = self.icon.balanced and self.icon.needs_teacher
+                self.target_loader = self.loaders.target(
+                    subsets.target,
+                    self.icon.target_views,
+                    self.n_batches,
+                    balanced_by=(lambda: self.pseudo_labels) if balanced else None,
+                )
         self.steps_per_epoch = math.ceil(self.n_batches / config.gradient_accumulation_steps)
         self.n_steps = self.steps_per_epoch * config.n_epochs
         scheduled_epochs = min(config.n_epochs, config.schedule_epochs or config.n_epochs)

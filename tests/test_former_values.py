@@ -1,0 +1,79 @@
+"""A recipe's values may change between releases. A run keeps those that it began with."""
+
+import json
+from pathlib import Path
+
+import pytest
+from small import QUICK, SMALL, checkpoint, summary
+
+from wilds_icon.recipes.former import as_words
+from wilds_icon.recipes.layers import former_values
+from wilds_icon.recipes.resolve import resolve
+
+# What the first release resolved, for each recipe that has changed since.
+FIRST_RELEASE = {
+    ("camelyon17", "paper"): {
+        "icon_self_training_weight": 1,
+        "icon_cluster_weight": 1,
+        "icon_cluster_backbone_epoch": None,
+        "icon_eqinv_contrast_weight": 1,
+        "icon_eqinv_variance_weight": 1,
+    },
+    ("globalwheat", "paper"): {"icon_different_ratio": 0.5},
+    ("ogb-molpcba", "released"): {"schedule_epochs": None},
+}
+
+
+def write_config(folder, config):
+    """The first release recorded none of the settings that came later."""
+    later = ("trial", "schedule_epochs", "icon_balanced")
+    stored = {name: value for name, value in config.items() if name not in later}
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, "config.json").write_text(json.dumps({"format": 1, "config": stored}))
+
+
+@pytest.mark.parametrize(("dataset", "recipe"), FIRST_RELEASE)
+def test_recipes_gives_the_flags_and_a_resumed_run_gets_them_unasked(cli, dataset, recipe):
+    words = as_words(former_values({"algorithm": "ICON", "dataset": dataset, "recipe": recipe}))
+    assert f"For the former values, add: {' '.join(words)}\n" in cli("recipes", dataset).out
+    command = f"train --dry_run --algorithm ICON -d {dataset} --recipe {recipe} --resume"
+    today, former = cli(command).json(), cli(command, words).json()
+    assert today != former
+    assert former.items() >= FIRST_RELEASE[dataset, recipe].items()
+
+    write_config("logs", former)
+    outcome = cli(command)
+    assert outcome.json() == former
+    assert "former values" in outcome.err
+    assert cli(command, "--resume False").json() == today | {"resume": False}
+
+    Path("logs/config.json").write_text(json.dumps({"format": 1, "config": today}))
+    assert cli(command).json() == today
+
+
+def test_a_flag_beats_a_former_value(cli):
+    command = "train --dry_run --algorithm ICON -d globalwheat --resume"
+    write_config("logs", cli(command, "--icon_different_ratio 0.5").json())
+    assert cli(command, "--icon_different_ratio 0.2").json()["icon_different_ratio"] == 0.2
+
+
+def test_a_sweep_that_began_with_former_values_gives_them_to_every_replicate(cli):
+    command = "sweep --dry_run -d globalwheat --log_dir runs"
+    write_config("runs/seed_1", cli(command, "--icon_different_ratio 0.5").json()["seed_1"])
+    for flags, expected in (("", 0.5), ("--overwrite", 0.005)):
+        ratios = [it["icon_different_ratio"] for it in cli(command, flags).json().values()]
+        assert ratios == [expected] * 3
+
+
+@pytest.mark.parametrize("dataset", ["amazon", "civilcomments", "ogb-molpcba"])
+def test_released_sizes_these_schedules_by_two_epochs(dataset):
+    flags = {"algorithm": "ICON", "dataset": dataset}
+    assert resolve(flags | {"recipe": "released"}).schedule_epochs == 2
+    assert resolve(flags).schedule_epochs is None
+
+
+def test_the_rate_falls_on_after_the_epochs_that_size_its_schedule(cli, loop, miniature):
+    flags = "-d ogb-molpcba --root_dir", miniature("ogb-molpcba"), QUICK, SMALL["ogb-molpcba"]
+    cli("train --algorithm ICON --recipe released --frac 0.25", loop, *flags, "--n_epochs 4").ok()
+    (group,) = checkpoint()["icon"]["optimizer"]["param_groups"]
+    assert group["lr"] == pytest.approx(summary()["config"]["lr"] * (1 + 10 * 4 / 2) ** -0.75)
