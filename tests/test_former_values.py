@@ -19,6 +19,7 @@ FIRST_RELEASE = {
         "icon_eqinv_contrast_weight": 1,
         "icon_eqinv_variance_weight": 1,
     },
+    ("civilcomments", "paper"): {"icon_threshold": 0.7, "icon_different_ratio": 0.5},
     ("globalwheat", "paper"): {"icon_different_ratio": 0.5},
     ("ogb-molpcba", "released"): {"schedule_epochs": None},
 }

@@ -165,7 +165,7 @@ COLUMNS = (
 
 
 @pytest.mark.parametrize("dataset", TABLE)
-def test_paper_and_released_differ_only_in_invariance_and_relabelling(cli, dataset):
+def test_paper_has_the_terms_of_released_and_invariance_and_relabels_every_epoch(cli, dataset):
     paper, released = (
         cli("train --dry_run --algorithm ICON -d", dataset, "--recipe", name).json()
         for name in ("paper", "released")

@@ -16,6 +16,7 @@ def scratch_folder(log_dir: Path) -> Iterator[Path]:
     folder = processes.on_main(lambda: tempfile.mkdtemp(prefix=".scratch-", dir=parent))
     try:
         yield Path(folder)
+        processes.collect(None)  # until every process has finished with it
     finally:
         if processes.rank() == 0:
             shutil.rmtree(folder, ignore_errors=True)
