@@ -127,7 +127,8 @@ def test_an_image_whose_white_is_unknown_is_named(tmp_path, pixel):
     assert "scan.tif (its values run from" in fault
 
 
-def test_a_jpeg_that_is_cut_short_is_named(tmp_path):
+def test_a_jpeg_that_is_cut_short_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)  # as after a run on wheat
     source, cut = write_domain(tmp_path / "S", 0, 1), tmp_path / "S" / "Bike" / "cut.jpg"
     Image.fromarray(np.tile(GREY, (20, 20))).save(cut)
     cut.write_bytes(cut.read_bytes()[:2000])

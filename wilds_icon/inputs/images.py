@@ -4,9 +4,10 @@ import hashlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from wilds_icon.errors import UserError
 
@@ -36,7 +37,9 @@ def check_images(paths: Sequence[Path]) -> list[str]:
     """What is wrong with each bad image. Sizes come first, since they need no decoding."""
     if too_large := _faults(_size_fault, paths):
         raise UserError(f"The limit is {MAX_PIXELS:,} pixels. Shrink: {'; '.join(too_large)}.")
-    return _faults(_decoding_fault, paths)
+    # Opening globalwheat, or importing WILDS' loop, makes Pillow lenient for the whole process.
+    with patch.object(ImageFile, "LOAD_TRUNCATED_IMAGES", False):
+        return _faults(_decoding_fault, paths)
 
 
 def file_digest(path: Path) -> bytes:

@@ -59,7 +59,7 @@ def stored_flags(folder: Path) -> dict[str, Any] | None:
     try:
         stored = json.loads(path.read_bytes())
         version, flags = stored["format"], stored["config"]
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return None
     if version != FORMAT:
         raise UserError(f"{path} is in the format {version}. Upgrade wilds-icon.")
