@@ -105,7 +105,8 @@ def test_a_sweep_skips_what_has_finished_and_goes_on_after_a_failure(cli, runs, 
     assert outcome.status == 1
     assert lines[0].startswith("seed_0  FAILED")
     assert "is a file" in lines[0]
-    assert lines[1:3] == ["seed_1  skipped: finished earlier", "seed_2  finished"]
+    outcomes = [line.split("on val:")[0].strip() for line in lines[1:3]]
+    assert outcomes == ["seed_1  skipped: finished earlier", "seed_2  finished"]
     assert (runs / "seed_1" / "summary.json").stat().st_mtime_ns == kept
     assert summary(runs / "seed_2")["seed"] == 2
     cli(*flags, "--lr 0.5").refused("seed_1", "--lr was")

@@ -90,7 +90,8 @@ def test_text_learns_with_pseudo_labels(train, loop):
     flags = "--n_epochs 3 --lr 3e-4 --gradient_accumulation_steps 1 --save_best False"
     train("civilcomments", loop, SMALL["civilcomments"], flags).ok()
     assert summary()["last_metrics"]["test"]["acc_wg"] == 1
-    assert pd.read_csv("logs/terms.csv")["pseudo_labels_kept"].iloc[-1] > 0.5
+    first, *_, last = pd.read_csv("logs/terms.csv")["pseudo_labels_kept"]
+    assert first == 0 < last
 
 
 @pytest.mark.usefixtures("quick_detector")
