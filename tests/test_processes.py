@@ -92,6 +92,16 @@ def test_three_processes_train_a_teacher_and_a_student_and_predict_each_row_once
 
 
 @pytest.mark.slow
+def test_two_processes_try_a_run_with_a_given_teacher_and_balanced_batches(cli):
+    flags = "train --dataset digits --frac 0.1 --n_epochs 1"
+    cli(flags, "--algorithm ERM --log_dir erm").ok()
+    student = "--algorithm ICON --icon_self_training noisy_student --icon_balanced"
+    done = several("-m wilds_icon", flags, student, "--teacher_model_path erm --trial")
+    assert done.stdout.count("The trial passed") == 1
+    assert [path.name for path in Path().iterdir()] == ["erm"]
+
+
+@pytest.mark.slow
 def test_accelerate_launches_adapt_with_the_result_of_one_process(cli, folders):
     flags = folders, TINY, "--freeze_backbone --n_epochs 2 --steps_per_epoch 3 --select last"
     launcher = "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port 0"

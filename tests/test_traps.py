@@ -106,6 +106,7 @@ def test_wheat_is_labelled_and_trained_on_unflipped_images(cli, loop, miniature,
     monkeypatch.setattr(learners, "label_all", stop)
     monkeypatch.setattr(learners, "check_input", lambda *_: None)
     monkeypatch.setattr("wilds_icon.training.assembly.load_weights", lambda *_: None)
+    monkeypatch.setattr("wilds_icon.cli.stages._score_given_teacher", lambda *_: None)
     with pytest.raises(Seen):
         cli(*flags, "--teacher_model_path unread.pth")
     learner, labelling = seen[1], seen[2:]
