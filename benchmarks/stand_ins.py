@@ -240,7 +240,8 @@ STAND_INS |= {
         "civilcomments",
         partial(civilcomments, "books", "kitchen", skewed),
         "--model_kwargs n_layers=2 --max_token_length 48",
-        "--lr 1e-4 --gradient_accumulation_steps 2 --n_epochs 2 --save_best False --save_last False",
+        "--lr 1e-4 --gradient_accumulation_steps 2 --n_epochs 2 "
+        "--save_best False --save_last False",
     )
     for skewed in (False, True)
 }
