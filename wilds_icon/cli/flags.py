@@ -10,7 +10,8 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from wilds_icon.config import ALIASES, TrainConfig
 from wilds_icon.errors import UserError
-from wilds_icon.method.config import TERMS, IconConfig
+from wilds_icon.method.config import IconConfig
+from wilds_icon.method.terms import known_terms
 from wilds_icon.options import options
 
 # WILDS flags that we read but have no field for. In the WILDS loop they pass on.
@@ -104,7 +105,7 @@ def add_options(group: Any, fields: Iterable[Field[Any]]) -> None:
 
 def add_method_flags(parser: argparse.ArgumentParser) -> None:
     method = parser.add_argument_group("the method")
-    for term in TERMS:
+    for term in known_terms():
         _add(method, f"icon_{term}_weight", float, f"weight of `{term}`; 0 turns it off")
         _add(method, f"icon_{term}_start_epoch", int, f"first epoch in which `{term}` counts")
     for item in options(IconConfig):

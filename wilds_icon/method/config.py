@@ -1,37 +1,26 @@
 """The method's settings. This module imports no torch, so that flags resolve at once."""
 
+import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from wilds_icon.errors import UserError, suggestion
+from wilds_icon.method.terms import ADDED_TERMS, known_terms
+from wilds_icon.method.terms import DEFAULT_WEIGHTS as DEFAULT_WEIGHTS
+from wilds_icon.method.terms import TERMS as TERMS
 from wilds_icon.options import check_options, option, options, require_range
 
 View = Literal["plain", "weak", "strong"]
-
-# Every term of the objective, with its weight in the paper's Office-Home experiments.
-DEFAULT_WEIGHTS: Mapping[str, float] = {
-    "source": 1.0,
-    "self_training": 0.5,
-    "cluster": 1.0,
-    "consistency": 1.0,
-    "invariance": 0.1,
-    "cluster_source": 1.0,
-    "cluster_self_training": 0.5,
-    "entropy": 0.015,
-    "eqinv_cluster": 1.0,
-    "eqinv_contrast": 0.0,
-    "eqinv_variance": 0.0,
-    "neighbours": 0.0,
-}
-TERMS = tuple(DEFAULT_WEIGHTS)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class IconConfig:
     """Which terms make up the objective, and how each is computed.
 
-    A term that `weights` leaves out is off; one that `start_epochs` leaves out starts at epoch 0.
+    A term that `weights` leaves out is off, even `source`: `with_weights` changes some weights and
+    keeps the rest. A term that `start_epochs` leaves out starts at epoch 0.
     Each option NAME is the flag `--icon_NAME`. With `single_view`, as for text and graphs, the
     plain view serves as both the weak and the strong one.
     """
@@ -87,8 +76,8 @@ class IconConfig:
         check_options(self, "icon_")
         for suffix, values in (("weight", self.weights), ("start_epoch", self.start_epochs)):
             for term, value in values.items():
-                if term not in TERMS:
-                    raise UserError(f"The objective has no term {term}.{suggestion(term, TERMS)}")
+                if term not in (known := known_terms()):
+                    raise UserError(f"The objective has no term {term}.{suggestion(term, known)}")
                 require_range(f"icon_{term}_{suffix}", value, 0)
         if not self.started(0):
             raise UserError(
@@ -99,11 +88,26 @@ class IconConfig:
             raise UserError("--icon_same_ratio and --icon_different_ratio must sum to at most 1.")
         if 0 < self.umap_dim <= self.topk:
             raise UserError("--icon_umap_dim must exceed --icon_topk, or every pair would match.")
+        if "source" not in self.weights:
+            logger.warning(
+                "`weights` leaves out `source`, so the loss on the labelled data is off. To change "
+                "one weight and keep the rest, use IconConfig().with_weights(NAME=WEIGHT). If you "
+                "mean it to be off, give `source` the weight 0."
+            )
+
+    def with_weights(self, **weights: float) -> Self:
+        """A copy in which these terms have these weights, and the others keep theirs."""
+        return replace(self, weights={**self.weights, **weights})
+
+    @property
+    def added_terms(self) -> tuple[str, ...]:
+        """The user's own terms that have a weight here, even of 0."""
+        return tuple(sorted(self.weights.keys() - TERMS))
 
     @property
     def terms(self) -> tuple[str, ...]:
         """The terms that are on, whether or not they have started."""
-        return tuple(term for term in TERMS if self.weights.get(term, 0) > 0)
+        return tuple(term for term in TERMS + self.added_terms if self.weights.get(term, 0) > 0)
 
     def started(self, epoch: int) -> tuple[str, ...]:
         """The terms that count towards the total in this epoch."""
@@ -120,6 +124,7 @@ class IconConfig:
             "cluster": self.cluster_is_attached(epoch),
             "invariance": not self.invariance_detached,
             **dict.fromkeys(("entropy", "eqinv_contrast", "eqinv_variance"), True),
+            **dict.fromkeys(self.added_terms, True),
         }
         return any(reaches.get(term) for term in self.started(epoch))
 
@@ -153,7 +158,7 @@ class IconConfig:
     def to_flags(self) -> dict[str, Any]:
         """Every setting under the name of its flag."""
         flags: dict[str, Any] = {}
-        for term in TERMS:
+        for term in TERMS + self.added_terms:
             flags[f"icon_{term}_weight"] = float(self.weights.get(term, 0))
             flags[f"icon_{term}_start_epoch"] = self.start_epochs.get(term, 0)
         return flags | {f"icon_{item.name}": getattr(self, item.name) for item in options(self)}
@@ -164,9 +169,10 @@ class IconConfig:
     ) -> Self:
         """The inverse of `to_flags`. A term with no weight among the flags is off."""
         names = [item.name for item in options(cls)]
+        terms = [*TERMS, *(term for term in ADDED_TERMS if f"icon_{term}_weight" in flags)]
         return cls(
-            weights={term: flags.get(f"icon_{term}_weight", 0) for term in TERMS},
-            start_epochs={term: flags.get(f"icon_{term}_start_epoch", 0) for term in TERMS},
+            weights={term: flags.get(f"icon_{term}_weight", 0) for term in terms},
+            start_epochs={term: flags.get(f"icon_{term}_start_epoch", 0) for term in terms},
             source_view=source_view,
             single_view=single_view,
             **{name: flags[f"icon_{name}"] for name in names if f"icon_{name}" in flags},

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from wilds_icon.errors import UserError
 from wilds_icon.method.config import IconConfig
 from wilds_icon.method.eqinv import Environments, supervised_contrast
 from wilds_icon.method.heads import Heads
@@ -15,6 +16,7 @@ from wilds_icon.method.losses import cluster_fixmatch, thresholded_self_training
 from wilds_icon.method.neighbours import SLOTS, Neighbours, disagreement
 from wilds_icon.method.pairs import ConfidentPairs, pair_loss, rank_pairs
 from wilds_icon.method.task import Task
+from wilds_icon.method.terms import ADDED_TERMS
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Objective(nn.Module):
         config = self.config
         with torch.autocast(source.weak.device.type, enabled=False):
             batch = _Terms(self, heads, source, target, epoch)
-            terms = {name: getattr(batch, name)() for name in config.terms}
+            terms = {name: batch.compute(name) for name in config.terms}
             weights = {name: config.weights[name] for name in config.started(epoch)}
             ramping = config.self_training == "pseudo_label" and progress < config.ramp
             if ramping and "self_training" in weights:
@@ -87,8 +89,12 @@ class Objective(nn.Module):
             return Loss(total, terms, batch.health(), batch.source_outputs.detach())
 
 
-class _Side:
-    """One domain's features, (2 views, batch, width), and what is derived from them once."""
+class DomainOutputs:
+    """What the terms read of one domain's batch. The weak view comes first, then the strong one.
+
+    `features` are (2, batch, width), and `outputs` are the classifier's, (2, batch, n_outputs).
+    `detached_outputs` are the same outputs, but their gradient stops short of the backbone.
+    """
 
     def __init__(self, heads: Heads, domain: Domain) -> None:
         self.heads, self.domain = heads, domain
@@ -116,11 +122,21 @@ class _Terms:
     ) -> None:
         self.objective, self.config, self.task = objective, objective.config, objective.task
         self.heads, self.epoch = heads, epoch
-        self.s = _Side(heads, source)
+        self.s = DomainOutputs(heads, source)
         if target is not None:
-            self.t = _Side(heads, target)
+            self.t = DomainOutputs(heads, target)
         elif self.config.target_views:
             raise ValueError("Every term but `source` needs a batch of T.")
+
+    def compute(self, name: str) -> Tensor:
+        if name not in ADDED_TERMS:
+            return getattr(self, name)()
+        value = ADDED_TERMS[name](self.s, self.t)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise UserError(
+                f"The term `{name}` must return a tensor of one number, such as a mean."
+            )
+        return value.reshape(())
 
     def source(self) -> Tensor:
         if self.s.domain.loss is not None:

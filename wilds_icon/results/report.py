@@ -9,21 +9,12 @@ import jinja2
 import pandas as pd
 
 from wilds_icon.errors import UserError, blaming
-from wilds_icon.method.config import TERMS
+from wilds_icon.method.terms import HEALTH, terms_in
 from wilds_icon.results import figures
 from wilds_icon.results.summary import metrics_by_epoch
 from wilds_icon.training.files import read_json, replacing
 from wilds_icon.training.folder import TERMS_FILE
 
-HEALTH = (
-    "rank_same",
-    "pairs_same",
-    "pairs_different",
-    "pairs_ignored",
-    "clusters_in_use",
-    "pseudo_labels_kept",
-    "neighbours_mutual",
-)
 SCORES = ("source_val", "ami", "val", "test", "target")
 CHECKS = {
     "reverse": "Reverse validation: the accuracy on S of a classifier that learns T's predictions",
@@ -75,6 +66,7 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
         raise UserError(f"{out} exists, and is not a report. Choose another --out.")
     runs = [read_run(path) for path in paths]
     terms = [run.terms for run in runs]
+    names = dict.fromkeys(name for run in runs for name in terms_in(run.summary["config"]))
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -88,7 +80,7 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
         figures=figures,
         checks=CHECKS,
         scores=figures.curves([run.epochs for run in runs], "epoch", SCORES),
-        terms=figures.curves(terms, "step", ["objective", *TERMS]),
+        terms=figures.curves(terms, "step", ["objective", *names]),
         health=figures.curves(terms, "step", HEALTH),
     )
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 from wilds_icon.config import TrainConfig
 from wilds_icon.errors import UserError
+from wilds_icon.method.terms import terms_in
 from wilds_icon.training.files import FORMAT, rewind_table, write_json
 
 TERMS_FILE, TENSORBOARD = "terms.csv", "tensorboard"
@@ -71,6 +72,11 @@ def differences(
 ) -> str:
     """How the settings of two launches differ, in words. It is empty for the same run."""
     then, now = _lasting(then), _lasting(now)
+    if terms_in(then) and terms_in(
+        now
+    ):  # a user's term that only one of them has is off in the other
+        off = {f"icon_{term}_weight": 0.0 for term in terms_in(then | now)}
+        then, now = off | then, off | now
     return "; ".join(
         f"--{name} was {then[name]}, not {now[name]}"
         for name in sorted((then.keys() & now.keys()) - set(ignored))
@@ -189,7 +195,7 @@ class RunFolder:
                     f"--log_dir to evaluate that file, or leave out --pretrained_model_path to "
                     f"evaluate the run."
                 )
-        self._require_same(ignored=self._flags.keys() - EVALUATION_FLAGS)
+        self._require_same(ignored={*self._flags, *(stored or ())} - EVALUATION_FLAGS)
         if not path.is_file():
             raise UserError(
                 f"--eval_only evaluates the run in --log_dir {self.path}, which has no checkpoint "
