@@ -149,6 +149,14 @@ def folders(tmp_path):
     return "adapt --source S --target T --log_dir run"
 
 
+@pytest.fixture
+def aligned_folders(folders, tmp_path):
+    """The same, with enough samples that `adapt` aligns T."""
+    write_domain(tmp_path / "S", 0, 15)
+    write_domain(tmp_path / "T", 3, 15)
+    return folders
+
+
 @pytest.fixture(scope="session")
 def text_model(tmp_path_factory):
     return write_text_model(tmp_path_factory.mktemp("text_model"))

@@ -236,8 +236,8 @@ def test_copies_to_a_device_other_than_cuda_wait_until_they_are_done(cli, folder
         "--icon_confident_pairs cosine",
     ],
 )
-def test_an_interrupted_run_resumes_to_the_same_end(cli, folders, flags, monkeypatch):
-    cli(folders, flags, "--select last --log_dir whole").ok()
+def test_an_interrupted_run_resumes_to_the_same_end(cli, aligned_folders, flags, monkeypatch):
+    cli(aligned_folders, flags, "--select last --log_dir whole").ok()
     evaluate = Trainer._evaluate
 
     def interrupted(self, epoch):
@@ -245,7 +245,7 @@ def test_an_interrupted_run_resumes_to_the_same_end(cli, folders, flags, monkeyp
             raise KeyboardInterrupt
         return evaluate(self, epoch)
 
-    flags = folders, flags, "--select last"
+    flags = aligned_folders, flags, "--select last"
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "_evaluate", interrupted)
         assert cli(*flags).status == 130

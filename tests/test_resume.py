@@ -66,9 +66,10 @@ def crash():
 
 
 @pytest.fixture(params=["train", "adapt", "frozen"])
-def command(request, folders):
+def command(request, aligned_folders):
     train = [ICON, STATEFUL, "--log_every 2 --log_dir run"]
-    return {"train": train, "adapt": [folders, TUNED], "frozen": [folders, FROZEN]}[request.param]
+    adapt = {"adapt": [aligned_folders, TUNED], "frozen": [aligned_folders, FROZEN]}
+    return adapt.get(request.param, train)
 
 
 def test_a_signal_saves_the_step_and_no_step_is_repeated(cli, command, losses):
