@@ -158,6 +158,16 @@ def test_names_stay_text_in_the_csv_and_the_report(cli, folders):
     assert all(name in page.text for name in ("=1+1", "<b>", "<script>", "<i>"))
 
 
+def test_a_sweeps_folder_stands_for_its_finished_runs(cli):
+    for folder in ("sweep/seed_0", "sweep/seed_1", "sweep/seed_2/teacher"):
+        cli(
+            "train --algorithm ERM --dataset digits --frac 0.05 --n_epochs 1 --log_dir", folder
+        ).ok()
+    cli("report sweep").ok()
+    assert set(re.findall(r"seed_\d", Page("sweep/report.html").text)) == {"seed_0", "seed_1"}
+    cli("report sweep/seed_2").refused("not a finished run")
+
+
 @pytest.mark.usefixtures("quick_map")
 def test_one_page_covers_runs_of_every_kind_and_needs_no_other_file(cli, folders, tables):
     cli(folders, FROZEN).ok()

@@ -36,6 +36,15 @@ class Run:
     evidence: dict[str, Any] | None
 
 
+def runs_in(path: Path) -> list[Path]:
+    """The run in this folder or, where it is a sweep's, each replicate that has finished."""
+    if any((path / name).exists() for name in ("summary.json", "config.json")):
+        return [path]
+    found = sorted(summary.parent for summary in path.glob("*/summary.json"))
+    # A run that stopped before its student began has only its teacher.
+    return [run for run in found if run.name != "teacher"] or [path]
+
+
 def read_run(path: Path) -> Run:
     if not (path / "summary.json").is_file():
         raise UserError(f"{path} is not a finished run: it has no summary.json.")
@@ -64,7 +73,7 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
     """An earlier report is replaced, and any other file is not."""
     if out.exists() and not (out.is_file() and MARK.encode() in out.read_bytes()):
         raise UserError(f"{out} exists, and is not a report. Choose another --out.")
-    runs = [read_run(path) for path in paths]
+    runs = [read_run(run) for path in paths for run in runs_in(path)]
     terms = [run.terms for run in runs]
     names = dict.fromkeys(name for run in runs for name in terms_in(run.summary["config"]))
     environment = jinja2.Environment(
