@@ -1,5 +1,7 @@
 """The places where WILDS would silently corrupt an ICON run."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -107,6 +109,7 @@ def test_wheat_is_labelled_and_trained_on_unflipped_images(cli, loop, miniature,
     monkeypatch.setattr(learners, "check_input", lambda *_: None)
     monkeypatch.setattr("wilds_icon.training.assembly.load_weights", lambda *_: None)
     monkeypatch.setattr("wilds_icon.cli.stages._score_given_teacher", lambda *_: None)
+    Path("unread.pth").touch()
     with pytest.raises(Seen):
         cli(*flags, "--teacher_model_path unread.pth")
     learner, labelling = seen[1], seen[2:]

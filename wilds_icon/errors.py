@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class UserError(Exception):
@@ -28,6 +29,16 @@ def require_choice(flag: str, value: str, valid: Collection[str], advice: str = 
     if value not in valid:
         message = f"--{flag} {value} is not one of: {', '.join(valid)}.{suggestion(value, valid)}"
         raise UserError(f"{message} {advice}".rstrip())
+
+
+def require_path(path: str | Path, advice: str = "") -> None:
+    """Refuse a path at which there is nothing. The message spells it out in full."""
+    if not Path(path).exists():
+        raise UserError(f"There is no folder or file at {Path(path).resolve()}. {advice}".rstrip())
+
+
+def missing_checkpoint(path: str | Path) -> UserError:
+    return UserError(f"There is no checkpoint file at {path}. Check the path.")
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from typing import Any, get_args
 
 from wilds_icon.adapting.classic import CONFIDENT_PAIRS, resolve_classic
 from wilds_icon.adapting.config import AdaptConfig, Selection
-from wilds_icon.errors import UserError
+from wilds_icon.cli.flags import MAIN_GROUP
+from wilds_icon.errors import UserError, require_path
 from wilds_icon.inputs.domains import DOMAINS
 
 # Each flag's spellings, its type or its choices, and its help.
@@ -19,7 +20,11 @@ FLAGS: list[tuple[str, Any, str]] = [
     ("--source -s", str, "Ar, Cl, Pr or Rw; A, D or W; Synthetic"),
     ("--target -t", str, "the same; Real"),
     ("--all", bool, "run every transfer that has not finished, and print the table"),
-    ("--phase", ("train", "test", "analysis"), "test scores a finished run; analysis pictures it"),
+    (
+        "--phase",
+        ("train", "test", "analysis"),
+        "test scores a finished run; analysis pictures it; default: train",
+    ),
     ("--algorithm", ("ICON", "ERM", "FixMatch"), "default: ICON"),
     ("--recipe", ("paper", "robust"), "ICON's objective; default: paper"),
     ("--arch -a", str, "a torchvision ResNet, or any timm or Hugging Face name"),
@@ -67,15 +72,21 @@ FLAGS: list[tuple[str, Any, str]] = [
     ("--overwrite", bool, "replace the run"),
     ("--dry_run --dry-run", bool, "print the resolved settings as JSON, and stop"),
 ]
+MAIN_FLAGS = (
+    "--source", "--target", "--all", "--phase", "--algorithm", "--arch", "--seed", "--log-root",
+    "--resume",
+)  # fmt: skip
 
 
 def add_classic_flags(parser: ArgumentParser) -> None:
     parser.add_argument("root", metavar="DIR", help="the data set's folder")
-    parser.add_argument("-d", "--data", choices=DOMAINS, default="Office31")
+    main, rest = map(parser.add_argument_group, (MAIN_GROUP, "the other flags"))
+    main.add_argument("-d", "--data", choices=DOMAINS, default="Office31")
     for names, kind, description in FLAGS:
         how: dict[str, Any] = {"choices": kind} if isinstance(kind, tuple) else {"type": kind}
         how = {"action": BooleanOptionalAction} if kind is bool else how
-        parser.add_argument(*names.split(), help=description, default=SUPPRESS, **how)
+        group = main if names.split()[0] in MAIN_FLAGS else rest
+        group.add_argument(*names.split(), help=description, default=SUPPRESS, **how)
 
 
 def classic(phase: str = "train", **given: Any) -> None:
@@ -89,7 +100,10 @@ def classic(phase: str = "train", **given: Any) -> None:
     if flags.get("dry_run"):
         settings = {name: config.to_flags() for name, config in configs.items()}
         print(json.dumps(settings if every else settings[""], indent=2))
-    elif phase == "analysis":
+        return
+    if phase == "train":
+        require_path(flags["root"], "Give the data set's folder. It is not downloaded for you.")
+    if phase == "analysis":
         _analyse(list(configs.values()))
     elif every:
         _all_transfers(configs, phase)

@@ -2,7 +2,7 @@
 
 import argparse
 import ast
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import Field
 from pathlib import Path
 from types import NoneType, UnionType
@@ -30,13 +30,35 @@ WILDS_FLAGS: dict[str, Any] = {
 }
 # Where "none" is a value like any other.
 PATHS = ("wilds_dir", "pretrained_model_path", "teacher_model_path")
+MAIN_GROUP = "the flags that matter most"
+MAIN_TRAIN_FLAGS = (
+    "dataset", "algorithm", "root_dir", "download", "log_dir", "trial", "resume", "seed", "recipe",
+    "wilds_dir",
+)  # fmt: skip
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a mistake as one message, and takes no abbreviations."""
+    """Reports a mistake as one message, takes no abbreviations, and shows defaults in its help.
 
-    def __init__(self, **kwargs: Any) -> None:
+    `recipe_defaults` describes, by name, the defaults that are filled in after parsing.
+    """
+
+    def __init__(
+        self, recipe_defaults: Callable[[], Mapping[str, str]] = dict, **kwargs: Any
+    ) -> None:
         super().__init__(allow_abbrev=False, **kwargs)
+        self.recipe_defaults = recipe_defaults
+
+    def format_help(self) -> str:
+        defaults = self.recipe_defaults()
+        for action in self._actions:
+            plain = (
+                None if action.default is argparse.SUPPRESS or action.nargs == 0 else action.default
+            )
+            default = defaults.get(action.dest, plain)
+            if default is not None and "default:" not in (action.help or ""):
+                action.help = f"{action.help or ''} (default: {default})".lstrip()
+        return super().format_help()
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. `{self.prog} --help` lists the flags.")
@@ -103,6 +125,13 @@ def add_options(group: Any, fields: Iterable[Field[Any]]) -> None:
         _add(group, item.name, item.type, item.metadata["help"])
 
 
+def add_run_flags(parser: argparse.ArgumentParser, config: Any, main: Collection[str]) -> None:
+    """Add a config's options, with those that `main` names first, in a group of their own."""
+    by_name = {item.name: item for item in options(config)}
+    add_options(parser.add_argument_group(MAIN_GROUP), [by_name.pop(name) for name in main])
+    add_options(parser.add_argument_group("the rest of the run"), by_name.values())
+
+
 def add_method_flags(parser: argparse.ArgumentParser) -> None:
     method = parser.add_argument_group("the method")
     for term in known_terms():
@@ -114,8 +143,7 @@ def add_method_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_train_flags(parser: argparse.ArgumentParser) -> None:
     """Add every flag. One that is not given stays out of the result, so a recipe can fill it."""
-    add_options(parser.add_argument_group("the run"), options(TrainConfig))
-
+    add_run_flags(parser, TrainConfig, MAIN_TRAIN_FLAGS)
     add_method_flags(parser)
     kinds: dict[str, Any] = {f"icon_{item.name}": item.type for item in options(IconConfig)}
     kinds["icon_self_training_weight"] = float

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from wilds_icon import __version__
-from wilds_icon.cli import own_data
+from wilds_icon.cli import defaults, own_data
 from wilds_icon.cli.classic import add_classic_flags, classic
 from wilds_icon.cli.demo import add_demo_flags, demo
 from wilds_icon.cli.doctor import doctor
@@ -39,24 +39,31 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
+    def training_command(
+        name: str, about: str, usage: str, recipe_defaults: Callable[[], dict[str, str]]
+    ) -> Parser:
+        description = (
+            f"{about[0].upper()}{about[1:]}. Defaults can change with other flags, such as the "
+            f"data set or the algorithm: --dry_run shows every value that a command would use."
+        )
+        return commands.add_parser(
+            name, help=about, usage=usage, description=description, recipe_defaults=recipe_defaults
+        )
+
     about = "adapt from your own labelled images or texts to unlabelled ones"
     usage = "%(prog)s --source S --target T --log_dir DIR [--freeze_backbone] [FLAG ...]"
-    description = f"{about.capitalize()}. --dry_run shows the value of each flag."
-    own_data.add_adapt_flags(
-        commands.add_parser("adapt", help=about, usage=usage, description=description)
-    )
+    own_data.add_adapt_flags(training_command("adapt", about, usage, defaults.adapt_defaults))
     own_data.add_predict_flags(commands.add_parser("predict", help="classify new data with a run"))
     own_data.add_export_flags(commands.add_parser("export", help="write a run's classifier alone"))
     own_data.add_report_flags(commands.add_parser("report", help="describe runs on one HTML page"))
 
     about = "train on Office-Home, VisDA-2017 or Office-31"
     usage = "%(prog)s DIR -d OfficeHome -s Ar -t Cl [FLAG ...]"
-    add_classic_flags(commands.add_parser("classic", help=about, usage=usage))
+    add_classic_flags(training_command("classic", about, usage, defaults.classic_defaults))
 
     about = "train on digits or a WILDS data set"
     usage = "%(prog)s --algorithm ICON --dataset digits [FLAG ...]"
-    description = f"{about.capitalize()}. --dry_run shows the value of each flag."
-    add_train_flags(commands.add_parser("train", help=about, usage=usage, description=description))
+    add_train_flags(training_command("train", about, usage, defaults.train_defaults))
 
     about = "train every official seed or fold of a data set"
     description = (
@@ -65,7 +72,9 @@ def build_parser() -> Parser:
     )
     add_sweep_flags(commands.add_parser("sweep", help=about, description=description))
     add_submit_flags(commands.add_parser("submit", help="check a sweep, and pack its predictions"))
-    add_pretrain_flags(commands.add_parser("pretrain", help="train a backbone with SwAV"))
+
+    about, usage = "train a backbone with SwAV", "%(prog)s --dataset camelyon17 [FLAG ...]"
+    add_pretrain_flags(training_command("pretrain", about, usage, defaults.pretrain_defaults))
 
     add_demo_flags(commands.add_parser("demo", help="draw the paper's Figure 2 on MNIST"))
 

@@ -8,14 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from wilds_icon.adapting.config import AdaptConfig, idle_flags, resolve_adapt
-from wilds_icon.cli.flags import add_method_flags, add_options, add_output, claim_output
-from wilds_icon.options import options
+from wilds_icon.cli.flags import add_method_flags, add_output, add_run_flags, claim_output
+from wilds_icon.errors import require_path
 
+MAIN_FLAGS = (
+    "source", "target", "log_dir", "freeze_backbone", "model", "text_column", "label_column",
+    "n_epochs", "resume", "overwrite",
+)  # fmt: skip
+RUN_ADVICE = "Give the folder of a finished `adapt` or `classic` run."
 logger = logging.getLogger(__name__)
 
 
 def add_adapt_flags(parser: ArgumentParser) -> None:
-    add_options(parser.add_argument_group("the run"), options(AdaptConfig))
+    add_run_flags(parser, AdaptConfig, MAIN_FLAGS)
     add_method_flags(parser)
 
 
@@ -26,6 +31,8 @@ def adapt(**flags: Any) -> None:
     if config.dry_run:
         print(json.dumps(config.to_flags(), indent=2))
         return
+    require_path(config.source)
+    require_path(config.target)
     from wilds_icon import processes
     from wilds_icon.adapting.run import adapt_files
     from wilds_icon.adapting.summary import describe
@@ -42,6 +49,8 @@ def add_predict_flags(parser: ArgumentParser) -> None:
 
 def predict(run: Path, data: Path, out: Path, overwrite: bool, text_column: str | None) -> None:
     claim_output(out, overwrite)
+    require_path(run, RUN_ADVICE)
+    require_path(data)
     from wilds_icon import api
     from wilds_icon.adapting.predictions import write_predictions
 
@@ -58,6 +67,7 @@ def add_export_flags(parser: ArgumentParser) -> None:
 
 def export(run: Path, out: Path, overwrite: bool) -> None:
     claim_output(out, overwrite)
+    require_path(run, RUN_ADVICE)
     from wilds_icon.results.export import export_classifier
 
     export_classifier(run, out)
@@ -65,11 +75,15 @@ def export(run: Path, out: Path, overwrite: bool) -> None:
 
 
 def add_report_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a finished run's folder")
-    parser.add_argument("--out", type=Path, help="default: report.html in the first run")
+    parser.add_argument(
+        "runs", type=Path, nargs="+", metavar="RUN", help="a run's or a sweep's folder"
+    )
+    parser.add_argument("--out", type=Path, help="default: report.html in the first folder")
 
 
 def report(runs: list[Path], out: Path | None) -> None:
+    for run in runs:
+        require_path(run, "Give the folder of a finished run, or of a sweep.")
     from wilds_icon.results.report import write_report
 
     out = out or runs[0] / "report.html"

@@ -3,6 +3,8 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
+from wilds_icon.results.replicates import find_runs
+
 
 def add_submit_flags(parser: ArgumentParser) -> None:
     parser.add_argument("sweeps", nargs="+", type=Path, metavar="LOG_DIR", help="a sweep's folder")
@@ -12,6 +14,7 @@ def add_submit_flags(parser: ArgumentParser) -> None:
 
 
 def submit(sweeps: list[Path], out: Path, root_dir: str | None, overwrite: bool) -> None:
+    find_runs(sweeps)  # a wrong folder is refused before torch is imported
     from wilds_icon.results import submission
 
     entries = submission.collect(sweeps, root_dir)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wilds_icon.errors import UserError
+from wilds_icon.errors import UserError, require_path
 from wilds_icon.inputs.folders import IMAGE_SUFFIXES, find_images, find_labelled_images
 from wilds_icon.inputs.images import check_images, file_digest
 from wilds_icon.inputs.samples import (
@@ -50,8 +50,7 @@ def read_samples(
     path: Path, text_column: str, label_column: str | None, *, labelled: bool
 ) -> list[Sample]:
     """A folder of images or a table of texts. One image will do where labels are not needed."""
-    if not path.exists():
-        raise UserError(f"There is no folder or file at {path.resolve()}.")
+    require_path(path)
     if path.is_dir():
         return find_labelled_images(path) if labelled else find_images(path)
     if path.suffix.lower() in IMAGE_SUFFIXES and not labelled:

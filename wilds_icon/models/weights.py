@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wilds_icon.errors import DamagedError, UserError
+from wilds_icon.errors import DamagedError, UserError, missing_checkpoint
 from wilds_icon.models.backbones import LAST_LAYERS
 from wilds_icon.models.layouts import Layout, find_layout, layouts, our_spelling
 from wilds_icon.models.text import TextBackbone
@@ -20,7 +20,7 @@ KEYS_SHOWN = 8
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
     """Open a file that `torch.save` wrote, without running any code from it."""
     if not Path(path).is_file():
-        raise UserError(f"There is no checkpoint file at {path}. Check the path.")
+        raise missing_checkpoint(path)
     advice = "Give a .pth file of weights, as a WILDS, SwAV or wilds-icon run writes."
     try:
         with numpy_scalars_allowed():

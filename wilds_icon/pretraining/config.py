@@ -20,6 +20,11 @@ SHARED = (
 )  # fmt: skip
 
 
+def published_settings() -> dict[str, Any]:
+    """WILDS' settings of SwAV, by data set."""
+    return tomllib.loads((FOLDER / "swav.toml").read_text(encoding="utf-8"))
+
+
 @dataclass(frozen=True, kw_only=True)
 class SwavConfig:
     """`run` has the data, the model and the folder. Each option is the flag of the same name."""
@@ -53,7 +58,7 @@ class SwavConfig:
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any]) -> Self:
         """A flag beats WILDS' setting for the data set."""
-        published = tomllib.loads((FOLDER / "swav.toml").read_text(encoding="utf-8"))
+        published = published_settings()
         require_choice("dataset", flags["dataset"], published, "Only these have SwAV settings.")
         shared = {name: value for name, value in flags.items() if name in SHARED}
         own: dict[str, Any] = {

@@ -1,0 +1,82 @@
+"""`--help` tells the truth about defaults, and a slip is refused before anything heavy loads."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from wilds_icon.cli.defaults import as_typed
+from wilds_icon.cli.main import main
+
+
+@pytest.fixture
+def help_of(capsys, monkeypatch):
+    """Gives a command's help on lines too wide to wrap."""
+    monkeypatch.setenv("COLUMNS", "1000")
+
+    def read(command):
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        return re.sub(r"\n {6,}", " ", capsys.readouterr().out)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("flags", "case"),
+    [
+        ("train --algorithm ICON --dataset fmow", "fmow"),
+        ("train --algorithm ICON --dataset civilcomments", "civilcomments"),
+        ("adapt --source S --target T --log_dir run", "images"),
+        ("adapt --source S.csv --target T.csv --log_dir run", "texts"),
+        ("classic DIR --data VisDA2017 --source Synthetic --target Real", "VisDA2017"),
+        ("pretrain --dataset camelyon17", "camelyon17"),
+    ],
+)
+def test_each_default_in_the_help_is_the_one_that_a_run_gets(cli, help_of, flags, case):
+    used = cli(flags, "--dry_run").json() | {"dry_run": False}
+    checked = 0
+    for flag, shown in re.findall(r"  --([\w-]+).*\(default: (.*)\)", help_of(flags.split()[0])):
+        usual, *exceptions = shown.split("; ")
+        if usual != "by data set":
+            expected = dict(part.split(": ") for part in exceptions).get(case, usual)
+            assert as_typed(used.get(flag.replace("-", "_"))) == expected, flag
+            checked += 1
+    assert checked > 15
+
+
+@pytest.mark.parametrize("command", ["train", "adapt", "classic"])
+def test_ten_flags_come_first(help_of, command):
+    title, *flags = re.search(r"options:.*?\n\n(.*?)\n\n", help_of(command), re.S)[1].splitlines()
+    assert title == "the flags that matter most:"
+    assert len(flags) == 10
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "adapt --source typo --target . --log_dir run",
+        "adapt --source . --target typo --log_dir run",
+        "predict typo . --out predictions.csv",
+        "predict . typo --out predictions.csv",
+        "export typo --out model.onnx",
+        "report . typo",
+        "classic typo -s A -t W",
+        "submit typo --out submission",
+        "pretrain --dataset fmow --root_dir typo",
+        "sweep --dataset fmow --log_dir runs --root_dir typo",
+        "train --algorithm ICON --dataset fmow --root_dir typo",
+        "train --algorithm ICON --dataset fmow --teacher_model_path typo",
+        "train --algorithm ICON --dataset digits --pretrained_model_path typo",
+        "train --algorithm ICON --dataset digits --typo 1",
+    ],
+)
+def test_a_wrong_path_or_flag_is_refused_before_torch_is_imported(flags, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "wilds_icon", *flags.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    lines = done.stderr.splitlines()
+    assert done.returncode == 2
+    assert any("wilds-icon: error:" in line and "typo" in line for line in lines)
+    assert "torch" not in {line.split("|")[-1].strip() for line in lines}
+    assert not list(tmp_path.iterdir())
