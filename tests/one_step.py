@@ -33,10 +33,12 @@ COMMON = {
     "unlabeled_loader_kwargs": {"num_workers": 0},
 } | {f"icon_{term}_start_epoch": 0 for term in TERMS}
 EVERY_TERM = {f"icon_{term}_weight": 0.5 for term in TERMS} | {"icon_confident_pairs": "cosine"}
+# Each of two samples is wholly like itself. A threshold between those ties would follow rounding.
+OF_TWO = EVERY_TERM | {"icon_same_ratio": 0.5, "icon_different_ratio": 0.25}
 WHEAT = {"dataset": "globalwheat", "unlabeled_batch_size": 3, "icon_confident_pairs": "rank"}
 CASES = {
     "even": {"dataset": "digits", **EVERY_TERM},
-    "uneven": {"dataset": "digits", "batch_size": 7, "unlabeled_batch_size": 2, **EVERY_TERM},
+    "uneven": {"dataset": "digits", "batch_size": 7, "unlabeled_batch_size": 2, **OF_TWO},
     "graphs": {
         "dataset": "ogb-molpcba",
         "batch_size": 9,

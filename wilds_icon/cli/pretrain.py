@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from typing import Any
 
 from wilds_icon.cli.flags import add_options
-from wilds_icon.cli.train import check_paths
 from wilds_icon.config import TrainConfig
 from wilds_icon.errors import UserError
 from wilds_icon.options import options
@@ -28,7 +27,6 @@ def pretrain(**flags: Any) -> None:
     if config.run.dry_run:
         print(json.dumps(config.to_flags(), indent=2))
         return
-    check_paths(flags, config.run)
     if find_spec("lightly") is None:
         raise UserError("SwAV needs lightly. Run `pip install lightly`, the extra `swav`.")
     os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or older versions ask their makers' server

@@ -9,7 +9,7 @@ from typing import Any
 
 from wilds_icon.cli.flags import KeyValues, Parser, add_train_flags
 from wilds_icon.cli.launchers import Job, in_turn, on_gpus, on_slurm
-from wilds_icon.cli.train import Host, check_paths, values_to_resume
+from wilds_icon.cli.train import Host, values_to_resume
 from wilds_icon.errors import UserError
 from wilds_icon.recipes.former import as_words
 from wilds_icon.recipes.layers import Leaderboard, dataset_recipes
@@ -57,8 +57,7 @@ def sweep(
         jobs = [job._replace(command=(*job.command, *kept)) for job in jobs]
     # A bad flag is reported once, and not by every replicate.
     host = Host(given, extras)
-    resolved = {job.name: host.configure(host.flags(_flags_of(job))) for job in jobs}
-    configs = {name: config.to_flags() for name, config in resolved.items()}
+    configs = {job.name: host.configure(host.flags(_flags_of(job))).to_flags() for job in jobs}
     if given.get("dry_run"):
         print(json.dumps(configs, indent=2, default=str))
         return True
@@ -67,8 +66,6 @@ def sweep(
     for job in finished:
         _require_same(job, json.loads(json.dumps(configs[job.name], default=str)))
     waiting = [job for job in jobs if job not in finished]
-    if waiting and slurm is None:  # Slurm's machines may have folders that this one lacks
-        check_paths(given, resolved[waiting[0].name])
 
     def launch(jobs: Sequence[Job]) -> dict[str, str]:
         if slurm is not None:
