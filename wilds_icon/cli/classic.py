@@ -12,7 +12,8 @@ from typing import Any, get_args
 from wilds_icon.adapting.classic import CONFIDENT_PAIRS, resolve_classic
 from wilds_icon.adapting.config import AdaptConfig, Selection
 from wilds_icon.cli.flags import MAIN_GROUP
-from wilds_icon.errors import UserError, require_path
+from wilds_icon.errors import UserError
+from wilds_icon.inputs.classic import find_domain, missing_domain
 from wilds_icon.inputs.domains import DOMAINS
 
 # Each flag's spellings, its type or its choices, and its help.
@@ -101,8 +102,9 @@ def classic(phase: str = "train", **given: Any) -> None:
         settings = {name: config.to_flags() for name, config in configs.items()}
         print(json.dumps(settings if every else settings[""], indent=2))
         return
-    if phase == "train":
-        require_path(flags["root"], "Give the data set's folder. It is not downloaded for you.")
+    if phase == "train" and not Path(flags["root"]).is_dir():
+        first = next(iter(configs.values()))
+        raise missing_domain(Path(flags["root"]), first.dataset, first.source)
     if phase == "analysis":
         _analyse(list(configs.values()))
     elif every:
@@ -117,7 +119,6 @@ def _run(config: AdaptConfig) -> dict[str, Any]:
     from wilds_icon import processes
     from wilds_icon.adapting.run import run
     from wilds_icon.adapting.summary import describe
-    from wilds_icon.inputs.classic import find_domain
 
     root, dataset = Path(config.other["root"]), config.dataset
     summary = run(
@@ -134,7 +135,6 @@ def _run(config: AdaptConfig) -> dict[str, Any]:
 def _test(config: AdaptConfig) -> dict[str, Any]:
     from wilds_icon import processes
     from wilds_icon.adapting.evaluation import describe_evaluation, evaluate_run
-    from wilds_icon.inputs.classic import find_domain
 
     root = Path(config.other["root"])
     result = evaluate_run(config, lambda: find_domain(root, config.dataset, config.target))
@@ -175,7 +175,6 @@ def _transfers(flags: dict[str, Any]) -> dict[str, AdaptConfig]:
 def _all_transfers(configs: dict[str, AdaptConfig], phase: str) -> None:
     from wilds_icon import processes
     from wilds_icon.adapting.evaluation import finished_summary
-    from wilds_icon.inputs.classic import find_domain
 
     first = next(iter(configs.values()))
     # A missing run or domain is named now, and not after days.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from wilds_icon.cli.flags import flag_names
 from wilds_icon.config import TrainConfig, uses_objective
-from wilds_icon.errors import UserError, missing_checkpoint, require_path, suggestion
+from wilds_icon.errors import UserError, missing_checkpoint, suggestion
 from wilds_icon.plugin.checkout import Checkout, debuggers_optional, find_checkout
 from wilds_icon.plugin.seams import require_seams
 from wilds_icon.recipes.former import as_words, kept_values
@@ -84,7 +84,7 @@ def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
         print(json.dumps(config.to_flags(), indent=2, default=str))
         return
 
-    check_paths(given, config)
+    _require_weights(config)
     loop = host.loop
     from wilds_icon.cli.stages import run_stages
     from wilds_icon.cli.trial import run_trial
@@ -92,11 +92,8 @@ def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
     (run_trial if config.trial else run_stages)(loop, flags, config)
 
 
-def check_paths(given: Mapping[str, Any], config: TrainConfig) -> None:
-    """Refuse a mistyped path at once. What lies at a path is checked later, with torch."""
-    on_disk = config.dataset in dataset_recipes() and config.dataset != "digits"
-    if "root_dir" in given and on_disk and not config.download:
-        require_path(config.root_dir, "Check --root_dir, or add --download.")
+def _require_weights(config: TrainConfig) -> None:
+    """Refuse a mistyped path of weights at once. What the file holds is checked later."""
     if config.icon is not None and not (config.resume or config.eval_only):
         teacher = config.teacher_model_path if config.needs_teacher else None
         for path in (config.pretrained_model_path, teacher):

@@ -25,19 +25,24 @@ def find_domain(root: Path, dataset: str, domain: str) -> list[Sample]:
         logger.info("%s: the images listed in %s.", domain, lists[0])
         return _read_list(lists[0], folder, root)
     if folder is None:
-        name = names[0]
-        raise UserError(
-            f"{dataset}'s domain {domain} is not in or just below {root.resolve()}. It is not "
-            f"downloaded for you. The layouts are {name}/CLASS/*.jpg and "
-            f"{name}/images/CLASS/*.jpg, in any case, with or without a list "
-            f"image_list/{name}.txt, {name}_list.txt or {name}/image_list.txt."
-        )
+        raise missing_domain(root, dataset, domain)
     logger.info("%s: the images in %s.", domain, folder)
     return find_labelled_images(folder)
 
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
+
+
+def missing_domain(root: Path, dataset: str, domain: str) -> UserError:
+    """The error for a domain that cannot be found, which says where it should be."""
+    name = DOMAINS[dataset][domain][0]
+    return UserError(
+        f"{dataset}'s domain {domain} is not in or just below {root.resolve()}. It is not "
+        f"downloaded for you. The layouts are {name}/CLASS/*.jpg and "
+        f"{name}/images/CLASS/*.jpg, in any case, with or without a list "
+        f"image_list/{name}.txt, {name}_list.txt or {name}/image_list.txt."
+    )
 
 
 def _look_for(names: set[str], root: Path) -> tuple[list[Path], list[Path]]:
