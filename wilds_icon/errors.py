@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
+RUN_ADVICE = "Give the folder of a finished `adapt` or `classic` run."
+
 
 class UserError(Exception):
     """Something that the user can put right. The message names the cause and the fix."""

@@ -9,13 +9,12 @@ from typing import Any
 
 from wilds_icon.adapting.config import AdaptConfig, idle_flags, resolve_adapt
 from wilds_icon.cli.flags import add_method_flags, add_output, add_run_flags, claim_output
-from wilds_icon.errors import require_path
+from wilds_icon.errors import RUN_ADVICE, require_path
 
 MAIN_FLAGS = (
     "source", "target", "log_dir", "freeze_backbone", "model", "text_column", "label_column",
     "n_epochs", "resume", "overwrite",
 )  # fmt: skip
-RUN_ADVICE = "Give the folder of a finished `adapt` or `classic` run."
 logger = logging.getLogger(__name__)
 
 

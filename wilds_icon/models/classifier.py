@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import nn
 
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import RUN_ADVICE, UserError, blaming
 from wilds_icon.models.hub import Description, rebuild_backbone
 
 FORMAT = 1
@@ -49,9 +49,7 @@ class Classifier(nn.Sequential):
         """From a run's folder or an exported file, in evaluation mode."""
         file = path / FILE_NAME if path.is_dir() else path
         if not file.is_file():
-            raise UserError(
-                f"There is no {file}. Give the folder of a finished `adapt` or `classic` run."
-            )
+            raise UserError(f"There is no {file}. {RUN_ADVICE}")
         with blaming(f"{file} is not a model of ours", SafetensorError, KeyError, RuntimeError):
             opened: Any = safe_open(file, "pt")
             description = {key: json.loads(x) for key, x in (opened.metadata() or {}).items()}

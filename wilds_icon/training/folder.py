@@ -72,9 +72,8 @@ def differences(
 ) -> str:
     """How the settings of two launches differ, in words. It is empty for the same run."""
     then, now = _lasting(then), _lasting(now)
-    if terms_in(then) and terms_in(
-        now
-    ):  # a user's term that only one of them has is off in the other
+    # A user's term that only one launch has is off in the other.
+    if terms_in(then) and terms_in(now):
         off = {f"icon_{term}_weight": 0.0 for term in terms_in(then | now)}
         then, now = off | then, off | now
     return "; ".join(
