@@ -142,6 +142,19 @@ def script(tmp_path):
 
 
 @pytest.fixture
+def with_imports(tmp_path):
+    """Runs `wilds-icon` in a process of its own, and also gives the modules that it imported."""
+
+    def run(flags):
+        command = [sys.executable, "-X", "importtime", "-m", "wilds_icon", *flags.split()]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+        return Outcome(done.returncode, done.stdout, done.stderr), imported
+
+    return run
+
+
+@pytest.fixture
 def folders(tmp_path):
     """Writes the class folders S and T, and returns the flags that name them."""
     write_domain(tmp_path / "S", 0)

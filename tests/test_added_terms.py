@@ -50,11 +50,11 @@ def test_an_added_term_counts_by_its_weight_from_its_start_epoch():
 
 
 def test_an_added_term_trains_the_backbone_through_the_weak_view(cli, loop):
-    """No other term of `robust` reads that view with a gradient, so it has no graph by default."""
+    """With these flags no other term learns from that view, so it would have no graph."""
     gaps = []
     for weight in (1e-9, 10):
         flags = f"--recipe robust --icon_mean_gap_weight {weight} --log_every 1 --overwrite"
-        cli(DIGITS, loop, flags).ok()
+        cli(DIGITS, loop, flags, "--icon_both_views False").ok()
         gaps.append(pd.read_csv("logs/terms.csv")["mean_gap"].tail(5).mean())
     assert gaps[1] < gaps[0] / 2
 

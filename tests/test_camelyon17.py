@@ -43,7 +43,7 @@ def test_the_default_recipe_beats_its_teacher_on_real_digits(cli):
     """MNIST trains, and the UCI digits are both unseen hospitals.
 
     Where a tenth of T is of class 1, the gain is within one run's noise of 2 points, so that
-    student may lose a little. The former values took it to chance.
+    student may lose a little. The former values took it close to chance.
     """
     mnist, uci = shuffled("mnist", None), shuffled("uci", None)
     for name in ("even", "skewed"):

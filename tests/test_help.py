@@ -1,8 +1,6 @@
 """`--help` tells the truth about defaults, and a slip is refused before anything heavy loads."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -69,11 +67,8 @@ def test_ten_flags_come_first(help_of, command):
         "train --algorithm ICON --dataset digits --typo 1",
     ],
 )
-def test_a_wrong_path_or_flag_is_refused_before_torch_is_imported(flags, tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "wilds_icon", *flags.split()]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    lines = done.stderr.splitlines()
-    assert done.returncode == 2
-    assert any("wilds-icon: error:" in line and "typo" in line for line in lines)
-    assert "torch" not in {line.split("|")[-1].strip() for line in lines}
+def test_a_wrong_path_or_flag_is_refused_before_torch_is_imported(flags, with_imports, tmp_path):
+    outcome, imported = with_imports(flags)
+    outcome.refused("typo")
+    assert "torch" not in imported
     assert not list(tmp_path.iterdir())

@@ -1,8 +1,5 @@
 """Flags, recipes and --dry_run."""
 
-import subprocess
-import sys
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -120,10 +117,9 @@ def test_keyword_arguments_keep_their_type(value):
         "adapt --source S --target T --log_dir D --dry_run",
     ],
 )
-def test_help_and_dry_runs_import_nothing_heavy_and_write_nothing(flags, tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "wilds_icon", *flags.split()]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+def test_help_and_dry_runs_import_nothing_heavy_and_write_nothing(flags, with_imports, tmp_path):
+    outcome, imported = with_imports(flags)
+    outcome.ok()
     assert "wilds_icon.config" in imported
     assert not imported & {"torch", "numpy", "wilds", "transformers"}
     assert not list(tmp_path.iterdir())
