@@ -17,14 +17,13 @@ from contextlib import chdir, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
 
 from wilds_icon.cli.main import main as wilds_icon
 
 TESTS = Path(__file__).resolve().parent.parent / "tests"
 sys.path.append(str(TESTS))
-from own_files import TINY, reviews, write_domain, write_table, write_text_model  # noqa: E402
+from own_files import TINY, read_csv, reviews, write_domain, write_table, write_text_model  # noqa: E402
 from small import QUICK, SMALL  # noqa: E402
 
 TRAIN = "train --algorithm ICON --precision fp32 --log_every 1"
@@ -80,8 +79,8 @@ def result_of(command: str) -> dict[str, list[Any]]:
             predictions = [image["scores"][:3].tolist() for image in torch.load(path)]
         else:
             predictions = [line[:80] for line in path.read_text().splitlines()]
-        losses = pd.read_csv(folder / "terms.csv", float_precision="round_trip")["objective"]
-        return {"losses": losses.tolist(), "predictions": predictions}
+        losses = [float(row["objective"]) for row in read_csv(folder / "terms.csv")]
+        return {"losses": losses, "predictions": predictions}
 
 
 def main() -> None:

@@ -17,9 +17,9 @@ from runs import ABLATIONS, CAUSES, METHODS, SKADA, Panel
 from shifts import ASIDE, DIAGNOSED, TUNING, Shift
 from tqdm import tqdm
 
-from wilds_icon.adapting.alignment import sampled_rows
-from wilds_icon.adapting.selection import chosen_epoch
-from wilds_icon.adapting.verdict import Start, judge
+from wilds_icon.judging.selection import chosen_epoch
+from wilds_icon.judging.verdict import Start, judge
+from wilds_icon.method.alignment import sampled_rows
 
 RULES = ["last", "source_val", "ami"]
 JUDGED = ["FixMatch", "paper", "robust"]

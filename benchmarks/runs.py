@@ -12,11 +12,14 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 
-from wilds_icon.adapting.assembly import build_trainer, with_new_heads
-from wilds_icon.adapting.config import resolve_adapt
-from wilds_icon.adapting.features import FrozenInputs
-from wilds_icon.training.files import replacing
-from wilds_icon.training.stopping import Keeper
+from wilds_icon.data.inputs import FrozenInputs
+from wilds_icon.data.shift import Split
+from wilds_icon.runs.adapt_assembly import build_learner, build_shift, with_new_heads
+from wilds_icon.runs.adapt_settings import resolve_adapt
+from wilds_icon.runs.adapt_store import AdaptStore
+from wilds_icon.storage.adapt_folder import AdaptFolder
+from wilds_icon.storage.files import replacing
+from wilds_icon.training.fit import fit
 
 PAPER, ROBUST = {"recipe": "paper"}, {"recipe": "robust"}
 PAIRS = ("cluster", "cluster_source", "cluster_self_training", "consistency", "invariance")
@@ -58,11 +61,11 @@ def train(pair: Pair, flags: dict[str, Any]) -> dict[str, Any]:
         config = resolve_adapt(flags | {"log_dir": folder, "log_every": 10**6})
         classes = {"classes": np.unique(source.labels)}
         model = with_new_heads(config, nn.Identity(), source.features.shape[2], classes)
-        first, second = (FrozenInputs(it.features[: 1 + config.strong_views]) for it in pair)
-        trainer = build_trainer(config, model, first, source.labels, second)
-        for _ in trainer.epochs(Keeper(math.inf, lambda: None)):
-            pass
-    return {"history": trainer.history, "predictions": torch.stack(trainer.predictions)}
+        first, second = (Split(FrozenInputs(x.features[: 1 + config.strong_views])) for x in pair)
+        learner, _ = build_learner(config, model, build_shift(config, first, source.labels, second))
+        store = AdaptStore(AdaptFolder(config), learner, lambda _: {})
+        fit(learner, store.optimization, store, math.inf)
+    return {"history": store.history, "predictions": torch.stack(store.predictions)}
 
 
 def train_skada(pair: Pair, name: str) -> dict[str, Any]:

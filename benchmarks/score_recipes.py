@@ -16,10 +16,10 @@ from markdown_tables import show, with_mean
 from stand_ins import STAND_INS, root_of
 
 from wilds_icon.cli.main import main as wilds_icon
-from wilds_icon.recipes.former import as_words
-from wilds_icon.recipes.layers import former_values
-from wilds_icon.recipes.resolve import resolve
 from wilds_icon.results.summary import metrics_by_epoch, read_summary
+from wilds_icon.settings.former import as_words
+from wilds_icon.settings.layers import former_values
+from wilds_icon.settings.resolve import resolve
 
 NO_WORKERS = ["--loader_kwargs", "num_workers=0", "--unlabeled_loader_kwargs", "num_workers=0"]
 # What ERM takes from ICON's recipe, so that both have the same batches, views, rate and steps.

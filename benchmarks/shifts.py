@@ -15,9 +15,10 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from torch import Tensor
 
-from wilds_icon.adapting.assembly import build_classifier, domain_inputs
-from wilds_icon.adapting.config import resolve_adapt
-from wilds_icon.inputs.shift import prepare, read_samples
+from wilds_icon.data.modalities import modality_of
+from wilds_icon.data.own_data import prepare
+from wilds_icon.runs.adapt_assembly import build_classifier, build_split
+from wilds_icon.runs.adapt_settings import resolve_adapt
 
 DIGITS = 2000
 FLAGS: dict[str, dict[str, Any]] = {
@@ -175,10 +176,11 @@ def flags_of(name: str, data: Path, work: Path) -> dict[str, Any]:
 @cache
 def _domain(name: str, data: Path, work: Path) -> Domain:
     config = resolve_adapt(flags_of(name, data, work) | {"strong_views": 2})  # for an ablation
-    samples = read_samples(Path(config.source), "text", "label", labelled=True)
-    shift, _ = prepare(samples, samples[:1], Path(config.source))
-    inputs = domain_inputs(config, build_classifier(config, shift), shift.source, work / "cache")
-    return Domain(inputs.features, shift.labels)
+    place, modality = Path(config.source), modality_of(config.source)
+    samples = modality.read(place, "text", "label", labelled=True)
+    own, _ = prepare(modality, samples, samples[:1], place)
+    split = build_split(config, build_classifier(config, own), own.source, work / "cache")
+    return Domain(split.inputs.features, own.labels)
 
 
 def load(shift: Shift, data: Path, work: Path) -> Pair:

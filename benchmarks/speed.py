@@ -93,41 +93,61 @@ def floor(backbone: Any, optimizer: Any, passes: list[Any], features: Callable[[
     optimizer.zero_grad()
 
 
+def one_epoch(store: Any) -> None:
+    """Train for an epoch, loading included, with no evaluation and no checkpoint."""
+    from wilds_icon.training.fit import train_epoch
+    from wilds_icon.training.parallel import Backward
+    from wilds_icon.training.stopping import Checkpointer
+
+    learner = store.learner
+    learner.start_epoch(1)
+    train_epoch(
+        learner, store.optimization, Backward(learner.network), store, Checkpointer(inf, store.save)
+    )
+
+
 def steps(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
     from wilds_icon.data.collation import join
-    from wilds_icon.data.datasets import Datasets
-    from wilds_icon.engine.loop import Trainer
-    from wilds_icon.recipes.resolve import resolve
+    from wilds_icon.data.wilds.datasets import Datasets
+    from wilds_icon.runs.builtin_loop import BuiltinLoop
+    from wilds_icon.settings.resolve import resolve
 
     for title, (dataset, labelled, unlabelled, flags) in STEPS.items():
         sizes = {"batch_size": labelled, "unlabeled_batch_size": unlabelled, "n_epochs": 999}
         place = {"dataset": dataset, "root_dir": miniature(work, dataset), "log_dir": str(work)}
         config = resolve({"algorithm": "ICON", "lr": 0} | sizes | place | NO_WORKERS | flags)
-        trainer = Trainer(config, Datasets(config))
-        learner, network = trainer.learner, trainer.learner.network.train()
+        store = BuiltinLoop().store(config, Datasets(config))
+        learner, network = store.learner, store.learner.network.train()
         batches = [next(iter(it)) for it in (learner.source_loader, learner.target_loader)]
         passes = [
             join([it.views[view] for it in batches]).to(network.device) for view in batches[0].views
         ]
         if config.needs_teacher:
-            label = learner.task.predict(torch.randn(1, learner.task.n_outputs))
-            learner.pseudo_labels = label.expand(len(learner.subsets.target), *label.shape[1:])
+            label = learner.shift.task.predict(torch.randn(1, learner.shift.task.n_outputs))
+            learner.pseudo_labels = label.expand(len(learner.shift.target), *label.shape[1:])
 
-        def step(trainer: Any = trainer, batches: Any = batches) -> None:
-            position = trainer.learner.position
+        def step(store: Any = store, batches: Any = batches) -> None:
+            position = store.learner.position
             position.epoch, position.done = 998, 0  # every term has started
-            trainer.learner.step(*batches).total.backward()
-            trainer.update()
+            store.learner.step(*batches).total.backward()
+            store.optimization.step()
 
-        bare = partial(floor, network, trainer.optimizer, passes, network.features)
+        bare = partial(floor, network, store.optimization.optimizer, passes, network.features)
         yield f"An ICON step against the floor: {title}", ratio(step, bare, 3 * repeats)
 
 
 def classic(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
-    from wilds_icon.adapting.assembly import build_classifier, build_trainer, domain_inputs
-    from wilds_icon.adapting.classic import resolve_classic
-    from wilds_icon.inputs.shift import prepare, read_samples
-    from wilds_icon.training.stopping import Keeper
+    from wilds_icon.data.modalities.images import Images
+    from wilds_icon.data.own_data import prepare
+    from wilds_icon.runs.adapt_assembly import (
+        build_classifier,
+        build_learner,
+        build_shift,
+        build_split,
+    )
+    from wilds_icon.runs.adapt_store import AdaptStore
+    from wilds_icon.settings.classic import resolve_classic
+    from wilds_icon.storage.adapt_folder import AdaptFolder
 
     rng, size, count = np.random.default_rng(0), 8, 3
     for number in range(64):
@@ -136,26 +156,24 @@ def classic(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
         Image.fromarray(rng.integers(256, size=(48, 64, 3), dtype=np.uint8)).resize(
             (640, 480)
         ).save(path)
-    samples = read_samples(work / "photos", "", None, labelled=True)
-    shift, _ = prepare(samples, samples, work)
+    samples = Images().read(work / "photos", "", None, labelled=True)
+    own, _ = prepare(Images(), samples, samples, work)
     flags = {"data": "OfficeHome", "root": "", "source": "Ar", "target": "Cl", "pretrained": False}
     flags |= {"batch_size": size, "iters_per_epoch": count, "log_root": str(work), "exp_name": "."}
 
     def build(**more: Any) -> Any:
         config = resolve_classic(flags | {"optim": "sgd", "lr": 0} | more)
-        model = build_classifier(config, shift)
-        inputs = domain_inputs(config, model, shift.source, work, centred=False)
-        return build_trainer(config, model, inputs, shift.labels, inputs)
-
-    def whole(trainer: Any) -> None:
-        trainer.steps_done = 0
-        trainer.train(0, Keeper(inf, lambda: None))
+        model = build_classifier(config, own)
+        split = build_split(config, model, own.source, work, centred=False)
+        learner, _ = build_learner(config, model, build_shift(config, split, own.labels, split))
+        return AdaptStore(AdaptFolder(config), learner, lambda _: {})
 
     bare = build(precision="fp32")
-    passes = [torch.randn(2 * size, 3, 224, 224, device=bare.network.device)] * 2
-    once = partial(floor, bare.network, bare.optimizer, passes, bare.network.backbone)
+    network, optimizer = bare.learner.network, bare.optimization.optimizer
+    passes = [torch.randn(2 * size, 3, 224, 224, device=network.device)] * 2
+    once = partial(floor, network, optimizer, passes, network.backbone)
     for precision in precisions():
-        ours = partial(whole, build(precision=precision))
+        ours = partial(one_epoch, build(precision=precision))
         found = ratio(lambda: [once() for _ in range(count)], ours, repeats)
         yield f"Speed of `run_icon.py` in {precision} against the float32 floor", found
 
@@ -177,9 +195,9 @@ def _against_wilds(work: Path, repeats: int) -> list[tuple[str, str]]:
     loop = host.loop
     import train as wilds_train
 
-    from wilds_icon.data.datasets import Datasets
-    from wilds_icon.engine.loop import Trainer
-    from wilds_icon.recipes.resolve import resolve
+    from wilds_icon.data.wilds.datasets import Datasets
+    from wilds_icon.runs.builtin_loop import BuiltinLoop
+    from wilds_icon.settings.resolve import resolve
 
     cases = {
         "FixMatch": ("camelyon17", {"frac": 0.02, "batch_size": 4, "unlabeled_batch_size": 12}),
@@ -207,12 +225,7 @@ def _against_wilds(work: Path, repeats: int) -> list[tuple[str, str]]:
                 )
                 for precision in precisions():
                     config = resolve(flags | {"precision": precision})
-                    trainer = Trainer(config, Datasets(config))
-
-                    def ours(trainer: Any = trainer) -> None:
-                        trainer.learner.start_epoch(1)
-                        trainer.train_epoch(1, {"rows": [], "outputs": []})
-
+                    ours = partial(one_epoch, BuiltinLoop().store(config, Datasets(config)))
                     title = f"Speed of our {name} in {precision} against WILDS' own"
                     rows.append((title, ratio(theirs, ours, repeats)))
 
@@ -230,7 +243,7 @@ def pairs(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
 def _pairs(repeats: int) -> tuple[list[float], float]:
     from wilds_icon.method.heads import Heads
     from wilds_icon.method.objective import Domain, Objective
-    from wilds_icon.recipes.resolve import resolve
+    from wilds_icon.settings.resolve import resolve
     from wilds_icon.tasks.multitask import MultiTask
 
     objective = Objective(
@@ -258,9 +271,9 @@ def refresh(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
 
 def _refresh(work: Path) -> list[tuple[float, float]]:
     """Once each, after a warm-up that compiles UMAP. Both are past `--icon_umap_samples`."""
-    from wilds_icon.data.datasets import Datasets
-    from wilds_icon.engine.loop import Trainer
-    from wilds_icon.recipes.resolve import resolve
+    from wilds_icon.data.wilds.datasets import Datasets
+    from wilds_icon.runs.builtin_loop import BuiltinLoop
+    from wilds_icon.settings.resolve import resolve
 
     flags = {
         "algorithm": "ICON",
@@ -272,7 +285,7 @@ def _refresh(work: Path) -> list[tuple[float, float]]:
     found = []
     for share in (0.002, 0.002, 0.02):
         config = resolve(flags | {"unlabeled_frac": share})
-        learner = Trainer(config, Datasets(config)).learner
+        learner = BuiltinLoop().learner(config, Datasets(config))
         found.append((seconds(partial(learner.start_epoch, 1)), peak_gigabytes()))
     return found[1:]
 

@@ -4,6 +4,7 @@ BatchNorm and dropout are frozen, and the views are those of one process.
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,12 +14,13 @@ from torchvision.models.detection._utils import BalancedPositiveNegativeSampler
 
 from wilds_icon import processes
 from wilds_icon.data.collation import join
-from wilds_icon.data.datasets import Datasets
-from wilds_icon.engine.loop import Trainer
+from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.method.config import TERMS
 from wilds_icon.models import backbones
-from wilds_icon.recipes.resolve import resolve
+from wilds_icon.runs.builtin_loop import BuiltinLoop
+from wilds_icon.settings.resolve import resolve
 from wilds_icon.tasks.detection import Detection
+from wilds_icon.training.parallel import Backward
 
 root, out = map(Path, sys.argv[1:])
 COMMON = {
@@ -63,15 +65,15 @@ def own_shard(batch):
 
 
 def step(config, datasets, batches=None):
-    learner = Trainer(config, datasets).learner
+    learner = BuiltinLoop().learner(config, datasets)
     batches = batches or [next(iter(it)) for it in (learner.source_loader, learner.target_loader)]
     learner.network.train()
     for module in learner.network.modules():
         if "BatchNorm" in type(module).__name__ or "Dropout" in type(module).__name__:
             module.eval()
-    loss = learner.step(*map(own_shard, batches))
-    loss.total.backward()
-    processes.average_gradients(learner.network)
+    backward, shards = Backward(learner.network), list(map(own_shard, batches))
+    for is_last in (False, True):  # as a step that accumulates two batches
+        loss = backward(partial(learner.step, *shards), 0.5, is_last=is_last)
     named = learner.network.named_parameters()
     gradients = {name: it.grad for name, it in named if it.grad is not None}
     return batches, {"terms": loss.terms, "gradients": gradients}

@@ -16,10 +16,10 @@ from small import summary
 from tensorboard.summary.writer.event_file_writer import _AsyncWriterThread
 
 from wilds_icon import api
-from wilds_icon.adapting.features import Passes
-from wilds_icon.adapting.selection import chosen_epoch
-from wilds_icon.adapting.trainer import Trainer
 from wilds_icon.errors import UserError
+from wilds_icon.judging.selection import chosen_epoch
+from wilds_icon.runs.adapt_store import AdaptStore
+from wilds_icon.training import frozen
 
 TUNED = f"{TINY} --n_epochs 2 --steps_per_epoch 3 --batch_size 8"
 
@@ -115,20 +115,17 @@ def test_the_seed_changes_a_run_and_the_number_of_workers_does_not(cli, folders)
 def test_rounding_errors_do_not_grow_into_other_predictions(cli, folders, monkeypatch):
     flags = folders, FROZEN, "--algorithm ERM --lr 0.02"
     cli(*flags).ok()
-    call = Passes.__call__
-    monkeypatch.setattr(Passes, "__call__", lambda *args, **kw: call(*args, **kw) * (1 + 2e-7))
+    infer = frozen.infer
+    monkeypatch.setattr(frozen, "infer", lambda *args, **kw: infer(*args, **kw) * (1 + 2e-7))
     cli(*flags, "--log_dir rounded").ok()
     torch.testing.assert_close(weights("rounded"), weights(), rtol=0, atol=1e-4)
 
 
 def test_a_frozen_backbone_stays_and_its_features_are_computed_once(cli, folders, monkeypatch):
-    through_backbone, call = [], Passes.__call__
-
-    def spy(self, module, inputs, *args, **kwargs):
-        through_backbone.append(hasattr(inputs, "contents"))
-        return call(self, module, inputs, *args, **kwargs)
-
-    monkeypatch.setattr(Passes, "__call__", spy)
+    through_backbone, apply_to_all = [], frozen.apply_to_all
+    monkeypatch.setattr(
+        frozen, "apply_to_all", lambda *args: through_backbone.append(True) or apply_to_all(*args)
+    )
     cli(folders, FROZEN, "--cache_dir cache").ok()
     cli(folders, FROZEN, "--cache_dir cache --algorithm ERM --lr 0.1 --log_dir erm").ok()
     assert sum(through_backbone) == 2
@@ -140,16 +137,16 @@ def test_a_frozen_backbone_stays_and_its_features_are_computed_once(cli, folders
     assert sum(through_backbone) == 5
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_the_pairs_rank_the_backbone_unless_it_is_frozen(cli, folders, monkeypatch, frozen):
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_pairs_rank_the_backbone_unless_it_is_frozen(cli, folders, monkeypatch, is_frozen):
     from wilds_icon.method import objective
 
     widths, rank_pairs = set(), objective.rank_pairs
     monkeypatch.setattr(
         objective, "rank_pairs", lambda x, k: widths.add(x.shape[1]) or rank_pairs(x, k)
     )
-    cli(folders, FROZEN if frozen else TUNED, "--bottleneck_dim 20 --recipe paper").ok()
-    assert widths == {20 if frozen else weights()["bottleneck.0.weight"].shape[1]}
+    cli(folders, FROZEN if is_frozen else TUNED, "--bottleneck_dim 20 --recipe paper").ok()
+    assert widths == {20 if is_frozen else weights()["bottleneck.0.weight"].shape[1]}
 
 
 @pytest.mark.parametrize("select", ["last", "source_val", "ami"])
@@ -238,7 +235,7 @@ def test_copies_to_a_device_other_than_cuda_wait_until_they_are_done(cli, folder
 )
 def test_an_interrupted_run_resumes_to_the_same_end(cli, aligned_folders, flags, monkeypatch):
     cli(aligned_folders, flags, "--select last --log_dir whole").ok()
-    evaluate = Trainer._evaluate
+    evaluate = AdaptStore.evaluate
 
     def interrupted(self, epoch):
         if epoch == 1:
@@ -247,7 +244,7 @@ def test_an_interrupted_run_resumes_to_the_same_end(cli, aligned_folders, flags,
 
     flags = aligned_folders, flags, "--select last"
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_evaluate", interrupted)
+        patch.setattr(AdaptStore, "evaluate", interrupted)
         assert cli(*flags).status == 130
     cli(*flags).refused("--resume")
     cli(*flags, "--resume --lr 0.5").refused("--lr was")

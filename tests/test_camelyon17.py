@@ -9,9 +9,9 @@ import torch
 from small import summary
 from stand_ins import STAND_INS, shuffled, write_hospitals
 
-from wilds_icon.data.datasets import Datasets
+from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.models.backbones import build_backbone
-from wilds_icon.recipes.resolve import resolve
+from wilds_icon.settings.resolve import resolve
 
 ICON = (
     "train --algorithm ICON --dataset camelyon17 --unlabeled_frac 0.0005 "

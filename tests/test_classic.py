@@ -16,12 +16,14 @@ from safetensors.torch import load_file
 from small import summary
 
 from wilds_icon import processes
-from wilds_icon.adapting.trainer import Trainer
+from wilds_icon.data.files.classic import find_domain
+from wilds_icon.data.modalities.images import Images
+from wilds_icon.data.own_data import prepare
 from wilds_icon.errors import UserError
-from wilds_icon.inputs.classic import find_domain
-from wilds_icon.inputs.shift import prepare
 from wilds_icon.method.config import TERMS
+from wilds_icon.runs.adapt_store import AdaptStore
 from wilds_icon.training.embedding import Embedder
+from wilds_icon.training.learner import Learner
 
 OFFICE_HOME = (
     "DIR -d OfficeHome -s Ar -t Cl -a resnet50 --epochs 50 --lr 0.005 --temperature 2.5 "
@@ -112,7 +114,7 @@ def test_every_layout_of_office_home_gives_the_same_model_and_accuracy(cli):
 
 def seen(root, dataset, source, target):
     shift, answers = prepare(
-        find_domain(root, dataset, source), find_domain(root, dataset, target), root
+        Images(), find_domain(root, dataset, source), find_domain(root, dataset, target), root
     )
     return (
         shift.classes,
@@ -221,27 +223,26 @@ def test_the_authors_commands_train_a_resnet_50(tmp_path, command, name):
 
 
 def test_sam_takes_two_passes_but_advances_the_memories_and_the_rate_once(cli, monkeypatch):
-    trainers, backward = [], Trainer._backward
+    learners, stores, loss, restore = [], [], Learner.loss, AdaptStore.restore
     monkeypatch.setattr(
-        Trainer, "_backward", lambda self, *args: trainers.append(self) or backward(self, *args)
+        Learner, "loss", lambda self, *args: learners.append(self) or loss(self, *args)
     )
+    monkeypatch.setattr(AdaptStore, "restore", lambda self: stores.append(self) or restore(self))
     downloaded(Path("DIR"))
     cli("classic DIR -d OfficeHome -s Ar -t Cl", TINY, "-i 3 --eqinv --con-mode sim").ok()
-    trainer = trainers[0]
-    assert len(trainers) == 6
-    assert len(trainer.objective.confident_pairs.pool) == 3
-    assert trainer.objective.environments.memory[:, 2].sum() == 3 * 8
+    objective, optimizer = learners[0].objective, stores[0].optimization.optimizer
+    assert len(learners) == 6
+    assert len(objective.confident_pairs.pool) == 3
+    assert objective.environments.memory[:, 2].sum() == 3 * 8
     rate = 0.005 * (1 + 0.001 * 3) ** -0.75
-    assert [group["lr"] for group in trainer.optimizer.param_groups] == pytest.approx(
-        [rate / 10, rate]
-    )
+    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([rate / 10, rate])
     cli(
         "classic DIR -d OfficeHome -s Ar -t Cl",
         TINY,
         "-i 3 --eqinv --con-mode sim --optim sgd --overwrite",
     ).ok()
     assert not torch.equal(
-        trainer.network.heads.classifier.bias, trainers[-1].network.heads.classifier.bias
+        learners[0].network.heads.classifier.bias, learners[-1].network.heads.classifier.bias
     )
 
 
@@ -254,7 +255,6 @@ def test_the_features_for_umap_are_sent_to_other_processes_once(cli, monkeypatch
 
     monkeypatch.setattr(processes, "collect", lambda x: sent.append(len(pickle.dumps(x))) or [x])
     monkeypatch.setattr(Embedder, "_fit", fit)
-    monkeypatch.setattr("wilds_icon.adapting.trainer.CHUNK", 5)
     for number, domain in enumerate(["train", "validation"]):
         write_domain(Path("DIR", domain), number, 16)
     cli("classic DIR -d VisDA2017 -s Synthetic -t Real", TINY, "--reduced-dim 8").ok()

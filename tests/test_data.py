@@ -1,5 +1,7 @@
 """digits, the views and the loaders."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from wilds_icon.data.datasets import Datasets
-from wilds_icon.data.digit_views import DigitViews
-from wilds_icon.data.loaders import Loaders
-from wilds_icon.data.views import image_views
-from wilds_icon.recipes.resolve import resolve
+from wilds_icon.data.augment.digits import DigitViews
+from wilds_icon.data.shift import SOURCE, TARGET
+from wilds_icon.data.wilds.datasets import Datasets
+from wilds_icon.data.wilds.shift import wilds_draw, wilds_shift
+from wilds_icon.data.wilds.views import image_views
+from wilds_icon.settings.resolve import resolve
 
 digit_views = DigitViews()
 
@@ -54,9 +57,11 @@ def test_an_epoch_has_each_row_of_s_once_and_no_batch_of_one(subsets, size, batc
     config = resolve({"dataset": "digits", "algorithm": "ICON", "batch_size": batch_size})
     subset = subsets.splits["train"].dataset.get_subset("train")
     subset.indices = subset.indices[::100][:size]
-    loader = Loaders(config, digit_views).source(subset, ("plain",), subsets.grouper)
-    batches = list(loader)
-    assert len(batches) == len(loader)
+    subsets = subsets._replace(splits={"train": subset})
+    draw = wilds_draw(config, subsets, shift := wilds_shift(config, subsets, digit_views))
+    orders = draw.orders(SOURCE, 0, 0, None)
+    batches = [shift.source[order._replace(views=["plain"])] for order in orders]
+    assert len(batches) == draw.n_batches
     assert min(len(batch.rows) for batch in batches) > 1
     rows = torch.cat([batch.rows for batch in batches]).tolist()
     assert len(rows) == len(set(rows)) == size - (size % batch_size == 1)
@@ -69,7 +74,8 @@ def test_an_epoch_has_each_row_of_s_once_and_no_batch_of_one(subsets, size, batc
 @pytest.mark.parametrize(("share", "size"), [(0.1, 64), (0.01, 14)])
 def test_batches_of_t_are_full_and_carry_no_label_or_metadata(share, size):
     config, subsets = digits(unlabeled_frac=share)
-    batches = list(Loaders(config, digit_views).target(subsets.target, ("weak", "strong"), 7))
+    draw = wilds_draw(config, subsets, shift := wilds_shift(config, subsets, digit_views))
+    batches = list(shift.target.loader(replace(draw, n_batches=7).orders(TARGET, 0, 0, None)))
     assert [len(batch.rows) for batch in batches] == [size] * 7
     assert all(batch.labels is None and batch.metadata is None for batch in batches)
     assert len(torch.cat([batch.rows for batch in batches]).unique()) == len(subsets.target)

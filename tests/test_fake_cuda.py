@@ -8,12 +8,12 @@ from fake_cuda import CUDA, fake_cuda
 from small import small_detector
 
 from wilds_icon import processes
-from wilds_icon.data.datasets import Datasets
-from wilds_icon.engine.loop import Trainer
+from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.method.config import TERMS
 from wilds_icon.models import backbones
-from wilds_icon.recipes.resolve import resolve
-from wilds_icon.training.inference import apply_to_all, label_all
+from wilds_icon.runs.builtin_loop import BuiltinLoop
+from wilds_icon.settings.resolve import resolve
+from wilds_icon.training.passes import apply_to_all, label_all
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="needs a torch built for CUDA")
 COMMON = {
@@ -50,38 +50,37 @@ def steps(miniature, tmp_path, monkeypatch):
         config = resolve(COMMON | CASES[case] | {"root_dir": str(root), "log_dir": str(tmp_path)})
         datasets = Datasets(config)
         with fake_cuda(integer=3):  # the number of the last graph in a batch of S and T
-            trainer = Trainer(config, datasets)
-            learner, network = trainer.learner, trainer.learner.network
+            store = BuiltinLoop().store(config, datasets)
+            learner, network = store.learner, store.learner.network
             source, target = next(iter(learner.source_loader)), next(iter(learner.target_loader))
             source, target = (it._replace(rows=torch.arange(2)) for it in (source, target))
             one_view = [target._replace(views={"plain": next(iter(target.views.values()))})]
             if config.icon.needs_teacher:
                 learner.pseudo_labels = label_all(
                     network,
-                    learner.task,
+                    learner.shift.task,
                     one_view,
                     soft=config.icon.soft_labels,
-                    progress_bar=False,
                 )
             if config.icon.umap_dim or case == "classes":
-                learner._embeddings = [torch.rand(2, 8), torch.rand(2, 8)]
+                learner.embeddings = [torch.rand(2, 8), torch.rand(2, 8)]
             for _ in range(2):
                 loss = learner.step(source, target)
                 loss.total.backward()
-                trainer.update()
-            apply_to_all(network, network, one_view, "", progress_bar=False)
+                store.optimization.step()
+            apply_to_all(network, network, one_view)
             learner.monitor.close()
-        return trainer, loss
+        return store.optimization.optimizer, loss
 
     return run
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_every_tensor_of_a_step_is_on_the_right_device(steps, case):
-    trainer, loss = steps(case)
+    optimizer, loss = steps(case)
     assert {term.device for term in loss.terms.values()} == {CUDA}
-    assert trainer.optimizer.defaults["fused"]
-    assert trainer.optimizer.state
+    assert optimizer.defaults["fused"]
+    assert optimizer.state
 
 
 def test_a_tensor_that_is_made_on_the_cpu_is_caught(steps):

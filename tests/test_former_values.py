@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from small import QUICK, SMALL, checkpoint, summary
 
-from wilds_icon.recipes.former import as_words
-from wilds_icon.recipes.layers import former_values
-from wilds_icon.recipes.resolve import resolve
+from wilds_icon.settings.former import as_words
+from wilds_icon.settings.layers import former_values
+from wilds_icon.settings.resolve import resolve
 
 # What the first release resolved, for each recipe that has changed since.
 FIRST_RELEASE = {

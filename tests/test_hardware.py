@@ -11,9 +11,9 @@ from own_files import TINY
 from torch import nn
 
 from wilds_icon import processes
-from wilds_icon.engine.optimization import build_optimizer
 from wilds_icon.errors import UserError
-from wilds_icon.recipes.resolve import resolve
+from wilds_icon.settings.resolve import resolve
+from wilds_icon.training.optimization import wilds_optimization
 
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device\nMore advice."
 
@@ -74,7 +74,7 @@ def test_fused_sgd_takes_plain_sgds_steps_when_a_head_starts_late(extra):
         config = resolve({"dataset": "digits", "algorithm": "ICON", "optimizer_kwargs": kwargs})
         torch.manual_seed(0)
         heads = nn.ModuleList([nn.Linear(3, 2), nn.Linear(3, 2)])
-        optimizer = build_optimizer(config, heads)
+        optimizer = wilds_optimization(config, heads, 4).optimizer
         for count in (1, 1, 2, 2):
             sum(head(torch.randn(4, 3)).square().mean() for head in heads[:count]).backward()
             optimizer.step()

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from own_files import CLASSES, write_domain
 from PIL import Image
 
+from wilds_icon.data.files import samples as sample_module
+from wilds_icon.data.files.folders import find_images, find_labelled_images
+from wilds_icon.data.files.images import check_images, open_image
+from wilds_icon.data.files.samples import Sample, class_key, class_numbers, classes_of
+from wilds_icon.data.modalities.images import Images
+from wilds_icon.data.own_data import prepare
 from wilds_icon.errors import UserError
-from wilds_icon.inputs import samples as sample_module
-from wilds_icon.inputs.folders import find_images, find_labelled_images
-from wilds_icon.inputs.images import check_images, open_image
-from wilds_icon.inputs.samples import Sample, class_key, class_numbers, classes_of
-from wilds_icon.inputs.shift import prepare
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 9), dtype=np.uint8)
 
@@ -85,7 +86,9 @@ def test_t_is_matched_by_name_at_any_depth_and_may_lack_or_add_classes(tmp_path)
     source, target = write_domain(tmp_path / "S", 0, 2), write_domain(tmp_path / "T" / "cam", 1, 1)
     (target / "Alarm_Clock").rename(target / "zebra")
     (target / "Desk_Lamp").rename(target / "desk lamp")
-    shift, answers = prepare(find_labelled_images(source), find_images(tmp_path / "T"), source)
+    shift, answers = prepare(
+        Images(), find_labelled_images(source), find_images(tmp_path / "T"), source
+    )
     found = dict(zip(answers.ids, answers.labels[answers.rows], strict=True))
     assert found == {
         "cam/Bike/11000.png": 1,
@@ -116,7 +119,7 @@ def test_every_unreadable_image_of_both_domains_is_named(tmp_path):
     (target / "phone.HEIC").write_bytes(b"ftypheic")
     (target / "gone.png").symlink_to("nowhere")
     with pytest.raises(UserError) as error:
-        prepare(find_labelled_images(source), find_images(target), source)
+        prepare(Images(), find_labelled_images(source), find_images(target), source)
     assert all(name in str(error.value) for name in (cut.name, "empty", "phone", "gone"))
 
 
@@ -133,7 +136,7 @@ def test_a_jpeg_that_is_cut_short_is_named(tmp_path, monkeypatch):
     Image.fromarray(np.tile(GREY, (20, 20))).save(cut)
     cut.write_bytes(cut.read_bytes()[:2000])
     with pytest.raises(UserError, match=r"cut\.jpg"):
-        prepare(find_labelled_images(source), find_images(source), source)
+        prepare(Images(), find_labelled_images(source), find_images(source), source)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -145,7 +148,7 @@ def test_an_image_past_the_limit_is_refused_by_its_header(tmp_path, side):
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     (source / "Bike" / "huge.png").write_bytes(png)
     with pytest.raises(UserError, match=r"250,000,000 pixels.*huge\.png"):
-        prepare(find_labelled_images(source), find_images(source), source)
+        prepare(Images(), find_labelled_images(source), find_images(source), source)
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,9 @@ from wilds_icon.cli import launchers
 from wilds_icon.cli import sweep as sweeps
 from wilds_icon.cli.launchers import Job, on_gpus, on_slurm
 from wilds_icon.cli.main import main
-from wilds_icon.recipes.resolve import resolve
 from wilds_icon.results.replicates import faults
-from wilds_icon.training.folder import RunFolder
+from wilds_icon.settings.resolve import resolve
+from wilds_icon.storage.train_folder import RunFolder
 
 SPLITS = ("val", "test", "id_val", "id_test")
 

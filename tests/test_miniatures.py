@@ -6,11 +6,11 @@ import pandas as pd
 import pytest
 from small import QUICK, REAL, SMALL, checkpoint, small_detector, summary
 
-from wilds_icon.config import TrainConfig
-from wilds_icon.data.datasets import Datasets
+from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.models import backbones
-from wilds_icon.training.folder import RunFolder
-from wilds_icon.training.predictions import read_predictions
+from wilds_icon.settings.train import TrainConfig
+from wilds_icon.storage.predictions import read_predictions
+from wilds_icon.storage.train_folder import RunFolder
 
 FROM_THE_START = (
     "--icon_consistency_start_epoch 0 --icon_invariance_start_epoch 0 "

@@ -6,13 +6,13 @@ from small import QUICK, REAL, SMALL, checkpoint
 from torch import nn
 
 from wilds_icon.cli.main import build_parser
-from wilds_icon.data.datasets import Datasets
-from wilds_icon.engine.loop import Trainer
+from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.errors import UserError
 from wilds_icon.models.backbones import build_backbone
 from wilds_icon.models.text import DISTILBERT
 from wilds_icon.models.weights import export_weights, load_weights
-from wilds_icon.recipes.resolve import resolve
+from wilds_icon.runs.builtin_loop import BuiltinLoop
+from wilds_icon.settings.resolve import resolve
 
 MODELS = {"poverty": REAL["poverty"], "globalwheat": REAL["globalwheat"], "ogb-molpcba": ""}
 MODELS["amazon"] = SMALL["amazon"]
@@ -44,7 +44,7 @@ def wilds_model(wilds_loop, flags, datasets):
 @pytest.mark.parametrize("dataset", MODELS)
 def test_wilds_own_model_takes_our_weights_and_gives_our_outputs(wilds_loop, flags_of, dataset):
     config = resolve(flags := flags_of(dataset, "ERM"))
-    learner = Trainer(config, datasets := Datasets(config)).learner
+    learner = BuiltinLoop().learner(config, datasets := Datasets(config))
     ours, theirs = learner.network, wilds_model(wilds_loop, flags, datasets)
     with torch.no_grad():
         for parameter in ours.parameters():  # some start at 0
@@ -73,7 +73,7 @@ def test_both_loops_give_the_same_loss_and_gradients(wilds_loop, flags_of, datas
     flags = flags_of(dataset, "ICON") | {"icon_self_training": "pseudo_label", "icon_ramp": 0}
     flags |= {"icon_consistency_start_epoch": 0, "icon_invariance_start_epoch": 0}
     config = resolve(flags)
-    builtin = Trainer(config, datasets := Datasets(config)).learner
+    builtin = BuiltinLoop().learner(config, datasets := Datasets(config))
     config = wilds_loop.configure(flags | {"loop": "wilds"})
     namespace = wilds_loop.hooks.namespace_of(config)
     namespace.device, namespace.use_data_parallel = builtin.device, False

@@ -17,10 +17,14 @@ TIERS = [
     {"__main__", "register"},
     {"cli"},
     {"api"},
-    {"plugin", "engine", "results", "pretraining", "adapting", "demo"},
-    {"training"},
-    {"data", "inputs", "models", "recipes"},
-    {"config", "processes", "repairs", "seeds", "signals", "tasks"},
+    {"plugin", "pretraining", "demo"},
+    {"runs"},
+    {"results"},
+    {"training", "judging"},
+    {"storage"},
+    {"data"},
+    {"models"},
+    {"settings", "processes", "repairs", "seeds", "signals", "tasks"},
     {"method"},
     {"devices", "options", "stopwatch"},
     {"errors", "__init__"},
@@ -35,7 +39,7 @@ def test_imports_point_one_way():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("wilds_icon."):
                 crossings.add((part, node.module.split(".")[1]))
-    assert ("engine", "training") in crossings
+    assert ("runs", "training") in crossings
     assert [(a, b) for a, b in crossings if a != b and tier[a] >= tier[b]] == []
 
 
@@ -50,7 +54,12 @@ def test_a_wheel_runs_in_an_empty_folder(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel], check=True
     )
-    for name in ("py.typed", "results/report.html", "recipes/adapt.toml"):
+    for name in (
+        "py.typed",
+        "results/report.html",
+        "settings/recipes/adapt.toml",
+        "settings/recipes/datasets/digits.toml",
+    ):
         assert (site / "wilds_icon" / name).exists()
 
     empty.mkdir()

@@ -15,13 +15,13 @@ import torch
 from PIL import Image
 
 from wilds_icon.cli.flags import flag_names
-from wilds_icon.config import has_single_view
-from wilds_icon.data.datasets import Datasets
-from wilds_icon.data.views import build_views, image_views
-from wilds_icon.engine.loop import Trainer
+from wilds_icon.data.wilds.datasets import Datasets
+from wilds_icon.data.wilds.views import build_views, image_views
 from wilds_icon.method.config import TERMS
-from wilds_icon.recipes.layers import dataset_recipes
-from wilds_icon.recipes.resolve import resolve
+from wilds_icon.runs.builtin_loop import BuiltinLoop
+from wilds_icon.settings.layers import dataset_recipes
+from wilds_icon.settings.resolve import resolve
+from wilds_icon.settings.train import has_single_view
 
 pytestmark = pytest.mark.upstream
 
@@ -59,7 +59,7 @@ def test_both_loops_give_the_same_loss_and_gradients(wilds_loop, tmp_path):
     }
     config = resolve(flags)
     datasets = Datasets(config)
-    builtin = Trainer(config, datasets).learner
+    builtin = BuiltinLoop().learner(config, datasets)
 
     config = wilds_loop.configure(
         flags | {"loop": "wilds", "seed": 1, "gradient_accumulation_steps": 9}

@@ -15,9 +15,11 @@ from safetensors.torch import load_file
 from small import checkpoint, summary
 
 from wilds_icon import processes
-from wilds_icon.adapting.batches import Steps
-from wilds_icon.adapting.features import FrozenInputs
+from wilds_icon.data.draws import CyclingDraw
+from wilds_icon.data.inputs import FrozenInputs
+from wilds_icon.data.shift import TARGET, Shift, Split
 from wilds_icon.method.config import IconConfig
+from wilds_icon.tasks.classification import Classification
 
 TORCHRUN = "torch.distributed.run --standalone --nproc_per_node"
 
@@ -47,13 +49,14 @@ def test_shards_and_blocks_cover_every_row_once_and_in_order(length, count):
 
 
 def test_a_worker_that_cannot_ask_for_the_rank_still_makes_its_shard(monkeypatch):
-    inputs, rows = FrozenInputs(torch.randn(2, 8, 3)), np.arange(8)
-    arguments = inputs, rows, rows, inputs, IconConfig(), 8, 0
+    split = Split(FrozenInputs(torch.randn(2, 8, 3)))
+    draw = CyclingDraw(Shift(Classification(2), split, split), IconConfig(), 0, 1, 8)
     with monkeypatch.context() as patch:
         patch.setattr(processes, "rank", lambda: 1)
         patch.setattr(processes, "count", lambda: 2)
-        second = Steps(*arguments)
-    assert torch.equal(second[0][1].views["weak"], Steps(*arguments)[0][1].views["weak"][4:])
+        (second,) = draw.orders(TARGET, 0, 0, None)
+    (whole,) = draw.orders(TARGET, 0, 0, None)
+    assert torch.equal(split[second].views["weak"], split[whole].views["weak"][4:])
 
 
 def test_two_processes_give_the_loss_and_the_gradients_of_one(miniature, tmp_path):

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from wilds_icon.cli.flags import flag_names
 from wilds_icon.cli.main import build_parser
-from wilds_icon.config import TrainConfig
 from wilds_icon.method.config import TERMS
-from wilds_icon.recipes.layers import algorithm_presets, dataset_recipes
-from wilds_icon.recipes.limits import ALGORITHMS
-from wilds_icon.recipes.resolve import resolve
+from wilds_icon.settings.layers import algorithm_presets, dataset_recipes
+from wilds_icon.settings.limits import ALGORITHMS
+from wilds_icon.settings.resolve import resolve
+from wilds_icon.settings.train import TrainConfig
 
 CAMELYON = "train --dry_run --algorithm ICON --dataset camelyon17"
 DIGITS = "train --dry_run --algorithm ICON --dataset digits"
@@ -120,7 +120,7 @@ def test_keyword_arguments_keep_their_type(value):
 def test_help_and_dry_runs_import_nothing_heavy_and_write_nothing(flags, with_imports, tmp_path):
     outcome, imported = with_imports(flags)
     outcome.ok()
-    assert "wilds_icon.config" in imported
+    assert "wilds_icon.settings.train" in imported
     assert not imported & {"torch", "numpy", "wilds", "transformers"}
     assert not list(tmp_path.iterdir())
 

@@ -13,14 +13,14 @@ from small import checkpoint, summary
 
 from wilds_icon.cli import sweep as sweeps
 from wilds_icon.cli.main import main
-from wilds_icon.data.digits import DigitsDataset
-from wilds_icon.recipes.resolve import resolve
+from wilds_icon.data.wilds.digits import DigitsDataset
 from wilds_icon.results import submission
 from wilds_icon.results.replicates import faults
-from wilds_icon.training import folder as folders
-from wilds_icon.training.folder import RunFolder
+from wilds_icon.settings.resolve import resolve
+from wilds_icon.storage import train_folder as folders
+from wilds_icon.storage.predictions import write_predictions
+from wilds_icon.storage.train_folder import RunFolder
 from wilds_icon.training.learner import Learner
-from wilds_icon.training.predictions import write_predictions
 
 TINY = "--dataset digits --frac 0.05 --precision fp32"
 ICON = f"train {TINY} --algorithm ICON --n_epochs 2"

@@ -9,10 +9,11 @@ import pytest
 import torch
 from tensorboard.summary.writer.event_file_writer import _AsyncWriterThread
 
-from wilds_icon.data.datasets import Datasets
-from wilds_icon.data.loaders import Loaders, truth_of
-from wilds_icon.data.views import build_views
-from wilds_icon.recipes.resolve import resolve
+from wilds_icon.data.wilds.datasets import Datasets
+from wilds_icon.data.wilds.shift import truth_of, wilds_shift
+from wilds_icon.data.wilds.views import build_views
+from wilds_icon.devices import to_device
+from wilds_icon.settings.resolve import resolve
 from wilds_icon.training.learner import Learner
 
 TINY = "train --dataset digits --algorithm ICON --frac 0.05 --n_epochs 1 --log_every 1"
@@ -28,9 +29,8 @@ class Recorder:
 
 @pytest.mark.parametrize(("device", "expected"), [("cuda:1", True), ("mps", False), ("cpu", False)])
 def test_only_copies_to_cuda_do_not_block(device, expected):
-    learner, view = Learner.__new__(Learner), Recorder()
-    learner.device = torch.device(device)
-    learner._moved({"weak": [view]})
+    view = Recorder()
+    to_device({"weak": [view]}, torch.device(device))
     assert view.non_blocking is expected
 
 
@@ -89,12 +89,11 @@ def test_boxes_hold_no_files_open(many_plots, few_files, method):
     flags = {"dataset": "globalwheat", "algorithm": "ERM", "root_dir": str(many_plots)}
     config = resolve(flags | {"loader_kwargs": workers, "batch_size": 120})
     datasets = Datasets(config)
-    train = datasets.subsets(config).splits["train"]
-    loaders = Loaders(config, build_views(config, datasets.labeled))
-    kept = [
-        labels
-        for batch in loaders.in_order(train, "plain", labelled=True)
-        for labels in batch.labels
-    ]
+    subsets = datasets.subsets(config)
+    train, shift = (
+        subsets.splits["train"],
+        wilds_shift(config, subsets, build_views(config, datasets.labeled)),
+    )
+    kept = [labels for batch in shift.source.in_order() for labels in batch.labels]
     assert len(kept) == 600
-    torch.testing.assert_close(kept, truth_of(train, slice(None))[0])
+    torch.testing.assert_close(kept, truth_of(train)[0])

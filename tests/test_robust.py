@@ -19,8 +19,8 @@ from test_terms import loss_of, problem
 from test_training import ICON
 from torch import nn
 
-from wilds_icon.adapting.alignment import align, estimate_shares
 from wilds_icon.method import neighbours
+from wilds_icon.method.alignment import align, estimate_shares
 from wilds_icon.method.config import TERMS, IconConfig
 from wilds_icon.method.heads import Heads
 from wilds_icon.method.neighbours import Neighbours, disagreement

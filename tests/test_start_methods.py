@@ -11,11 +11,11 @@ import torch
 from small import QUICK, REAL, checkpoint
 from torchvision.transforms.functional import to_pil_image
 
-from wilds_icon.data.datasets import Datasets
-from wilds_icon.data.digits import DigitsDataset
-from wilds_icon.data.loaders import Loaders, truth_of
-from wilds_icon.data.views import build_views
-from wilds_icon.recipes.resolve import resolve
+from wilds_icon.data.wilds.datasets import Datasets
+from wilds_icon.data.wilds.digits import DigitsDataset
+from wilds_icon.data.wilds.shift import truth_of, wilds_shift
+from wilds_icon.data.wilds.views import build_views
+from wilds_icon.settings.resolve import resolve
 
 ONE_PASS = "--n_epochs 1 --evaluate_all_splits False --precision fp32"
 DIGITS = f"train --dataset digits --frac 0.05 {ONE_PASS}"
@@ -71,12 +71,15 @@ def test_the_built_in_loop_can_pickle_each_kind_of_input(miniature, dataset):
         flags | {"loader_kwargs": {"num_workers": 1, "multiprocessing_context": "spawn"}}
     )
     datasets = Datasets(config)
-    train = datasets.subsets(config).splits["train"]
-    loaders = Loaders(config, build_views(config, datasets.labeled))
-    loader = loaders.in_order(train, "plain", labelled=True)
+    subsets = datasets.subsets(config)
+    train, shift = (
+        subsets.splits["train"],
+        wilds_shift(config, subsets, build_views(config, datasets.labeled)),
+    )
+    loader = shift.source.in_order()
     order = next(iter(loader.sampler))
     batch = pickle.loads(pickle.dumps(loader.dataset))[order]
-    torch.testing.assert_close(batch.labels, truth_of(train, order.rows)[0], equal_nan=True)
+    torch.testing.assert_close(batch.labels, truth_of(train)[0][order.rows], equal_nan=True)
 
 
 @pytest.mark.slow

@@ -9,9 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from own_files import write_table
 
+from wilds_icon.data.files.samples import class_numbers, classes_of
+from wilds_icon.data.files.tables import read_texts
 from wilds_icon.errors import UserError
-from wilds_icon.inputs.samples import class_numbers, classes_of
-from wilds_icon.inputs.tables import read_texts
 
 ROWS = [("NA", "None"), ("007", "007"), ('two\nlines; "quoted", café', "null"), ("null", "7")]
 CLEAN = 'text,label\nNA,None\n007,007\n"two\nlines; ""quoted"", café",null\nnull,7\n'

@@ -10,7 +10,7 @@ import torch
 from sklearn.datasets import load_digits
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from wilds_icon.data import digits
+from wilds_icon.data.wilds import digits
 from wilds_icon.method import objective
 from wilds_icon.method.config import TERMS
 from wilds_icon.training import learner

@@ -8,13 +8,13 @@ import pytest
 import torch
 from small import QUICK, SMALL, checkpoint, small_detector, summary
 
-from wilds_icon.config import TrainConfig
 from wilds_icon.data.collation import join, stack
-from wilds_icon.data.datasets import Datasets
-from wilds_icon.engine.loop import Trainer
+from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.method.objective import Objective
 from wilds_icon.models import backbones
-from wilds_icon.recipes.resolve import resolve
+from wilds_icon.runs.builtin_loop import BuiltinLoop
+from wilds_icon.settings.resolve import resolve
+from wilds_icon.settings.train import TrainConfig
 from wilds_icon.training import learner as learners
 from wilds_icon.training.learner import Learner
 
@@ -65,8 +65,8 @@ def test_civilcomments_draws_each_class_of_s_equally_often(own_miniature):
     table.to_csv(path)
     flags = {"root_dir": root, "model_kwargs": {"n_layers": 1}, "max_token_length": 16}
     config = resolve({"algorithm": "ICON", "dataset": "civilcomments", **flags})
-    learner = Trainer(config, Datasets(config)).learner
-    assert learner.subsets.splits["train"].y_array.float().mean() < 0.1
+    learner = BuiltinLoop().learner(config, Datasets(config))
+    assert learner.shift.source.labels.float().mean() < 0.1
     drawn = torch.cat([batch.labels for _ in range(3) for batch in learner.source_loader])
     assert 0.35 < drawn.float().mean() < 0.65
 
@@ -76,7 +76,7 @@ def test_pseudo_labels_keep_their_rows_under_frac(cli, loop, miniature, monkeypa
 
     def compare(self, source, target):
         with torch.no_grad():
-            expected.append(self._teacher().eval()(target.views["plain"]).sigmoid())
+            expected.append(self.teacher().eval()(target.views["plain"]).sigmoid())
         return step(self, source, target)
 
     def record(self, heads, source, target, **kwargs):
@@ -104,20 +104,20 @@ def test_wheat_is_labelled_and_trained_on_unflipped_images(cli, loop, miniature,
 
     flags = icon("globalwheat", miniature("globalwheat")), loop
     monkeypatch.setattr(backbones, "faster_rcnn", small_detector)
-    monkeypatch.setattr(Learner, "_teacher", lambda self: seen.append(self) or self.network)
+    monkeypatch.setattr(Learner, "_labeller", lambda self, _: seen.append(self) or self.network)
     monkeypatch.setattr(learners, "label_all", stop)
-    monkeypatch.setattr(learners, "check_input", lambda *_: None)
-    monkeypatch.setattr("wilds_icon.training.assembly.load_weights", lambda *_: None)
-    monkeypatch.setattr("wilds_icon.cli.stages._score_given_teacher", lambda *_: None)
+    monkeypatch.setattr("wilds_icon.runs.train_assembly._check_input", lambda *_: None)
+    monkeypatch.setattr("wilds_icon.runs.train_assembly.load_weights", lambda *_, **__: None)
+    monkeypatch.setattr("wilds_icon.runs.train_stages._score_given_teacher", lambda *_: None)
     Path("unread.pth").touch()
     with pytest.raises(Seen):
         cli(*flags, "--teacher_model_path unread.pth")
-    learner, labelling = seen[1], seen[2:]
-    target = learner.subsets.target
+    learner, *labelling = seen
+    target = learner.shift.target.inputs
     for batch in [*labelling, *learner.target_loader]:
         (images,) = batch.views.values()
         for image, row in zip(images, batch.rows, strict=True):
-            red = np.asarray(target.dataset.get_input(target.indices[row]))[..., 0] / 255
+            red = np.asarray(target.decode(target.contents[row]))[..., 0] / 255
             np.testing.assert_allclose(image[0] * 0.229 + 0.485, red, atol=1e-5)
 
 

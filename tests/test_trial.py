@@ -13,8 +13,8 @@ from wilds_icon import stopwatch
 from wilds_icon.cli import sweep
 from wilds_icon.cli.main import main
 from wilds_icon.models import backbones
+from wilds_icon.runs.forecast import Size, forecast_seconds
 from wilds_icon.stopwatch import Timing
-from wilds_icon.training.forecast import Size, forecast_seconds
 from wilds_icon.training.learner import Learner
 
 DIGITS = "--algorithm ICON --dataset digits --frac 0.05 --batch_size 16 --unlabeled_batch_size 16"

@@ -14,12 +14,12 @@ from small import summary
 from test_adapt import assert_same_weights, weights
 from test_robust import blobs
 
-from wilds_icon.adapting import verdict
-from wilds_icon.adapting.alignment import sampled_rows
-from wilds_icon.adapting.config import AdaptConfig
-from wilds_icon.adapting.trainer import Trainer
-from wilds_icon.adapting.verdict import Start, judge
+from wilds_icon.judging import verdict
+from wilds_icon.judging.verdict import Start, judge
+from wilds_icon.method.alignment import sampled_rows
 from wilds_icon.method.config import IconConfig
+from wilds_icon.runs.adapt_store import AdaptStore
+from wilds_icon.settings.adapt import AdaptConfig
 
 
 def shift(counts=(240, 40, 20), seed=2):
@@ -98,7 +98,7 @@ def test_the_model_of_s_alone_shares_the_runs_dropout_and_weight(cli, folders):
 
 
 def test_a_model_of_s_alone_that_began_without_dropout_resumes_without(cli, folders, monkeypatch):
-    source_only, evaluate = AdaptConfig.source_only, Trainer._evaluate
+    source_only, evaluate = AdaptConfig.source_only, AdaptStore.evaluate
 
     def as_released(config):
         return replace(source_only(config), icon=IconConfig(weights={"source": 1}))
@@ -111,7 +111,7 @@ def test_a_model_of_s_alone_that_began_without_dropout_resumes_without(cli, fold
     with monkeypatch.context() as patch:
         patch.setattr(AdaptConfig, "source_only", as_released)
         cli(folders, SHARED, "--log_dir whole").ok()
-        patch.setattr(Trainer, "_evaluate", interrupted)
+        patch.setattr(AdaptStore, "evaluate", interrupted)
         assert cli(folders, SHARED).status == 130
     assert "has finished" in cli(folders, SHARED, "--log_dir whole --resume").ok().err
     cli(folders, SHARED, "--resume --icon_dropout 0").refused("--icon_dropout was 0.5")

@@ -8,11 +8,12 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from wilds_icon.adapting.config import resolve_adapt
-from wilds_icon.adapting.predictions import Prediction, predict_samples
-from wilds_icon.adapting.run import adapt_files
-from wilds_icon.inputs.shift import read_samples
-from wilds_icon.models.classifier import Classifier
+from wilds_icon.data.modalities import modality_of
+from wilds_icon.errors import UserError, require_path
+from wilds_icon.results.classifier import Classifier
+from wilds_icon.results.predict import Prediction, predict_samples
+from wilds_icon.runs.adapt_settings import resolve_adapt
+from wilds_icon.runs.adapt_stages import adapt_files
 from wilds_icon.seeds import keeping_random_state
 
 Place = str | PathLike[str]
@@ -46,5 +47,9 @@ def predict(
     """Classify a folder of images or a table of texts, with a run or its safetensors file."""
     model = Classifier.load(Path(run))
     column = text_column or model.description.get("text_column", "text")
-    samples = read_samples(Path(data), column, None, labelled=False)
+    data = Path(data)
+    require_path(data)
+    samples = modality_of(data).read(data, column, None, labelled=False)
+    if modality_of(data) is not model.modality:
+        raise UserError(f"This model takes {model.modality.form}.")
     return predict_samples(model, samples, workers=workers, progress_bar=progress_bar)

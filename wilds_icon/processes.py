@@ -204,24 +204,19 @@ def block(length: int) -> range:
     return range(length * rank() // count(), length * (rank() + 1) // count())
 
 
-def standing() -> tuple[int, int]:
-    """The rank and the count, for a loader worker: unless it is forked, it cannot ask."""
-    return rank(), count()
-
-
-def shard(length: int, of: tuple[int, int] | None = None) -> np.ndarray:
-    """This process's places in a batch, or those of the process with that `standing`.
+def shard(length: int) -> np.ndarray:
+    """This process's places in a batch.
 
     Shards are of one size, and at least two for BatchNorm's sake. The last are filled up from the
     batch's start, and `gather` drops that filling.
     """
-    number, total = of or standing()
+    number, total = rank(), count()
     size = length if total == 1 else max(-(-length // total), 2)
     return np.arange(number * size, (number + 1) * size) % length
 
 
 def weighted(local: Tensor) -> Tensor:
-    """The same values, with the gradient that `average_gradients` turns into a sum over shards."""
+    """Return the same values, with a gradient whose mean over the processes is the shards' sum."""
     return local if count() == 1 else local.detach() + count() * (local - local.detach())
 
 
@@ -233,17 +228,6 @@ def gather(local: Tensor, length: int) -> Tensor:
     distributed.all_gather(shards, local.detach().contiguous())
     shards[rank()] = weighted(local)
     return torch.cat(shards)[:length]
-
-
-def average_gradients(module: nn.Module) -> None:
-    if count() > 1:
-        gradients = [it.grad for it in module.parameters() if it.grad is not None]
-        flat = torch.cat([gradient.flatten() for gradient in gradients]) / count()
-        distributed.all_reduce(flat)
-        for gradient, part in zip(
-            gradients, flat.split([*map(Tensor.numel, gradients)]), strict=True
-        ):
-            gradient.copy_(part.view(gradient.shape))
 
 
 def share_buffers(module: nn.Module) -> None:

@@ -9,15 +9,25 @@ import numpy as np
 import torch
 
 
+def stage_seeds(count: int, seed: int, *stage: int) -> np.ndarray:
+    """Derive so many seeds for one stage of a run. The first is the same for any count."""
+    return np.random.SeedSequence(seed, spawn_key=stage).generate_state(count)
+
+
+def seed_cpu(value: int) -> None:
+    """Seed the generators that augmentations draw from."""
+    random.seed(value)
+    np.random.seed(value)
+    torch.default_generator.manual_seed(value)
+
+
 def seed_stage(seed: int, *stage: int) -> None:
     """Seed every generator for one stage of a run, whatever was drawn before it.
 
     With a seed for each batch and step, both loops draw the same, and so does a resumed run.
     """
-    value = int(np.random.SeedSequence(seed, spawn_key=stage).generate_state(1)[0])
-    random.seed(value)
-    np.random.seed(value)
-    torch.default_generator.manual_seed(value)
+    value = int(stage_seeds(1, seed, *stage)[0])
+    seed_cpu(value)
     if torch.cuda.is_initialized():  # not so in a loader worker
         torch.cuda.manual_seed(value)
     elif torch.backends.mps.is_available() and torch.utils.data.get_worker_info() is None:

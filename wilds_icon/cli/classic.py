@@ -9,12 +9,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, get_args
 
-from wilds_icon.adapting.classic import CONFIDENT_PAIRS, resolve_classic
-from wilds_icon.adapting.config import AdaptConfig, Selection
 from wilds_icon.cli.flags import MAIN_GROUP
+from wilds_icon.data.files.classic import find_domain, missing_domain
 from wilds_icon.errors import UserError
-from wilds_icon.inputs.classic import find_domain, missing_domain
-from wilds_icon.inputs.domains import DOMAINS
+from wilds_icon.settings.adapt import AdaptConfig, Selection
+from wilds_icon.settings.classic import CONFIDENT_PAIRS, resolve_classic
+from wilds_icon.settings.domains import DOMAINS
 
 # Each flag's spellings, its type or its choices, and its help.
 FLAGS: list[tuple[str, Any, str]] = [
@@ -117,24 +117,27 @@ def classic(phase: str = "train", **given: Any) -> None:
 
 def _run(config: AdaptConfig) -> dict[str, Any]:
     from wilds_icon import processes
-    from wilds_icon.adapting.run import run
-    from wilds_icon.adapting.summary import describe
+    from wilds_icon.data.modalities import modality_named
+    from wilds_icon.data.own_data import Answers, OwnData, prepare
+    from wilds_icon.runs.adapt_stages import run
+    from wilds_icon.runs.adapt_summary import describe
 
     root, dataset = Path(config.other["root"]), config.dataset
-    summary = run(
-        config,
-        lambda: (
-            find_domain(root, dataset, config.source),
-            find_domain(root, dataset, config.target),
-        ),
-    )
+
+    def read() -> tuple[OwnData, Answers]:
+        source, target = (
+            find_domain(root, dataset, name) for name in (config.source, config.target)
+        )
+        return prepare(modality_named("image"), source, target, Path(config.source))
+
+    summary = run(config, read)
     processes.print_once(describe(config, summary))
     return summary
 
 
 def _test(config: AdaptConfig) -> dict[str, Any]:
     from wilds_icon import processes
-    from wilds_icon.adapting.evaluation import describe_evaluation, evaluate_run
+    from wilds_icon.runs.classic_test import describe_evaluation, evaluate_run
 
     root = Path(config.other["root"])
     result = evaluate_run(config, lambda: find_domain(root, config.dataset, config.target))
@@ -145,8 +148,8 @@ def _test(config: AdaptConfig) -> dict[str, Any]:
 def _analyse(configs: list[AdaptConfig]) -> None:
     """Write each run's report, which has the picture of both domains' features."""
     from wilds_icon import processes
-    from wilds_icon.adapting.evaluation import finished_summary
     from wilds_icon.results.report import write_report
+    from wilds_icon.runs.classic_test import finished_summary
 
     processes.connect()
     for config in configs:
@@ -174,7 +177,7 @@ def _transfers(flags: dict[str, Any]) -> dict[str, AdaptConfig]:
 
 def _all_transfers(configs: dict[str, AdaptConfig], phase: str) -> None:
     from wilds_icon import processes
-    from wilds_icon.adapting.evaluation import finished_summary
+    from wilds_icon.runs.classic_test import finished_summary
 
     first = next(iter(configs.values()))
     # A missing run or domain is named now, and not after days.

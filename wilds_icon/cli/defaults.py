@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from wilds_icon.adapting.classic import resolve_classic
-from wilds_icon.adapting.config import resolve_adapt
-from wilds_icon.inputs.domains import DOMAINS
 from wilds_icon.pretraining.config import SwavConfig, published_settings
-from wilds_icon.recipes.layers import dataset_recipes
-from wilds_icon.recipes.resolve import resolve
+from wilds_icon.runs.adapt_settings import resolve_adapt
+from wilds_icon.settings.classic import resolve_classic
+from wilds_icon.settings.domains import DOMAINS
+from wilds_icon.settings.layers import dataset_recipes
+from wilds_icon.settings.resolve import resolve
 
 # With more exceptions to its usual value than this, a default is said to depend on the data set.
 MOST_EXCEPTIONS = 2

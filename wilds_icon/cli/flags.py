@@ -8,11 +8,11 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from wilds_icon.config import ALIASES, TrainConfig
 from wilds_icon.errors import UserError
 from wilds_icon.method.config import IconConfig
 from wilds_icon.method.terms import known_terms
 from wilds_icon.options import options
+from wilds_icon.settings.train import ALIASES, TrainConfig
 
 # WILDS flags that we read but have no field for. In the WILDS loop they pass on.
 WILDS_FLAGS: dict[str, Any] = {

@@ -7,9 +7,10 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
-from wilds_icon.adapting.config import AdaptConfig, idle_flags, resolve_adapt
 from wilds_icon.cli.flags import add_method_flags, add_output, add_run_flags, claim_output
 from wilds_icon.errors import RUN_ADVICE, require_path
+from wilds_icon.runs.adapt_settings import idle_flags, resolve_adapt
+from wilds_icon.settings.adapt import AdaptConfig
 
 MAIN_FLAGS = (
     "source", "target", "log_dir", "freeze_backbone", "model", "text_column", "label_column",
@@ -33,8 +34,8 @@ def adapt(**flags: Any) -> None:
     require_path(config.source)
     require_path(config.target)
     from wilds_icon import processes
-    from wilds_icon.adapting.run import adapt_files
-    from wilds_icon.adapting.summary import describe
+    from wilds_icon.runs.adapt_stages import adapt_files
+    from wilds_icon.runs.adapt_summary import describe
 
     processes.print_once(describe(config, adapt_files(config)))
 
@@ -51,7 +52,7 @@ def predict(run: Path, data: Path, out: Path, overwrite: bool, text_column: str 
     require_path(run, RUN_ADVICE)
     require_path(data)
     from wilds_icon import api
-    from wilds_icon.adapting.predictions import write_predictions
+    from wilds_icon.results.predict import write_predictions
 
     predictions = api.predict(run, data, text_column=text_column, progress_bar=sys.stderr.isatty())
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -8,10 +8,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from wilds_icon.cli.flags import add_options
-from wilds_icon.config import TrainConfig
 from wilds_icon.errors import UserError
 from wilds_icon.options import options
 from wilds_icon.pretraining.config import SHARED, SwavConfig
+from wilds_icon.settings.train import TrainConfig
 
 
 def add_pretrain_flags(parser: ArgumentParser) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
-from wilds_icon.recipes.former import as_words
-from wilds_icon.recipes.layers import dataset_recipes, former_values, merge
-from wilds_icon.recipes.resolve import recipe_layers
+from wilds_icon.settings.former import as_words
+from wilds_icon.settings.layers import dataset_recipes, former_values, merge
+from wilds_icon.settings.resolve import recipe_layers
 
 LEGEND = (
     "Sources: paper (the ICON paper), released (its authors' commands and code), wilds (WILDS "

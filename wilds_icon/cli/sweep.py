@@ -11,10 +11,10 @@ from wilds_icon.cli.flags import KeyValues, Parser, add_train_flags
 from wilds_icon.cli.launchers import Job, in_turn, on_gpus, on_slurm
 from wilds_icon.cli.train import Host, values_to_resume
 from wilds_icon.errors import UserError
-from wilds_icon.recipes.former import as_words
-from wilds_icon.recipes.layers import Leaderboard, dataset_recipes
 from wilds_icon.results.summary import describe_sweep, read_summary
-from wilds_icon.training.folder import differences, stored_flags
+from wilds_icon.settings.former import as_words
+from wilds_icon.settings.layers import Leaderboard, dataset_recipes
+from wilds_icon.storage.folder import differences, stored_flags
 
 # -P: started in a fork's root, Python would import that `wilds`, even for the built-in loop.
 TRAIN = (sys.executable, "-P", "-m", "wilds_icon", "train")

@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from wilds_icon.cli.flags import flag_names
-from wilds_icon.config import TrainConfig, uses_objective
 from wilds_icon.errors import UserError, missing_checkpoint, suggestion
 from wilds_icon.plugin.checkout import Checkout, debuggers_optional, find_checkout
 from wilds_icon.plugin.seams import require_seams
-from wilds_icon.recipes.former import as_words, kept_values
-from wilds_icon.recipes.layers import dataset_recipes
-from wilds_icon.recipes.limits import idle_flags
-from wilds_icon.recipes.resolve import notices, resolve
-from wilds_icon.training.folder import stored_flags
+from wilds_icon.settings.former import as_words, kept_values
+from wilds_icon.settings.layers import dataset_recipes
+from wilds_icon.settings.limits import idle_flags
+from wilds_icon.settings.resolve import notices, resolve
+from wilds_icon.settings.train import TrainConfig, uses_objective
+from wilds_icon.storage.folder import stored_flags
 
 if TYPE_CHECKING:
-    from wilds_icon.cli.stages import Loop
+    from wilds_icon.runs.train_stages import Loop
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Host:
     @cached_property
     def loop(self) -> "Loop":
         if self.checkout is None:
-            from wilds_icon.engine.loop import BuiltinLoop
+            from wilds_icon.runs.builtin_loop import BuiltinLoop
 
             return BuiltinLoop()
         self.checkout.activate()  # before anything imports `wilds`
@@ -86,8 +86,8 @@ def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
 
     _require_weights(config)
     loop = host.loop
-    from wilds_icon.cli.stages import run_stages
-    from wilds_icon.cli.trial import run_trial
+    from wilds_icon.runs.train_stages import run_stages
+    from wilds_icon.runs.trial import run_trial
 
     (run_trial if config.trial else run_stages)(loop, flags, config)
 

@@ -1,5 +1,1 @@
-"""Data sets, their weak and strong views, and the loaders that batch them."""
-
-from wilds_icon.repairs import repair_wilds_package
-
-repair_wilds_package()
+"""From files or a WILDS data set to a `Shift`, and from a `Shift` to batches."""

@@ -34,5 +34,7 @@ def join(batches: Sequence[Any]) -> Any:
 
 
 def take(table: Any, rows: Any) -> Any:
-    """Some rows of a tensor or of a list."""
+    """Return some rows of a tensor or of a list, or None where there is no table."""
+    if table is None:
+        return None
     return [table[row] for row in rows] if isinstance(table, list) else table[rows]

@@ -8,6 +8,7 @@ long as the data set does. So small tensors are sent as copies.
 import io
 import multiprocessing
 import pickle
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
 from wilds_icon.errors import UserError
+from wilds_icon.repairs import repair_wilds_package
 
 SHARED_FROM_BYTES = 2**20
 # Makes the block within which a new worker imports the modules that its data set needs.
@@ -74,14 +76,20 @@ class _SentDataset(Dataset[Any]):
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise UserError(
                 f"The data cannot be sent to loader workers that are not forked: {error}. Give "
-                f"--loader_kwargs num_workers=0 --unlabeled_loader_kwargs num_workers=0."
+                f"--loader_kwargs num_workers=0 --unlabeled_loader_kwargs num_workers=0, or to "
+                f"`adapt` --workers 0."
             ) from error
         sharing = torch.multiprocessing.get_sharing_strategy()
-        return _receive, (pickled, self.importing, sharing, ImageFile.LOAD_TRUNCATED_IMAGES)
+        inherited = sharing, ImageFile.LOAD_TRUNCATED_IMAGES, "wilds" in sys.modules
+        return _receive, (pickled, self.importing, *inherited)
 
 
-def _receive(pickled: bytes, importing: Importing, sharing: str, truncated_images: bool) -> Any:
-    """Runs in the new worker. Importing this module has repaired the `wilds` package there."""
+def _receive(
+    pickled: bytes, importing: Importing, sharing: str, truncated_images: bool, has_wilds: bool
+) -> Any:
+    """Unpickle a data set in a new worker, after the set-up that a forked one would inherit."""
+    if has_wilds:
+        repair_wilds_package()
     torch.multiprocessing.set_sharing_strategy(sharing)
     ImageFile.LOAD_TRUNCATED_IMAGES = truncated_images
     with importing():

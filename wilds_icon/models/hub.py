@@ -8,9 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -18,6 +16,7 @@ from wilds_icon.errors import UserError, suggestion
 
 # What a backbone is, and what its inputs are, as JSON. docs/formats.md lists the keys.
 Description = dict[str, Any]
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Parts of a transformers model that have no effect on the features that we read.
 UNREAD_PARTS = frozenset({"pooler", "mask_token"})
 logger = logging.getLogger(__name__)
@@ -86,6 +85,8 @@ def load_backbone(
 def rebuild_backbone(description: Description) -> nn.Module:
     """The same backbone with random weights. Nothing is downloaded."""
     if description["library"] == "timm":
+        import timm
+
         model = timm.create_model(description["architecture"], **description["arguments"])
     else:
         from transformers import AutoConfig, AutoModel
@@ -153,6 +154,8 @@ def _recording_missing_keys() -> Iterator[set[str]]:
 
 def _timm_name(name: str) -> str | None:
     """The name under which timm loads this model, unless it is one for transformers."""
+    import timm
+
     if Path(name, "config.json").is_file():
         config = json.loads(Path(name, "config.json").read_bytes())
         return f"local-dir:{name}" if "architecture" in config else None
@@ -161,6 +164,8 @@ def _timm_name(name: str) -> str | None:
 
 
 def _from_timm(name: str, pretrained: bool, size: int) -> tuple[nn.Module, Description]:
+    import timm
+
     arguments = _model_arguments(name) | {"num_classes": 0}
     with torch.device("meta"):
         settings: Any = timm.create_model(name).pretrained_cfg
@@ -176,6 +181,8 @@ def _from_timm(name: str, pretrained: bool, size: int) -> tuple[nn.Module, Descr
 
 def _model_arguments(name: str) -> dict[str, Any]:
     """Where a saved timm model departs from its architecture."""
+    import timm
+
     origin, _, place = name.partition(":")
     if origin == "local-dir":
         return json.loads(Path(place, "config.json").read_bytes()).get("model_args", {})
@@ -205,20 +212,26 @@ def _from_transformers(
     own = {"library": "transformers", "config": json.loads(config.to_json_string(use_diff=False))}
     if size is not None:
         return model, own | _image_input(size, _normalisation(name))
-    wrapper = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    limit = min(max_tokens, getattr(config, "max_position_embeddings", max_tokens))
+    tokenizer, limit = tokenizer_json(name, limit)
+    return model, own | {"input": "text", "max_tokens": limit, "tokenizer": tokenizer}
+
+
+def tokenizer_json(name: str, max_tokens: int) -> tuple[str, int]:
+    """Load a model's tokeniser as JSON, and return it with the length that it cuts texts to."""
+    from transformers import AutoTokenizer
+
+    wrapper = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Without a tokenizer's files, transformers makes one of special tokens and at most a space.
     if len(wrapper.get_vocab().keys() - set(wrapper.all_special_tokens)) <= 1:
         raise UserError(
             f"{name} has no tokenizer, so every word would be unknown. Save the model's tokenizer "
             f"in the same folder."
         )
-    tokenizer = wrapper.backend_tokenizer
-    limit = min(
-        max_tokens, wrapper.model_max_length, getattr(config, "max_position_embeddings", max_tokens)
-    )
+    tokenizer, limit = wrapper.backend_tokenizer, min(max_tokens, wrapper.model_max_length)
     tokenizer.no_padding()
     tokenizer.enable_truncation(limit)
-    return model, own | {"input": "text", "max_tokens": limit, "tokenizer": tokenizer.to_str()}
+    return tokenizer.to_str(), limit
 
 
 def _normalisation(name: str) -> dict[str, Any]:
@@ -232,10 +245,7 @@ def _normalisation(name: str) -> dict[str, Any]:
 
 
 def _image_input(size: int, settings: Mapping[str, Any]) -> Description:
-    mean, std = (
-        settings.get("mean", IMAGENET_DEFAULT_MEAN),
-        settings.get("std", IMAGENET_DEFAULT_STD),
-    )
+    mean, std = settings.get("mean", IMAGENET_MEAN), settings.get("std", IMAGENET_STD)
     return {"input": "image", "crop": size, "mean": mean, "std": std}
 
 
@@ -247,6 +257,8 @@ def _fetching(name: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # each hub client has errors of its own
+        import timm
+
         reason = (str(error).strip().splitlines() or [repr(error)])[0]
         close = "" if timm.is_model(name) else suggestion(name, timm.list_models())
         raise UserError(

@@ -7,11 +7,27 @@ from torch import Tensor, nn
 
 from wilds_icon.method.heads import Heads
 
+# A CPU is fastest on a few images at a time: larger activations are mapped anew for each layer.
+CPU_PIXELS = 8 * 224 * 224
+
+
+def infer(module: nn.Module, inputs: Tensor, *, bfloat16: bool = False) -> Tensor:
+    """Apply a module where no backward pass follows, in the layout that is then fastest."""
+    parts = [inputs]
+    if inputs.dim() == 4 and (bfloat16 or inputs.is_cpu):
+        inputs = inputs.contiguous(memory_format=torch.channels_last)
+        size = max(CPU_PIXELS // inputs[0, 0].numel(), 1) if inputs.is_cpu else len(inputs)
+        parts = list(inputs.split(size))
+    with torch.autocast(inputs.device.type, torch.bfloat16, enabled=bfloat16):
+        return torch.cat([module(part) for part in parts]).float()
+
 
 class Network(nn.Module):
     """Called on inputs, it is a plain classifier. The heads read the bottleneck, if any.
 
-    In training, T's features pass through the `aligner` on their way to the bottleneck.
+    T's features pass through the `aligner` on their way to the bottleneck. With `exact`, the
+    network evaluates in float32 even if it trains in bfloat16, and so agrees with its export.
+    The rank statistics read the backbone's features or, with `ranks_bottleneck`, the bottleneck's.
     """
 
     def __init__(
@@ -21,13 +37,15 @@ class Network(nn.Module):
         *,
         autocast: bool = False,
         bottleneck: nn.Module | None = None,
+        exact: bool = False,
+        ranks_bottleneck: bool = False,
     ) -> None:
         super().__init__()
         self.backbone = backbone
         self.bottleneck = bottleneck or nn.Identity()
         self.aligner: nn.Module = nn.Identity()
         self.heads = heads
-        self.autocast = autocast
+        self.autocast, self.exact, self.ranks_bottleneck = autocast, exact, ranks_bottleneck
 
     @property
     def device(self) -> torch.device:
@@ -45,11 +63,17 @@ class Network(nn.Module):
 
     def features(self, inputs: Any) -> Tensor:
         """The backbone's features of a batch of images, tokens or graphs, in float32."""
+        if self.exact and not self.training:
+            return infer(self.backbone, inputs)
         with self.casting():
             return self.backbone(self.laid_out(inputs)).float()
 
+    def ranked(self, features: Tensor) -> Tensor:
+        """Turn the backbone's features into those that the rank statistics read."""
+        return self.bottleneck(features) if self.ranks_bottleneck else features
+
     def classify(self, features: Tensor) -> Tensor:
-        return self.heads.classifier(self.heads.dropout(self.bottleneck(features)))
+        return self.heads.classifier(self.heads.dropout(self.bottleneck(self.aligner(features))))
 
     def forward(self, inputs: Any) -> Tensor:
         return self.classify(self.features(inputs))

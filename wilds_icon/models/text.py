@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 DISTILBERT = "distilbert-base-uncased"
@@ -36,3 +37,14 @@ class TextBackbone(nn.Module):
         if self.pre_classifier is None:
             return features
         return self.dropout(self.pre_classifier(features).relu())
+
+
+class TakingTokens(nn.Module):
+    """Wraps a model of texts so that it takes the two inputs that tokenisers give."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        return self.model(torch.stack([input_ids, attention_mask], dim=2))

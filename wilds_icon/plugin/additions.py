@@ -19,17 +19,18 @@ from configs.model import model_defaults
 from models import initializer
 from torch import nn
 
-from wilds_icon.config import SOURCE_VIEWS, has_single_view
-from wilds_icon.data.datasets import EMBEDDED
-from wilds_icon.data.digit_views import DigitViews
-from wilds_icon.data.views import SampleViews, Views
+from wilds_icon.data.augment.digits import DigitViews
+from wilds_icon.data.inputs import Views
+from wilds_icon.data.wilds.datasets import EMBEDDED
+from wilds_icon.data.wilds.views import SampleViews
 from wilds_icon.errors import UserError, blaming
 from wilds_icon.models.backbones import DETECTOR, LAST_LAYERS, build_backbone, building
 from wilds_icon.models.text import DISTILBERT, TextBackbone
 from wilds_icon.models.weights import load_weights
 from wilds_icon.plugin.workers import transform_to_send, view_of_one
-from wilds_icon.recipes.layers import dataset_recipes, merge
 from wilds_icon.repairs import numpy_scalars_allowed
+from wilds_icon.settings.layers import dataset_recipes, merge
+from wilds_icon.settings.train import SOURCE_VIEWS, has_single_view
 
 _initialize_model = initializer.initialize_model
 _initialize_transform = transforms.initialize_transform

@@ -8,7 +8,7 @@ from configs.supported import algo_log_metrics
 from losses import initialize_loss
 from torch import Tensor
 
-from wilds_icon.data.loaders import Batch
+from wilds_icon.data.shift import Batch
 from wilds_icon.devices import to_device
 from wilds_icon.errors import blaming
 from wilds_icon.training.learner import Learner
@@ -17,12 +17,12 @@ from wilds_icon.training.learner import Learner
 class ICON(SingleModelAlgorithm):
     """WILDS steps the optimiser, the schedule and its logs. The `Learner` gives the loss."""
 
-    def __init__(self, config: Namespace, learner: Learner) -> None:
+    def __init__(self, config: Namespace, learner: Learner, grouper: Any) -> None:
         with blaming("Cannot build the optimiser or its schedule from these flags"):
             super().__init__(
                 config=config,
                 model=learner.network,
-                grouper=learner.subsets.grouper,
+                grouper=grouper,
                 loss=initialize_loss(config.loss_function, config),
                 metric=algo_log_metrics[config.algo_log_metric],
                 n_train_steps=learner.schedule_steps,

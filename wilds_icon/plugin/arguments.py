@@ -7,8 +7,8 @@ from types import ModuleType
 from typing import Any, NoReturn
 from unittest.mock import patch
 
-from wilds_icon.config import OWN_FLAGS
 from wilds_icon.errors import UserError, blaming
+from wilds_icon.settings.train import OWN_FLAGS
 
 
 class _Resolved(Exception):

@@ -19,9 +19,8 @@ from algorithms.single_model_algorithm import SingleModelAlgorithm
 from torch import Tensor
 from wilds.datasets.unlabeled.wilds_unlabeled_dataset import WILDSUnlabeledDataset
 
-from wilds_icon.config import TrainConfig
-from wilds_icon.data.datasets import Datasets, Subsets
-from wilds_icon.data.loaders import check_group_batches
+from wilds_icon.data.wilds.datasets import Datasets, Subsets
+from wilds_icon.data.wilds.shift import check_group_batches
 from wilds_icon.errors import UserError, blaming
 from wilds_icon.models.backbones import LAST_LAYERS
 from wilds_icon.models.weights import copy_exactly, read_checkpoint, weights_in
@@ -29,18 +28,20 @@ from wilds_icon.plugin.additions import build_parts, checkout_views, load_model
 from wilds_icon.plugin.algorithm import ICON
 from wilds_icon.plugin.workers import loaders_for_any_start_method
 from wilds_icon.repairs import numpy_scalars_allowed
-from wilds_icon.seeds import random_states, set_random_states
-from wilds_icon.stopwatch import lap, timed
-from wilds_icon.training.checkpoints import (
+from wilds_icon.runs.checkpoints import (
     epoch_and_best,
     restore_training,
     save_training,
     write_checkpoint,
 )
-from wilds_icon.training.folder import RunFolder, locate
+from wilds_icon.runs.train_assembly import build_learner
+from wilds_icon.runs.val_scores import epoch_score
+from wilds_icon.seeds import random_states, set_random_states
+from wilds_icon.settings.train import TrainConfig
+from wilds_icon.stopwatch import lap, timed
+from wilds_icon.storage.train_folder import RunFolder, locate
 from wilds_icon.training.learner import Learner
 from wilds_icon.training.monitor import diverged, require_finite
-from wilds_icon.training.selection import epoch_score
 
 
 class _Settings(Namespace):
@@ -77,8 +78,9 @@ def blaming_algorithm(config: TrainConfig) -> AbstractContextManager[None]:
 
 def build_icon(config: TrainConfig, namespace: Namespace, subsets: Subsets) -> ICON:
     views = checkout_views(namespace, subsets.splits["train"].dataset)
-    learner = Learner(config, subsets, views, partial(build_parts, namespace), namespace.device)
-    return ICON(namespace, learner)
+    build_model = partial(build_parts, namespace)
+    learner = build_learner(config, subsets, views, build_model, namespace.device)
+    return ICON(namespace, learner, subsets.grouper)
 
 
 class Hooks:
@@ -213,7 +215,9 @@ class Hooks:
         split = given.get("dataset", {}).get("split")
         with timed("training" if train else "evaluation", split):
             results = self._run_epoch(*args, **kwargs)
-        if train:
+        if train and isinstance(algorithm, ICON):
+            algorithm.learner.end_epoch()
+        elif train:
             require_finite("weights", algorithm.state_dict().values(), epoch)
         elif split == "val":
             # WILDS has logged the true score. This is the one that it compares.
@@ -232,7 +236,7 @@ class Hooks:
 
         def save() -> None:
             if isinstance(algorithm, ICON):
-                save_training(file, *_state_of(algorithm), epoch, best_val_metric)
+                save_training(file, self.config, *_state_of(algorithm), epoch, best_val_metric)
                 return
             states = [part.state_dict() for part in _steppers(algorithm)]
             more = {"wilds": {"states": states, "random": random_states()}} if is_last else {}
@@ -248,7 +252,7 @@ class Hooks:
         if isinstance(module, Algorithm) and self._folder.evaluates_given_file:
             path = str(self._folder.checkpoint_to_evaluate())
         if isinstance(module, ICON):
-            return restore_training(Path(path), *_state_of(module))[:2]
+            return restore_training(Path(path), self.config, *_state_of(module))[:2]
         checkpoint = read_checkpoint(path)
         if isinstance(module, Algorithm):
             problem = f"{path} does not fit {self.config.algorithm} with {self.config.model}"

@@ -9,16 +9,15 @@ from unittest.mock import patch
 
 import torch
 
-from wilds_icon.config import TrainConfig
-from wilds_icon.data.datasets import Datasets
-from wilds_icon.data.loaders import check_group_batches
+from wilds_icon.data.wilds.datasets import Datasets
+from wilds_icon.data.wilds.shift import check_group_batches
 from wilds_icon.errors import UserError, blaming, require_choice
 from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.plugin.arguments import checkout_flags, command_line
-from wilds_icon.recipes.resolve import resolve
 from wilds_icon.repairs import repair_examples
-from wilds_icon.training.checkpoints import require_classifier
-from wilds_icon.training.folder import RunFolder
+from wilds_icon.runs.train_assembly import check_learner
+from wilds_icon.settings.resolve import resolve
+from wilds_icon.settings.train import TrainConfig
 
 
 class WildsLoop:
@@ -48,10 +47,8 @@ class WildsLoop:
         namespace = self.hooks.namespace_of(config)
         namespace.device, namespace.use_data_parallel = torch.device("cpu"), False
         if config.icon is not None:
-            learner = self.hooks.build_icon(config, namespace, datasets.subsets(config)).learner
-            learner.check()
-            if config.eval_only:
-                require_classifier(RunFolder(config).checkpoint_to_evaluate(), learner)
+            subsets = datasets.subsets(config)
+            check_learner(config, self.hooks.build_icon(config, namespace, subsets).learner)
             return
         if config.pretrained_model_path is not None:
             read_checkpoint(config.pretrained_model_path)

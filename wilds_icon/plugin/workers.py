@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 from torch import Tensor
 
-from wilds_icon.data.views import Views
+from wilds_icon.data.inputs import Views
 from wilds_icon.data.workers import dataset_to_send
 from wilds_icon.method.config import View
 from wilds_icon.plugin.checkout import debuggers_optional

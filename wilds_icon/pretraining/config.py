@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from wilds_icon.config import TrainConfig
 from wilds_icon.errors import UserError, require_choice
 from wilds_icon.options import check_options, option, options
-from wilds_icon.recipes.layers import FOLDER
-from wilds_icon.recipes.resolve import resolve
+from wilds_icon.settings.layers import FOLDER
+from wilds_icon.settings.resolve import resolve
+from wilds_icon.settings.train import TrainConfig
 
 # The flags that mean what they mean to `train`, and have the same defaults.
 SHARED = (

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms import Compose
 
-from wilds_icon.data import band_views
-from wilds_icon.data.datasets import Subsets
+from wilds_icon.data.wilds import bands as band_views
+from wilds_icon.data.wilds.datasets import Subsets
 from wilds_icon.pretraining.config import SwavConfig
 
 # The least and the greatest share of an image that a large and a small crop cover (SwAV's).

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from tqdm import tqdm
 
 from wilds_icon import processes
-from wilds_icon.data.datasets import Datasets
+from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.devices import to_device
 from wilds_icon.errors import DivergedError, UserError, blaming
 from wilds_icon.models.backbones import build_backbone
@@ -27,11 +27,11 @@ from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.pretraining.config import SwavConfig
 from wilds_icon.pretraining.crops import Crops
 from wilds_icon.seeds import seed_stage
-from wilds_icon.training.files import write_rows
-from wilds_icon.training.folder import differences, require_folder
+from wilds_icon.storage.files import write_rows
+from wilds_icon.storage.folder import differences, require_folder
+from wilds_icon.storage.lock import locked
+from wilds_icon.storage.saving import save
 from wilds_icon.training.hardware import claim_device, uses_bfloat16
-from wilds_icon.training.lock import locked
-from wilds_icon.training.saving import save
 
 HIDDEN, PROJECTED = 2048, 128
 logger = logging.getLogger(__name__)

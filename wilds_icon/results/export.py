@@ -6,11 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
 
 from wilds_icon.errors import UserError, blaming
-from wilds_icon.models.classifier import Classifier
-from wilds_icon.training.files import replacing
+from wilds_icon.results.classifier import Classifier
+from wilds_icon.storage.files import replacing
 
 
 def export_classifier(run: Path, out: Path) -> None:
@@ -24,30 +23,12 @@ def export_classifier(run: Path, out: Path) -> None:
         writers[out.suffix.lower()](model, aside)
 
 
-class _TakingTokens(nn.Module):
-    """Takes the two inputs that tokenisers give."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        return self.model(torch.stack([input_ids, attention_mask], dim=2))
-
-
 def _save_onnx(model: Classifier, path: Path) -> None:
     if find_spec("onnxscript") is None:
         raise UserError("ONNX needs onnxscript. Run `pip install onnxscript`, the extra `onnx`.")
     if torch.__version__ < "2.7":  # torch compares these as versions
         raise UserError(f"ONNX needs torch 2.7 or later, and this is {torch.__version__}.")
-    module: nn.Module = model
-    if model.description["input"] == "image":
-        side = model.description["crop"]
-        examples, axes = {"pixel_values": torch.zeros(2, 3, side, side)}, {0: "batch"}
-    else:
-        module, axes = _TakingTokens(model).eval(), {0: "batch", 1: "tokens"}
-        examples = {name: torch.ones(2, 4).long() for name in ("input_ids", "attention_mask")}
-        examples["attention_mask"][0, -1] = 0
+    module, examples, axes = model.modality.onnx_signature(model, model.description)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with (
         blaming("torch cannot write this backbone as ONNX", RuntimeError),

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from wilds_icon.config import TrainConfig
 from wilds_icon.errors import UserError
-from wilds_icon.recipes.layers import dataset_recipes
-from wilds_icon.training.files import FORMAT
-from wilds_icon.training.folder import RunFolder, differences
+from wilds_icon.settings.layers import dataset_recipes
+from wilds_icon.settings.train import TrainConfig
+from wilds_icon.storage.files import FORMAT
+from wilds_icon.storage.folder import differences
+from wilds_icon.storage.train_folder import RunFolder
 
 # Each replicate may have weights of its own here, but all or none must have some.
 WEIGHTS = ("teacher_model_path", "pretrained_model_path")

@@ -12,8 +12,8 @@ from wilds_icon.errors import UserError, blaming
 from wilds_icon.method.terms import HEALTH, terms_in
 from wilds_icon.results import figures
 from wilds_icon.results.summary import metrics_by_epoch
-from wilds_icon.training.files import read_json, replacing
-from wilds_icon.training.folder import TERMS_FILE
+from wilds_icon.storage.files import read_json, replacing
+from wilds_icon.storage.folder import TERMS_FILE
 
 SCORES = ("source_val", "ami", "val", "test", "target")
 CHECKS = {

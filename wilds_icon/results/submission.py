@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from wilds_icon.data.datasets import open_dataset
-from wilds_icon.data.loaders import truth_of
+from wilds_icon.data.wilds.datasets import open_dataset
+from wilds_icon.data.wilds.shift import truth_of
 from wilds_icon.errors import UserError, blaming
-from wilds_icon.recipes.layers import dataset_recipes
 from wilds_icon.results.replicates import faults, find_runs
-from wilds_icon.training.files import replacing
-from wilds_icon.training.folder import RunFolder, name_on_disk
-from wilds_icon.training.predictions import read_predictions
+from wilds_icon.settings.layers import dataset_recipes
+from wilds_icon.storage.files import replacing
+from wilds_icon.storage.predictions import read_predictions
+from wilds_icon.storage.train_folder import RunFolder, name_on_disk
 
 BEST_PREDICTIONS = "*_epoch[:_]best_pred.*"
 
@@ -103,7 +103,7 @@ def _add(entry: Entry, run: RunFolder, dataset: Any) -> list[str]:
 def _score(path: Path, subset: Any) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"{path} is missing")
-    labels, metadata = truth_of(subset, slice(None))
+    labels, metadata = truth_of(subset)
     with blaming(f"{path} holds no predictions", RuntimeError, EOFError, pickle.UnpicklingError):
         predictions = read_predictions(path)
     if len(predictions) != len(labels):

@@ -1,15 +1,33 @@
 """summary.json: a function of the metrics that either loop logged. It marks a run as finished."""
 
 import math
+import platform
 from collections.abc import Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from wilds_icon.training.files import read_json, read_rows, write_json
-from wilds_icon.training.folder import RunFolder
-from wilds_icon.training.versions import versions
+from wilds_icon import __version__
+from wilds_icon.settings.adapt import AdaptConfig
+from wilds_icon.settings.train import TrainConfig
+from wilds_icon.storage.files import read_json, read_rows, write_json
+from wilds_icon.storage.train_folder import RunFolder
 
 Metrics = dict[str, float | None]
+LIBRARIES = ("torch", "torchvision", "wilds", "accelerate", "transformers", "numpy", "pandas")
+
+
+def summary_head(loop: str, config: TrainConfig | AdaptConfig, *libraries: str) -> dict[str, Any]:
+    """Return what every command's summary starts with: what ran, and on which versions."""
+    versions = {"wilds_icon": __version__, "python": platform.python_version()}
+    return {
+        "loop": loop,
+        "algorithm": config.algorithm,
+        "dataset": config.dataset,
+        "seed": config.seed,
+        "config": config.to_flags(),
+        "versions": versions | {name: version(name) for name in (*LIBRARIES, *libraries)},
+    }
 
 
 def write_summary(
@@ -26,12 +44,7 @@ def write_summary(
     choose = min if config.val_metric_decreasing else max
     selected = choose(finite, key=finite.__getitem__, default=min(scores))
     summary = {
-        "loop": config.loop,
-        "algorithm": config.algorithm,
-        "dataset": config.dataset,
-        "seed": config.seed,
-        "config": config.to_flags(),
-        "versions": versions(),
+        **summary_head(config.loop, config),
         "selected_epoch": selected,
         "selected_by": f"val.{config.val_metric}",
         "metrics": _at(history, selected),

@@ -1,1 +1,1 @@
-"""What both loops need: the step, relabelling, the teacher stage, and the files of a run."""
+"""The `Learner`, which turns batches into a loss, and `fit`, the loop that drives it."""

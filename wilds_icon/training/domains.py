@@ -9,7 +9,7 @@ from torch import Tensor
 
 from wilds_icon import processes
 from wilds_icon.data.collation import join, take
-from wilds_icon.data.loaders import TARGET, Batch
+from wilds_icon.data.shift import TARGET, Batch
 from wilds_icon.devices import to_device
 from wilds_icon.method.config import View
 from wilds_icon.method.objective import Domain
@@ -19,16 +19,9 @@ from wilds_icon.tasks.detection import Boxes, Detection
 
 
 def sample_domains(
-    network: Network,
-    batches: list[Batch],
-    *,
-    weak_learns: bool = True,
-    rank_bottleneck: bool = False,
+    network: Network, batches: list[Batch], *, weak_learns: bool = True
 ) -> list[Domain]:
-    """Run the network once for each view, on S and T together, so that BatchNorm sees both.
-
-    The rank statistics read the backbone's features, unless `rank_bottleneck`.
-    """
+    """Run the network once for each view, on S and T together, so that BatchNorm sees both."""
     narrow: list[list[Tensor]] = [[] for _ in batches]
     ranked: dict[int, Tensor] = {}
     for view in ("plain", "weak", "strong"):
@@ -40,7 +33,7 @@ def sample_domains(
                 after = network.bottleneck(torch.cat(wide)).split([*map(len, wide)])
             for i, before, part in zip(having, wide, after, strict=True):
                 narrow[i].append(part)
-                ranked.setdefault(i, part if rank_bottleneck else before)
+                ranked.setdefault(i, part if network.ranks_bottleneck else before)
     return [
         Domain(views[0], views[-1], batch.labels, ranked[i], rows=batch.rows)
         for i, (batch, views) in enumerate(zip(batches, narrow, strict=True))

@@ -3,8 +3,8 @@
 import torch
 
 from wilds_icon import processes
-from wilds_icon.config import TrainConfig
 from wilds_icon.errors import UserError
+from wilds_icon.settings.train import TrainConfig
 
 
 def claim_device(config: TrainConfig) -> None:
@@ -23,6 +23,11 @@ def claim_device(config: TrainConfig) -> None:
         processes.require_usable(torch.device("cuda", index))
     if count and len(config.device) == 1:
         torch.cuda.set_device(config.device[0])
+
+
+def default_device() -> torch.device:
+    """Return the GPU that "cuda" means if there is one, and else the CPU."""
+    return processes.require_usable(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def native_bfloat16(device: torch.device) -> bool:

@@ -13,8 +13,8 @@ from torch.utils.tensorboard import SummaryWriter
 from wilds_icon import processes
 from wilds_icon.errors import DivergedError
 from wilds_icon.method.objective import Loss
-from wilds_icon.training.files import append_row
-from wilds_icon.training.folder import TENSORBOARD, TERMS_FILE
+from wilds_icon.storage.files import append_row
+from wilds_icon.storage.folder import TENSORBOARD, TERMS_FILE
 
 logger = logging.getLogger(__name__)
 

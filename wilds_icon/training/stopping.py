@@ -12,7 +12,7 @@ from wilds_icon.signals import Stopped, handling
 logger = logging.getLogger(__name__)
 
 
-class Keeper:
+class Checkpointer:
     """Calls `save`, in the main process, only where the run's state is whole."""
 
     def __init__(self, minutes: float, save: Callable[[], None]) -> None:

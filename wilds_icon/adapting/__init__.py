@@ -1,1 +1,0 @@
-"""The built-in loop for two folders or two tables: `adapt` and `classic`."""

@@ -1,0 +1,130 @@
+"""Decides which rows of S and T make up each batch of a run, and in which views.
+
+A batch is a function of the run's seed and of its place in the run. So it is the same in any
+loop and any loader worker, and a run resumes at any batch with no random state.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import RandomSampler
+
+from wilds_icon import processes
+from wilds_icon.data.balance import balancing_weights
+from wilds_icon.data.shift import SOURCE, Batch, Order, Shift
+from wilds_icon.method.config import IconConfig, View
+from wilds_icon.seeds import seed_stage, stage_seeds
+
+# Beside SOURCE and TARGET, these stages of an epoch have seeds of their own.
+IN_ORDER, STEP = 2, 3
+
+
+class Draw(Protocol):
+    @property
+    def n_batches(self) -> int:
+        """The number of batches in an epoch."""
+
+    def orders(self, domain: int, epoch: int, first: int, by: Tensor | None) -> Iterator[Order]:
+        """Order an epoch's batches, from `first` on. The classes in `by` come equally often."""
+
+    def stage(self, epoch: int, number: int) -> tuple[int, ...]:
+        """Name the stage whose seed the dropout of this batch draws from."""
+
+    def in_order(self, domain: int, epoch: int, rows: np.ndarray | None) -> Iterable[Batch]:
+        """Load a domain once, in the view that is relabelled and embedded."""
+
+
+@dataclass(frozen=True)
+class WildsDraw:
+    """An epoch is one pass over S by WILDS' sampler, beside full batches of T.
+
+    T is never drawn by groups: on some data sets they are its hidden labels.
+    """
+
+    shift: Shift
+    icon: IconConfig
+    seed: int
+    source_batches: Iterable[Any]
+    n_batches: int
+    target_batch_size: int
+
+    def orders(self, domain: int, epoch: int, first: int, by: Tensor | None) -> Iterator[Order]:
+        seed_stage(self.seed, epoch, domain)
+        drawn = list(self.source_batches if domain == SOURCE else self._target_batches(domain, by))
+        views = self.icon.source_views if domain == SOURCE else self.icon.target_views
+        for number in range(first, self.n_batches):
+            rows = np.asarray(drawn[number], dtype=np.int64)
+            seeds = stage_seeds(1, self.seed, epoch, domain, number, processes.rank())
+            yield Order(rows, views, rows[processes.shard(len(rows))], seeds)
+
+    def _target_batches(self, domain: int, by: Tensor | None) -> np.ndarray:
+        count = len(self.shift.domain(domain))
+        total = self.n_batches * min(self.target_batch_size, count)
+        if by is None:
+            rows = list(RandomSampler(range(count), num_samples=total))
+        else:
+            rows = torch.multinomial(balancing_weights(by), total, replacement=True).tolist()
+        return np.reshape(rows, (self.n_batches, -1))
+
+    def stage(self, epoch: int, number: int) -> tuple[int, ...]:
+        return epoch, STEP, number
+
+    def in_order(self, domain: int, epoch: int, rows: np.ndarray | None) -> Iterable[Batch]:
+        view: View = "plain" if self.icon.single_view else "weak"
+        return self.shift.domain(domain).in_order(rows, [view], (self.seed, epoch, IN_ORDER))
+
+
+@dataclass(frozen=True)
+class CyclingDraw:
+    """An epoch has a set number of batches, as in the paper's experiments outside WILDS.
+
+    Each domain is reshuffled when too few of its rows are left for a batch.
+    """
+
+    shift: Shift
+    icon: IconConfig
+    seed: int
+    n_batches: int
+    batch_size: int
+
+    def orders(self, domain: int, epoch: int, first: int, by: Tensor | None) -> Iterator[Order]:
+        count = len(self.shift.domain(domain))
+        pool = self.shift.training_rows if domain == SOURCE else np.arange(count)
+        size = min(self.batch_size, len(pool))
+        chances = None if by is None else balancing_weights(by).numpy()
+        for number in range(epoch * self.n_batches + first, (epoch + 1) * self.n_batches):
+            if chances is None:
+                lap, place = divmod(number, len(pool) // size)
+                rows = pool[_shuffled(len(pool), self.seed, domain, lap)[place * size :][:size]]
+            else:
+                rows = np.random.default_rng([self.seed, number]).choice(pool, size, p=chances)
+            seeds = np.random.SeedSequence([self.seed, domain, number]).generate_state(size)
+            own = processes.shard(size)
+            yield Order(rows, self._views(domain, number), rows[own], seeds[own])
+
+    def _views(self, domain: int, number: int) -> tuple[View, ...]:
+        """A baseline's S alternates between the two views, so that it sees what ICON sees."""
+        icon, target = self.icon, self.shift.target
+        if icon.single_view or not icon.is_baseline:
+            return icon.source_views if domain == SOURCE else icon.target_views
+        if domain != SOURCE:
+            return icon.target_views
+        if icon.target_views and target is not None and len(target) == 1:
+            return "weak", "strong"  # BatchNorm cannot take T's one sample alone in a view
+        return ("strong" if number % 2 else "weak",)
+
+    def stage(self, epoch: int, number: int) -> tuple[int, ...]:
+        return (epoch * self.n_batches + number,)
+
+    def in_order(self, domain: int, epoch: int, rows: np.ndarray | None) -> Iterable[Batch]:
+        return self.shift.domain(domain).in_order(rows)
+
+
+@lru_cache(maxsize=4)
+def _shuffled(size: int, *key: int) -> np.ndarray:
+    return np.random.default_rng(key).permutation(size)

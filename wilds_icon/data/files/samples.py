@@ -1,0 +1,72 @@
+"""Samples as they come from any reader, and their classes, which are matched by name."""
+
+import hashlib
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from wilds_icon.errors import UserError
+
+MAX_CLASSES = 10_000
+UNKNOWN = -1
+SHOWN = 20
+
+
+class Sample(NamedTuple):
+    """`content` is, for example, an image's path or a text. `names` may hold its class, likeliest
+    first.
+    """
+
+    id: str | int
+    content: Any
+    names: tuple[str, ...] = ()
+
+
+class Unlabelled(NamedTuple):
+    """Contents in an order that depends on their content alone, with a hash of it all.
+
+    So neither a layout nor a label can change what a run learns.
+    """
+
+    contents: Sequence[Any]
+    digest: str
+
+    @classmethod
+    def of(cls, contents: Sequence[Any], digests: Iterable[bytes]) -> "Unlabelled":
+        return cls(contents, hashlib.sha256(b"".join(digests)).hexdigest())
+
+
+def class_key(name: str) -> str:
+    """A name without what differs between domains: case, `_` for a space, a last `.` or `.0`."""
+    words = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split()
+    return re.sub(r"^(-?\d+)\.0+$|(?<=\w)\.$", r"\1", " ".join(words))
+
+
+def classes_of(samples: Sequence[Sample], where: Path) -> list[str]:
+    """S's classes, each in its commonest spelling, in an order that no spelling changes."""
+    spellings = Counter(sample.names[0].strip() for sample in samples)
+    by_key: dict[str, str] = {}
+    for name in sorted(spellings, key=lambda name: (-spellings[name], name)):
+        by_key.setdefault(class_key(name), name)
+    if len(by_key) < 2:
+        raise UserError(f"{where} has only the class {listed(spellings)}. S needs at least two.")
+    if len(by_key) > MAX_CLASSES:
+        raise UserError(f"{where} has {len(by_key):,} classes, and the limit is {MAX_CLASSES:,}.")
+    return [by_key[key] for key in sorted(by_key)]
+
+
+def class_numbers(samples: Sequence[Sample], classes: Sequence[str]) -> list[int]:
+    """Each sample's place in `classes`, or UNKNOWN."""
+    numbers = {class_key(name): number for number, name in enumerate(classes)}
+    keys = ([class_key(name) for name in sample.names] for sample in samples)
+    return [next((numbers[key] for key in own if key in numbers), UNKNOWN) for own in keys]
+
+
+def listed(items: Iterable[object]) -> str:
+    """A list for a message, cut short."""
+    words = [str(item) for item in items]
+    more = f" and {len(words) - SHOWN:,} more" if len(words) > SHOWN else ""
+    return ", ".join(words[:SHOWN]) + more

@@ -1,0 +1,64 @@
+"""A split's inputs, as the network takes them: samples that are read, or features that are kept."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from wilds_icon.data.collation import join
+from wilds_icon.method.config import View
+from wilds_icon.seeds import seed_cpu
+
+# Takes some decoded samples and the name of a view, and returns them as one batch in that view.
+Views = Callable[[Sequence[Any], View], Any]
+
+
+class Inputs(Protocol):
+    def __len__(self) -> int: ...
+
+    def batch(self, rows: np.ndarray, views: Sequence[View], seeds: np.ndarray) -> list[Any]:
+        """Return these rows in each view. `seeds`, one for each row, decide the augmentation."""
+
+
+@dataclass(frozen=True)
+class RawInputs:
+    """Samples that are decoded and augmented anew for each batch, and decoded once for all views.
+
+    `contents` has what `decode` takes for each row, such as a path. With `one_by_one` each sample
+    is augmented from its own seed. Otherwise the whole batch is augmented from the first.
+    """
+
+    contents: Any
+    decode: Callable[[Any], Any]
+    views: Views
+    one_by_one: bool = False
+
+    def __len__(self) -> int:
+        return len(self.contents)
+
+    def batch(self, rows: np.ndarray, views: Sequence[View], seeds: np.ndarray) -> list[Any]:
+        if not self.one_by_one:
+            return self._augmented(rows, views, seeds[0])
+        samples = [self._augmented([row], views, x) for row, x in zip(rows, seeds, strict=True)]
+        return [join(view) for view in zip(*samples, strict=True)]
+
+    def _augmented(self, rows: Any, views: Sequence[View], seed: int) -> list[Any]:
+        seed_cpu(int(seed))
+        decoded = [self.decode(self.contents[row]) for row in rows]
+        return [self.views(decoded, view) for view in views]
+
+
+@dataclass(frozen=True)
+class FrozenInputs:
+    """Features, (views, rows, width). The first view is the plain one, which serves as the weak."""
+
+    features: Tensor
+
+    def __len__(self) -> int:
+        return self.features.shape[1]
+
+    def batch(self, rows: np.ndarray, views: Sequence[View], seeds: np.ndarray) -> list[Tensor]:
+        strong = 1 + seeds.astype(np.int64) % max(len(self.features) - 1, 1)
+        return [self.features[strong if view == "strong" else 0, rows] for view in views]

@@ -1,0 +1,73 @@
+"""What `adapt`, `predict`, `export` and `report` need to know about a kind of input."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from wilds_icon.data.files.samples import Sample
+from wilds_icon.errors import UserError
+from wilds_icon.settings.adapt import AdaptConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from wilds_icon.data.inputs import RawInputs
+
+Description = dict[str, Any]
+
+
+class Modality(ABC):
+    """A kind of input, such as images. Import torch within the methods, so that flags stay quick.
+
+    A sample's *content* is whatever `read` puts there, such as a path. A *description* is JSON
+    that is saved with the model, from which its backbone and its views are built again.
+    """
+
+    name: str  # as models record it
+    form: str  # for messages, as in "a folder of images"
+    default_model: str
+    single_view = False  # True where there is no augmentation, and so only the plain view
+
+    @abstractmethod
+    def recognises(self, path: Path) -> bool:
+        """Say whether the user's path is of this kind. It need not exist."""
+
+    @abstractmethod
+    def read(
+        self, path: Path, text_column: str, label_column: str | None, *, labelled: bool
+    ) -> list[Sample]:
+        """List the samples at a path. Unless `labelled`, their classes may be missing."""
+
+    def check(self, contents: Sequence[Any]) -> None:  # noqa: B027
+        """Raise a `UserError` that names the contents which cannot be decoded."""
+
+    @abstractmethod
+    def fingerprint(self, content: Any) -> tuple[int, bytes]:
+        """Return a sample's length, or 0, and a hash of it. Samples are put in this order."""
+
+    @abstractmethod
+    def load_backbone(self, config: AdaptConfig) -> tuple["nn.Module", Description]:
+        """Load `config.model`, which turns a batch into features (batch, width)."""
+
+    def rebuild_backbone(self, description: Description) -> "nn.Module":
+        """Build the described backbone with any weights. This builds timm's and transformers'."""
+        from wilds_icon.models.hub import rebuild_backbone
+
+        return rebuild_backbone(description)
+
+    @abstractmethod
+    def inputs(
+        self, contents: Sequence[Any], description: Description, *, random_crop: bool = False
+    ) -> "RawInputs":
+        """Say how the contents are decoded and augmented for the described backbone."""
+
+    def preview(self, content: Any) -> dict[str, str]:
+        """Show a sample in a report, as {"text": words} or {"jpeg": base64}."""
+        return {"text": ""}
+
+    def onnx_signature(
+        self, model: "nn.Module", description: Description
+    ) -> tuple["nn.Module", dict[str, "Tensor"], dict[int, str]]:
+        """Return the module to export, an example of each input by name, and their free axes."""
+        raise UserError(f"A model of {self.form} cannot be written as ONNX. Use .safetensors.")

@@ -1,0 +1,127 @@
+"""A `Shift` is all the data that training sees, whether it came from WILDS or from files."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from wilds_icon import processes
+from wilds_icon.data.collation import take
+from wilds_icon.data.inputs import Inputs
+from wilds_icon.data.workers import dataset_to_send, labels_to_send
+from wilds_icon.method.config import View
+from wilds_icon.method.task import Task
+from wilds_icon.seeds import stage_seeds
+from wilds_icon.signals import spare_worker
+
+SOURCE, TARGET = 0, 1
+
+
+class Order(NamedTuple):
+    """Asks for a batch: its rows and views, the rows that this process reads, and their seeds."""
+
+    rows: np.ndarray
+    views: Sequence[View]
+    own: np.ndarray
+    seeds: np.ndarray
+
+
+class Batch(NamedTuple):
+    """The inputs in each view, and their rows in the split. T has no labels and no metadata.
+
+    In training on several processes, `views` has only this one's shard of the rows.
+    """
+
+    views: dict[View | int, Any]
+    rows: Tensor
+    labels: Any = None
+    metadata: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Split(Dataset[Batch]):
+    """Some samples, with their labels and WILDS' metadata if they have any.
+
+    `pass_size` is the size of a batch in a pass without gradients.
+    """
+
+    inputs: Inputs
+    labels: Any = None
+    metadata: Tensor | None = None
+    pass_size: int = 32
+    loader_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, order: Order) -> Batch:
+        made = self.inputs.batch(order.own, order.views, order.seeds)
+        # Frozen features have several strong views, of which the later ones go by their places.
+        names = [i if view in order.views[:i] else view for i, view in enumerate(order.views)]
+        views = dict(zip(names, made, strict=True))
+        labels, metadata = (take(table, order.rows) for table in (self.labels, self.metadata))
+        return Batch(views, torch.from_numpy(order.rows), labels_to_send(labels), metadata)
+
+    def loader(self, orders: Iterable[Order]) -> DataLoader[Batch]:
+        """Make a loader that has these batches ready ahead of their use."""
+        kwargs = dict(self.loader_kwargs)
+        if not torch.cuda.is_available():
+            kwargs["pin_memory"] = False
+        return DataLoader(
+            dataset_to_send(self, kwargs),
+            batch_size=None,
+            sampler=orders,
+            collate_fn=_unchanged,
+            worker_init_fn=spare_worker,
+            **kwargs,
+        )
+
+    def in_order(
+        self,
+        rows: np.ndarray | None = None,
+        views: Sequence[View] = ("plain",),
+        stage: Sequence[int] = (),
+    ) -> DataLoader[Batch]:
+        """Load this process's block of a pass that has these rows, or all, once and in order.
+
+        Views are seeded by `stage`, which starts with a run's seed, or else by each row's number.
+        """
+        rows = np.arange(len(self)) if rows is None else rows
+        batches, orders = np.split(rows, range(self.pass_size, len(rows), self.pass_size)), []
+        for number in processes.block(len(batches)):
+            own = batches[number]
+            seeds = stage_seeds(len(own), stage[0], *stage[1:], number) if stage else own
+            orders.append(Order(own, views, own, seeds))
+        return self.loader(orders)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+@dataclass(frozen=True)
+class Shift:
+    """Labelled S, unlabelled T if the run has one, and the labelled `splits` that are evaluated.
+
+    `held_out` are rows of S that training leaves alone. T's hidden labels are never in here.
+    """
+
+    task: Task
+    source: Split
+    target: Split | None
+    splits: Mapping[str, Split] = field(default_factory=dict)
+    held_out: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+
+    @property
+    def training_rows(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(len(self.source)), self.held_out)
+
+    def domain(self, number: int) -> Split:
+        """Return S for `SOURCE`, and T for `TARGET`."""
+        split = (self.source, self.target)[number]
+        assert split is not None
+        return split

@@ -1,0 +1,72 @@
+"""The plain, weak and strong views that WILDS' `--transform` names."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchvision import transforms
+
+from wilds_icon.data.augment.digits import DigitViews
+from wilds_icon.data.augment.randaugment import RandAugment
+from wilds_icon.data.augment.tokens import TokenViews
+from wilds_icon.data.collation import stack
+from wilds_icon.data.inputs import Views
+from wilds_icon.data.wilds import bands
+from wilds_icon.method.config import View
+from wilds_icon.models.hub import IMAGENET_MEAN, IMAGENET_STD, tokenizer_json
+from wilds_icon.settings.train import TrainConfig
+
+Size = tuple[int, int] | None
+
+
+@dataclass(frozen=True)
+class SampleViews:
+    """Views from transforms that take one sample at a time. A view may have none."""
+
+    transforms: Mapping[View, Callable[[Any], Any] | None]
+
+    def __call__(self, inputs: Sequence[Any], view: View) -> Any:
+        transform = self.transforms.get(view)
+        return stack(inputs if transform is None else [transform(x) for x in inputs])
+
+
+def _flip_and_crop(config: TrainConfig, original_resolution: Size) -> list[Any]:
+    size = config.target_resolution or original_resolution
+    return [transforms.RandomHorizontalFlip(), *([transforms.RandomCrop(size)] if size else [])]
+
+
+def image_views(config: TrainConfig, original_resolution: Size) -> Views:
+    """WILDS' `image_base` transform, alone and under its `weak` and `randaugment` ones."""
+    plain: list[Any] = []
+    if original_resolution is not None and len(set(original_resolution)) > 1:
+        plain.append(transforms.CenterCrop(min(original_resolution)))
+    if config.target_resolution is not None:
+        plain.append(transforms.Resize(config.target_resolution))
+    weak = [*plain, *_flip_and_crop(config, original_resolution)]
+    strong = [*weak, RandAugment(config.randaugment_n or 0)]
+    finish = [transforms.ToTensor(), transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD)]
+    steps: dict[View, list[Any]] = {"plain": plain, "weak": weak, "strong": strong}
+    return SampleViews({view: transforms.Compose(steps[view] + finish) for view in steps})
+
+
+def _poverty_views(config: TrainConfig, original_resolution: Size) -> Views:
+    weak, strong = _flip_and_crop(config, original_resolution), bands.strong_steps()
+    return SampleViews({"weak": transforms.Compose(weak), "strong": transforms.Compose(strong)})
+
+
+def _text_views(config: TrainConfig, _: Size) -> Views:
+    return TokenViews(tokenizer_json(config.model, config.max_token_length or 512)[0])
+
+
+VIEWS: Mapping[str | None, Callable[[TrainConfig, Size], Views]] = {
+    "digits": lambda config, _: DigitViews(config.target_resolution),
+    "image_base": image_views,
+    "poverty": _poverty_views,
+    "bert": _text_views,
+    None: lambda *_: SampleViews({}),
+}
+
+
+def build_views(config: TrainConfig, dataset: Any) -> Views:
+    """The views that `--transform` names, for a labelled WILDS data set."""
+    return VIEWS[config.transform](config, dataset.original_resolution)

@@ -1,1 +1,0 @@
-"""Recipes: every default as data, with its source, and the code that resolves them."""

@@ -1,0 +1,81 @@
+"""A finished classifier of people's own data, and the one safetensors file that holds it."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import nn
+
+from wilds_icon.data.modalities import modality_named
+from wilds_icon.data.modalities.base import Description, Modality
+from wilds_icon.data.shift import Split
+from wilds_icon.errors import RUN_ADVICE, UserError, blaming
+from wilds_icon.storage.folder import MODEL_FILE
+
+FORMAT = 1
+GPU_WORKERS = 4
+
+
+def bottleneck(inputs: int, outputs: int) -> nn.Sequential:
+    """The linear layer's bias is there for an alignment to be folded into, and does not learn.
+
+    BatchNorm cancels it, so its gradient is rounding error, which Adam would scale up into steps
+    that the running mean lags behind.
+    """
+    linear = nn.Linear(inputs, outputs)
+    linear.bias.requires_grad_(False)
+    return nn.Sequential(linear, nn.BatchNorm1d(outputs), nn.ReLU())
+
+
+class Classifier(nn.Sequential):
+    """`description` has the backbone, the preprocessing and the `classes`."""
+
+    def __init__(
+        self, backbone: nn.Module, neck: nn.Module, head: nn.Module, description: Description
+    ) -> None:
+        super().__init__(OrderedDict(backbone=backbone, bottleneck=neck, classifier=head))
+        self.description = description
+
+    @property
+    def modality(self) -> Modality:
+        return modality_named(self.description["input"])
+
+    def split_of(
+        self, contents: Sequence[Any], workers: int | None, *, random_crop: bool = False
+    ) -> Split:
+        """Load samples as this model takes them. On a CPU, workers would only take its cores."""
+        inputs = self.modality.inputs(contents, self.description, random_crop=random_crop)
+        workers = GPU_WORKERS * torch.cuda.is_available() if workers is None else workers
+        return Split(inputs, loader_kwargs={"num_workers": workers, "pin_memory": True})
+
+    def metadata(self) -> dict[str, str]:
+        """The description for a file that holds only strings: each value as JSON."""
+        return {key: json.dumps(x) for key, x in {"format": FORMAT, **self.description}.items()}
+
+    def save(self, path: Path) -> None:
+        weights = {key: x.cpu().contiguous().clone() for key, x in self.state_dict().items()}
+        path.write_bytes(save(weights, self.metadata()))  # save_file would let only us read it
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """From a run's folder or an exported file, in evaluation mode."""
+        file = path / MODEL_FILE if path.is_dir() else path
+        if not file.is_file():
+            raise UserError(f"There is no {file}. {RUN_ADVICE}")
+        with blaming(f"{file} is not a model of ours", SafetensorError, KeyError, RuntimeError):
+            opened: Any = safe_open(file, "pt")
+            description = {key: json.loads(x) for key, x in (opened.metadata() or {}).items()}
+            if (version := description.pop("format")) > FORMAT:
+                raise UserError(f"{file} is in the newer format {version}. Upgrade wilds-icon.")
+            weights = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+            narrow, wide = weights["bottleneck.0.weight"].shape
+            head = nn.Linear(narrow, len(description["classes"]))
+            backbone = modality_named(description["input"]).rebuild_backbone(description)
+            model = cls(backbone, bottleneck(wide, narrow), head, description)
+            model.load_state_dict(weights)
+        return model.eval()

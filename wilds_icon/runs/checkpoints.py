@@ -1,0 +1,114 @@
+"""The checkpoints of `train`, in the same format in both loops. docs/formats.md describes it."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from wilds_icon.errors import UserError
+from wilds_icon.models.layouts import find_layout, our_spelling
+from wilds_icon.models.network import Network
+from wilds_icon.models.weights import export_weights, load_weights, read_checkpoint, weights_in
+from wilds_icon.runs.val_scores import comparable
+from wilds_icon.settings.train import TrainConfig
+from wilds_icon.storage.saving import save
+from wilds_icon.training.learner import Learner
+
+
+class Restored(NamedTuple):
+    """The last whole epoch (-1: none), the best metric, and S's outputs in the epoch after it."""
+
+    epoch: int
+    best: float | None
+    outputs: Any = None
+
+
+def write_checkpoint(
+    path: Path, weights: Mapping[str, Tensor], epoch: int, best: float | None, **more: Any
+) -> None:
+    """Write WILDS' three keys and ours."""
+    metric = math.nan if best is None else float(best)
+    content = {"algorithm": weights, "epoch": epoch, "best_val_metric": metric, **more}
+    save(path, content, keep_previous=path.name.endswith("last_model.pth"))
+
+
+def save_training(
+    path: Path,
+    config: TrainConfig,
+    learner: Learner,
+    optimizer: Optimizer,
+    scheduler: LRScheduler | None,
+    epoch: int,
+    best: float | None,
+    outputs: Any = None,
+) -> None:
+    """`algorithm` gets the plain classifier, as WILDS' ERM saves it, and `icon` all the rest.
+
+    `epoch` is the last whole one. With `outputs`, the learner is part of the way through the next.
+    """
+    network = learner.network
+    weights = export_weights(config.model, network.backbone, network.heads.classifier)
+    state = {
+        "heads": network.heads.state_dict(),
+        "objective": learner.objective.state_dict(),
+        "pseudo_labels": learner.pseudo_labels,
+        "optimizer": optimizer.state_dict(),
+        "scheduler": scheduler and scheduler.state_dict(),
+    }
+    if outputs is not None:
+        state["progress"] = learner.progress() | {"outputs": outputs}
+    write_checkpoint(path, weights, epoch, best, icon=state)
+
+
+def restore_training(
+    path: Path,
+    config: TrainConfig,
+    learner: Learner,
+    optimizer: Optimizer,
+    scheduler: LRScheduler | None,
+) -> Restored:
+    """Load a checkpoint. Evaluation takes only its weights."""
+    checkpoint, network, outputs = read_checkpoint(path), learner.network, None
+    load_weights(path, config.model, network.backbone, network.heads.classifier)
+    epoch, best = epoch_and_best(checkpoint, config)
+    if not config.eval_only:
+        if "icon" not in checkpoint:
+            raise UserError(f"{path} holds only weights, which is too little for --resume.")
+        state = checkpoint["icon"]
+        network.heads.load_state_dict(state["heads"])
+        learner.objective.load_state_dict(state["objective"])
+        learner.pseudo_labels = state["pseudo_labels"]
+        optimizer.load_state_dict(state["optimizer"])
+        if scheduler is not None:
+            scheduler.load_state_dict(state["scheduler"])
+        if progress := state.get("progress"):
+            learner.continue_epoch(epoch + 1, progress)
+            outputs = progress["outputs"]
+    return Restored(epoch, best, outputs)
+
+
+def epoch_and_best(checkpoint: Mapping[str, Any], config: TrainConfig) -> tuple[int, float | None]:
+    """A checkpoint's last whole epoch, and the best score so far. Bare weights count as epoch 0."""
+    epoch, best = checkpoint.get("epoch", 0), checkpoint.get("best_val_metric")
+    return epoch, None if epoch < 0 or best is None else comparable(best, config)
+
+
+def require_classifier(path: str | Path, config: TrainConfig, network: Network) -> None:
+    """Refuse to evaluate a file that would leave the classifier at its random start."""
+    model = config.model
+    weights = {our_spelling(key, model): x for key, x in weights_in(read_checkpoint(path)).items()}
+    if find_layout(model, weights, network.backbone.state_dict()).classifier is None:
+        raise UserError(
+            f"{path} holds a backbone with no classifier, so there is nothing to evaluate. Leave "
+            f"out --eval_only to train from it, or name a trained run with --log_dir."
+        )
+
+
+def position(path: Path) -> tuple[int, int]:
+    """The epoch that a checkpoint resumes in and, if that has begun, the run's steps so far."""
+    checkpoint = read_checkpoint(path)
+    return checkpoint["epoch"] + 1, checkpoint.get("icon", {}).get("progress", {}).get("steps", 0)

@@ -1,0 +1,161 @@
+"""A run from start to end, in either loop: every check, the teacher, the student, the summary."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from wilds_icon import processes
+from wilds_icon.data.wilds.datasets import Datasets
+from wilds_icon.errors import DivergedError, UserError
+from wilds_icon.models.weights import read_checkpoint
+from wilds_icon.results.summary import (
+    Metrics,
+    describe,
+    metrics_by_epoch,
+    read_summary,
+    write_summary,
+)
+from wilds_icon.runs import teacher as teachers
+from wilds_icon.runs.checkpoints import position
+from wilds_icon.settings.train import TrainConfig
+from wilds_icon.stopwatch import timed
+from wilds_icon.storage.lock import locked
+from wilds_icon.storage.saving import previous, recover
+from wilds_icon.storage.scratch import scratch_folder
+from wilds_icon.storage.train_folder import RunFolder
+from wilds_icon.training.hardware import claim_device
+
+REMEDY = "Try a lower --lr, or --max_grad_norm."
+TEACHER_REMEDY = (
+    "This was the teacher: train one with --algorithm ERM and a lower --lr, and give it as "
+    "--teacher_model_path."
+)
+logger = logging.getLogger(__name__)
+
+
+class Loop(Protocol):
+    def configure(self, flags: Mapping[str, Any]) -> TrainConfig:
+        """Resolve the flags that the user gave."""
+
+    def check(self, config: TrainConfig, datasets: Datasets) -> None:
+        """Raise what `run` would raise about the model and its weights. Write nothing."""
+
+    def run(self, config: TrainConfig, datasets: Datasets) -> None:
+        """Train, or with `--eval_only` evaluate, and write WILDS' files."""
+
+
+def run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None:
+    claim_device(config)
+    with locked(Path(config.log_dir)):
+        train_stages(loop, flags, config)
+
+
+def train_stages(
+    loop: Loop, flags: Mapping[str, Any], config: TrainConfig, datasets: Datasets | None = None
+) -> TrainConfig:
+    """Run the stages, and return the student's config with the path of its teacher.
+
+    Nothing is written or removed until every check of both stages has passed.
+    """
+    folder = RunFolder(config)
+    _check(folder)
+    teacher, teacher_is_ready = None, False
+    if teachers.trains_teacher(config):
+        if folder.evaluates_given_file:
+            raise UserError(
+                f"The checkout's {config.algorithm} loads a teacher even to evaluate. Give "
+                f"--teacher_model_path."
+            )
+        teacher = loop.configure(teachers.teacher_flags(flags, config))
+        teacher_is_ready = teachers.teacher_is_ready(teacher)
+        if not teacher_is_ready:
+            _check(RunFolder(teacher))
+            RunFolder(teacher).check_inputs_survive(teacher)
+
+    student = teachers.with_given_teacher(config)
+    if config.eval_only:
+        read_checkpoint(folder.checkpoint_to_evaluate())
+    else:
+        folder.check_inputs_survive(student)
+    with processes.main_first():
+        datasets = datasets or Datasets(config)
+        loop.check(student, datasets)
+
+    teacher_scores = None
+    if teacher is not None:
+        if teacher_is_ready:
+            logger.info("Reusing the teacher in %s.", teacher.log_dir)
+        else:
+            logger.info("Training the teacher: ERM for %d epochs.", teacher.n_epochs)
+            with timed("teacher"):
+                result = _train(loop, RunFolder(teacher), teacher, datasets, TEACHER_REMEDY)
+            logger.info("%s", result)
+        student = teachers.with_trained_teacher(config, teacher)
+        teacher_scores = read_summary(RunFolder(teacher).path)["metrics"]["val"]
+    elif config.needs_teacher and not config.eval_only:
+        teacher_scores = _score_given_teacher(loop, student, datasets)
+    if config.eval_only:
+        evaluated, start = folder.checkpoint_to_evaluate(), config.pretrained_model_path
+        logger.info("Evaluating %s.", evaluated)
+        if start is not None and Path(start).resolve() != evaluated.resolve():
+            logger.info("Note: to evaluate %s instead, choose a --log_dir with no run.", start)
+        loop.run(student, datasets)
+    else:
+        processes.print_once(_train(loop, folder, student, datasets, REMEDY, teacher_scores))
+    return student
+
+
+@timed("teacher")
+def _score_given_teacher(loop: Loop, student: TrainConfig, datasets: Datasets) -> Metrics | None:
+    """Evaluate the teacher on this run's `val`, whatever data its own run was scored on."""
+    logger.info("Scoring the teacher on `val`.")
+    with scratch_folder(Path(student.log_dir)) as path:
+        config = teachers.evaluation_of_teacher(student, path)
+        try:
+            loop.run(config, datasets)
+        except UserError as error:
+            if student.icon is not None:
+                raise
+            # WILDS' Noisy Student takes teachers of more layouts than its ERM can evaluate.
+            logger.warning("The student will not be compared with its teacher. %s", error)
+            return None
+        history = processes.on_main(lambda: metrics_by_epoch(RunFolder(config).metrics("val")))
+    return history.popitem()[1]
+
+
+def _check(folder: RunFolder) -> None:
+    if folder.config.resume:
+        processes.on_main(lambda: recover(folder.checkpoint("last")))
+    folder.check()
+
+
+def _train(
+    loop: Loop,
+    folder: RunFolder,
+    config: TrainConfig,
+    datasets: Datasets,
+    remedy: str,
+    teacher_scores: Metrics | None = None,
+) -> str:
+    """Train one stage. The folder records the user's settings; `config` also has the teacher."""
+    last, splits = folder.checkpoint("last"), list(datasets.labeled.split_dict)
+
+    def begin() -> None:
+        if folder.resumes:
+            folder.rewind(*position(last), splits)
+        folder.begin(splits)
+
+    def finish() -> str:
+        teacher = {"path": config.teacher_model_path, "val": teacher_scores}
+        summary = write_summary(folder, splits, teacher if teacher_scores else None)
+        previous(folder.checkpoint("last")).unlink(missing_ok=True)
+        return f"{describe(summary)}\nThe run is in {folder.path}."
+
+    processes.on_main(begin)
+    try:
+        loop.run(config, datasets)
+    except DivergedError as error:
+        kept = f"The last good checkpoint is {last}" if last.exists() else "No checkpoint was saved"
+        raise DivergedError(f"{error} {kept}. {remedy}") from error
+    return processes.on_main(finish)

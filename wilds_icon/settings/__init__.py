@@ -1,0 +1,1 @@
+"""Typed settings, the recipes that fill them, and their limits. Nothing here imports torch."""

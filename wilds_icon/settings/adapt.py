@@ -1,0 +1,124 @@
+"""The settings of one `adapt` or `classic` run. This module imports no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from wilds_icon.errors import UserError, suggestion
+from wilds_icon.method.config import IconConfig
+from wilds_icon.options import check_options, option, options
+from wilds_icon.settings.limits import check_baseline
+
+Selection = Literal["last", "source_val", "ami"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptConfig:
+    """Each option is the flag of `adapt` with the same name. `other` has those of `classic`."""
+
+    icon: IconConfig
+    dataset: str = "custom"
+    other: Mapping[str, Any] = field(default_factory=dict)
+
+    source: str = option("S: a folder of class folders, or a table with texts and labels")
+    target: str = option("T: a folder of images, or a table of texts")
+    log_dir: str = option("the run's folder")
+    algorithm: Literal["ICON", "ERM", "FixMatch"] = option("ERM ignores T", "ICON")
+    recipe: Literal["robust", "paper"] = option("paper: Office-Home's objective", "paper")
+    verdict: bool = option("also train on S alone, and judge whether adapting helped", False)
+    fall_back: bool = option("where adapting seems to have hurt, give that model", True)
+    text_column: str = option("the tables' column of texts", "text")
+    label_column: str = option("the tables' column of labels", "label")
+    source_val: float = option("the share of S that is held out", 0.1, low=0, high=0.5)
+
+    model: str = option("a timm or Hugging Face name, or a model's folder")
+    pretrained: bool = option("False: start from random weights", True)
+    freeze_backbone: bool = option("compute features once, and train only what follows", False)
+    align: bool = option("move T's features onto S's, class shares apart", False)
+    strong_views: int = option("with a frozen backbone: strong views of each image", 1, low=1)
+    cache_dir: str | None = option("where frozen features are kept; default: the run", None)
+    image_size: int = option("the side of the crop that the model sees", 224, low=8, high=4096)
+    center_crop: bool = option("False: S is cropped at random, at any scale", True)
+    max_token_length: int = option("texts are cut to this many tokens", 256, low=4)
+    bottleneck_dim: int = option("features between the backbone and the heads", low=2)
+
+    n_epochs: int = option("the model is evaluated after each", low=1)
+    steps_per_epoch: int | None = option("default: a pass over the larger domain", None, low=1)
+    batch_size: int = option("samples of each domain in a step", low=2)
+    optimizer: Literal["adamw", "sgd", "sam"] = option("sam is adaptive SAM round SGD")
+    lr: float = option("learning rate of the bottleneck and the heads", low=0)
+    backbone_lr_share: float = option("the backbone's rate, as a share of --lr", low=0)
+    lr_gamma: float | None = option(
+        "the rate is lr (1 + gamma step)^-decay; default: 10 / steps", None, low=0
+    )
+    lr_decay: float = option("see --lr_gamma", 0.75, low=0)
+    momentum: float = option("of sgd and sam", 0.9, low=0, high=1)
+    weight_decay: float = option("weight decay", low=0)
+    rho: float = option("the radius of sam", 0.5, low=0)
+
+    select: Selection = option("how the epoch is chosen; none reads T's labels", "ami")
+    per_class_eval: bool = option("score by the mean of the classes' accuracies", False)
+    seed: int = option("seed of the heads, batches and views", 0, low=0, high=2**32 - 1)
+    precision: Literal["auto", "fp32", "bf16"] = option("auto: bf16 where it is native", "auto")
+    compile: bool = option("run the backbone through torch.compile", False)
+    workers: int | None = option("processes that load images; default: 4 with a GPU", None, low=0)
+    log_every: int = option("steps between rows of terms.csv", 50, low=1)
+    progress_bar: bool = option("default: on in a terminal", False)
+    resume: bool = option("continue the run in --log_dir", False)
+    checkpoint_minutes: float = option("time between checkpoints", 3.0, low=0)
+    overwrite: bool = option("replace the run in --log_dir", False)
+    dry_run: bool = option("print the resolved settings as JSON, and stop", False)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.recipe == "robust" and self.algorithm != "ICON":
+            raise UserError(f"--recipe chooses ICON's settings. Leave it out for {self.algorithm}.")
+        check_baseline(self.algorithm, self.icon)
+        if self.resume and self.overwrite:
+            raise UserError("--resume keeps a run and --overwrite replaces it. Give only one.")
+        if self.icon.self_training == "noisy_student":
+            raise UserError("Noisy Student is only in `train`. Leave out --icon_self_training.")
+        if self.select == "source_val" and not self.source_val:
+            raise UserError("--select source_val needs some of S held out. Raise --source_val.")
+
+    @property
+    def metric(self) -> str:
+        """The name, among WILDS' names, of the figure that a run reports."""
+        return "recall-macro_all" if self.per_class_eval else "acc_avg"
+
+    def source_only(self) -> Self:
+        """The same run with ERM, in a folder within this one's.
+
+        It keeps the settings that ERM reads. The `source` term is on from the start in any case.
+        """
+        icon = IconConfig(
+            weights={"source": self.icon.weights.get("source") or 1},
+            source_view=self.icon.source_view,
+            single_view=self.icon.single_view,
+            dropout=self.icon.dropout,
+        )
+        return replace(
+            self,
+            icon=icon,
+            algorithm="ERM",
+            recipe="paper",
+            align=False,
+            verdict=False,
+            log_dir=str(Path(self.log_dir, "source_only")),
+        )
+
+    def to_flags(self) -> dict[str, Any]:
+        own = {item.name: getattr(self, item.name) for item in options(self)}
+        return own | self.icon.to_flags() | dict(self.other)
+
+    @classmethod
+    def from_flags(
+        cls, flags: Mapping[str, Any], *, single_view: bool = False, **more: Any
+    ) -> Self:
+        names = {item.name for item in options(cls)}
+        icon = IconConfig.from_flags(flags, "weak", single_view)
+        known = [*names, *icon.to_flags()]
+        if unknown := [name for name in flags if name not in known]:
+            raise UserError(f"There is no setting {unknown[0]}.{suggestion(unknown[0], known)}")
+        return cls(icon=icon, **{name: flags[name] for name in names & flags.keys()}, **more)

@@ -1,0 +1,125 @@
+"""The flags of the authors' run_icon.py, as the settings of a run. This module imports no torch."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from wilds_icon.errors import UserError, require_choice
+from wilds_icon.settings.adapt import AdaptConfig
+from wilds_icon.settings.domains import DOMAINS
+from wilds_icon.settings.layers import command_recipe
+
+# The authors' flags that have another name in `adapt`.
+RENAMED = {
+    "epochs": "n_epochs",
+    "iters_per_epoch": "steps_per_epoch",
+    "optim": "optimizer",
+    "print_freq": "log_every",
+    "temperature": "icon_entropy_temperature",
+    "alpha": "icon_entropy_q",
+    "threshold": "icon_threshold",
+    "topk": "icon_topk",
+    "back_cluster_start_epoch": "icon_cluster_backbone_epoch",
+    "inv_start_epoch": "icon_invariance_start_epoch",
+}
+SAME = (
+    "source", "target", "algorithm", "recipe", "batch_size", "lr", "lr_gamma", "lr_decay",
+    "momentum", "weight_decay", "rho", "bottleneck_dim", "center_crop", "per_class_eval", "workers",
+    "seed", "image_size", "pretrained", "source_val", "select", "precision", "freeze_backbone",
+    "resume", "overwrite", "dry_run", "progress_bar", "compile", "checkpoint_minutes",
+)  # fmt: skip
+PAPER_ONLY = (
+    "w_st", "threshold", "w_transfer", "temperature", "alpha", "w_inv", "inv_start_epoch", "topk",
+    "con_start_epoch", "con_mode", "back_cluster_start_epoch", "dim_reduction", "reduced_dim",
+    "eqinv",
+)  # fmt: skip
+# The paper's weights are torchvision's first, which timm keeps under this tag.
+TORCHVISION = (
+    "resnet18",
+    "resnet34",
+    "resnet50",
+    "resnet101",
+    "resnet152",
+    "resnext50_32x4d",
+    "wide_resnet50_2",
+    "wide_resnet101_2",
+)
+ALL_OF_VISDA = 250_000
+CONFIDENT_PAIRS: Mapping[str, Mapping[str, Any]] = {
+    "stats": {"icon_confident_pairs": "rank"},
+    "sim": {
+        "icon_confident_pairs": "cosine",
+        "icon_same_ratio": 0.5 / 12,
+        "icon_different_ratio": 5.5 / 12,
+        "icon_same_bound": 0.92,
+    },
+}
+
+
+def resolve_classic(given: Mapping[str, Any]) -> AdaptConfig:
+    """A flag beats the data set's recipe."""
+    dataset = given["data"]
+    for name in ("source", "target"):
+        if name not in given:
+            raise UserError(f"Give --{name}, one of {', '.join(DOMAINS[dataset])}; or give --all.")
+        require_choice(name, given[name], DOMAINS[dataset], f"These are {dataset}'s domains.")
+    own = {
+        "algorithm": "ICON",
+        "log_root": "logs",
+        "exp_name": f"{given['source']}2{given['target']}",
+    }
+    theirs = {**own, **command_recipe("classic").values(given), **given}
+    theirs["dim_reduction"] = theirs["dim_reduction"] or "none"
+    ours = {name: theirs[name] for name in SAME if name in theirs}
+    ours |= {new: theirs[old] for old, new in RENAMED.items()} | _terms(theirs)
+    if theirs.get("recipe") == "robust":
+        if unread := [name for name in PAPER_ONLY if name in given]:
+            raise UserError(
+                f"--recipe robust has no use for --{unread[0].replace('_', '-')}. Leave it out."
+            )
+        ours |= command_recipe("robust").values({}) | {"align": True}
+    ours |= {
+        "model": theirs["arch"] + ".tv_in1k" * (theirs["arch"] in TORCHVISION),
+        "log_dir": str(Path(theirs["log_root"], theirs["exp_name"])),
+        "backbone_lr_share": 0.1,
+    }
+    try:
+        return AdaptConfig.from_flags(ours, dataset=dataset, other=theirs)
+    except UserError as error:
+        raise UserError(_in_their_words(str(error))) from error
+
+
+def _terms(flags: Mapping[str, Any]) -> dict[str, Any]:
+    weights = {"source": 1.0}
+    if flags["algorithm"] != "ERM":
+        weights["self_training"] = flags["w_st"]
+    if flags["algorithm"] == "ICON":
+        weights |= dict.fromkeys(("cluster", "cluster_source", "consistency", "eqinv_cluster"), 1.0)
+        weights |= dict.fromkeys(("eqinv_contrast", "eqinv_variance"), float(flags["eqinv"]))
+        weights |= {
+            "cluster_self_training": 0.5,
+            "entropy": flags["w_transfer"],
+            "invariance": flags["w_inv"],
+        }
+    return {
+        **{f"icon_{term}_weight": weight for term, weight in weights.items()},
+        **CONFIDENT_PAIRS[flags["con_mode"]],
+        "icon_consistency_start_epoch": flags["con_start_epoch"],
+        "icon_cluster_source_start_epoch": flags["con_start_epoch"],
+        "icon_umap_samples": ALL_OF_VISDA,
+        "icon_umap_dim": flags["reduced_dim"] if flags["dim_reduction"] == "umap" else 0,
+    }
+
+
+def _in_their_words(message: str) -> str:
+    derived = {
+        "w_st": "icon_self_training_weight",
+        "w_transfer": "icon_entropy_weight",
+        "w_inv": "icon_invariance_weight",
+        "con_start_epoch": "icon_consistency_start_epoch",
+        "reduced_dim": "icon_umap_dim",
+    }
+    for theirs, ours in (RENAMED | derived | {name: name for name in SAME}).items():
+        message = re.sub(rf"--{ours}\b", "--" + theirs.replace("_", "-"), message)
+    return message

@@ -1,0 +1,27 @@
+"""A run that began with a recipe's values of an earlier release keeps them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from wilds_icon.settings.layers import former_values
+from wilds_icon.settings.resolve import canonical
+
+
+def kept_values(flags: Mapping[str, Any], stored: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The former values that a stored run began with, unless the user now gives others.
+
+    A setting that the run does not record is newer than the run, which had the former value.
+    """
+    if stored is None:
+        return {}
+    given = canonical(flags)
+    return {
+        name: value
+        for name, value in former_values(flags).items()
+        if name not in given and stored.get(name, value) == value
+    }
+
+
+def as_words(values: Mapping[str, Any]) -> list[str]:
+    """The words of a command line that give these values."""
+    return [word for name, x in values.items() for word in (f"--{name}", str(x))]

@@ -1,0 +1,157 @@
+"""What each loop can honour. Anything else is refused or pointed out, never ignored in silence."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from wilds_icon.errors import UserError, require_choice
+from wilds_icon.method.config import IconConfig
+from wilds_icon.settings.train import SOURCE_VIEWS, TrainConfig
+
+ALGORITHMS = ("ICON", "ERM", "FixMatch", "PseudoLabel", "NoisyStudent")
+BUILTIN_CHOICES = {
+    "model": (
+        "densenet121", "resnet18", "resnet34", "resnet50", "resnet101", "wideresnet50", "small_cnn",
+        "resnet18_ms", "gin-virtual", "distilbert-base-uncased", "fasterrcnn",
+    ),
+    "optimizer": ("SGD", "Adam", "AdamW"),
+    "scheduler": (
+        "FixMatchLR", "StepLR", "MultiStepLR", "ReduceLROnPlateau", "linear_schedule_with_warmup",
+        "cosine_schedule_with_warmup",
+    ),
+}  # fmt: skip
+# WILDS flags that may be given, but only with the value that the run has anyway.
+FIXED_FOR_OBJECTIVE = (
+    "transform", "loss_function", "loss_kwargs", "process_pseudolabels_function",
+    "unlabeled_n_groups_per_batch",
+)  # fmt: skip
+FIXED_FOR_BUILTIN = ("algo_log_metric", "process_outputs_function", "use_wandb")
+# The losses of the four kinds of task, under WILDS' names.
+LOSSES = ("cross_entropy", "mse", "multitask_bce", "fasterrcnn_criterion")
+PAIR_FLAGS = (
+    "icon_topk", "icon_umap", "icon_cluster", "icon_confident", "icon_same", "icon_different",
+    "icon_entropy", "icon_eqinv", "icon_neighbour", "icon_warm_up",
+)  # fmt: skip
+
+
+def check_objective_run(flags: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    """Refuse the flags that a run of our objective would not act on."""
+    if flags.get("use_unlabeled_y"):
+        raise UserError(
+            "Only WILDS' own ERM can honour --use_unlabeled_y, which trains on the unlabelled "
+            "data's true labels. Give --algorithm ERM and a checkout as --wilds_dir, or leave the "
+            "flag out."
+        )
+    fixed = dict.fromkeys(FIXED_FOR_OBJECTIVE, f"{flags['algorithm']} on {flags['dataset']}")
+    if defaults.get("transform") == "digits":
+        fixed["randaugment_n"] = "The strong view of digits is not RandAugment, and"
+    elif flags.get("loop") == "wilds" and flags.get("transform"):
+        del fixed["transform"]  # the views are the checkout's own
+    if flags.get("loop") != "wilds":
+        fixed |= dict.fromkeys(FIXED_FOR_BUILTIN, "The built-in loop")
+    for name, subject in fixed.items():
+        if name in flags and (flags[name] or None) != defaults.get(name):
+            raise UserError(f"{subject} cannot honour --{name} {flags[name]}. Leave the flag out.")
+    if flags.get("train_loader", defaults["train_loader"]) == "standard":
+        for name in ("n_groups_per_batch", "distinct_groups"):
+            if name in flags:
+                raise UserError(f"--{name} needs --train_loader group.")
+    for name in ("loader_kwargs", "unlabeled_loader_kwargs"):
+        if flags.get(name, {}).get("drop_last"):
+            raise UserError(f"--{name} drop_last would leave rows without labels. Leave it out.")
+        if not flags.get(name, {}).get("in_order", True):
+            raise UserError(f"--{name} in_order would part rows from their labels. Leave it out.")
+    if flags["algorithm"] != "ICON" and flags.get("recipe", "paper") != "paper":
+        raise UserError(f"--recipe chooses ICON's settings. Leave it out for {flags['algorithm']}.")
+
+
+def check_task(checkout: Mapping[str, Any]) -> None:
+    """Refuse a checkout's data set whose loss the objective would replace with another."""
+    advice = f"ICON has no other losses. Choose the one that fits {checkout['dataset']}, if any."
+    require_choice("loss_function", checkout["loss_function"], LOSSES, advice)
+
+
+def check_checkout_algorithm(flags: Mapping[str, Any]) -> None:
+    """Refuse our flags that mean nothing to one of the checkout's own algorithms."""
+    for name, value in flags.items():
+        if name.startswith(("icon_", "schedule_epochs")) or (name, value) in [
+            ("precision", "bf16"),
+            ("compile", True),
+            ("recipe", "released"),
+            ("recipe", "robust"),
+        ]:
+            raise UserError(
+                f"The checkout's own {flags['algorithm']} cannot honour --{name} {value}. "
+                f"Leave the flag out, or use --algorithm ICON or --loop builtin."
+            )
+
+
+def check_splits(flags: Mapping[str, Any], choices: Mapping[str, list[str]]) -> None:
+    """Check the names of splits against a recipe's lists, which needs no data."""
+    for name in ("split_scheme", "unlabeled_split"):
+        if flags.get(name) is not None:
+            require_choice(name, flags[name], choices[name])
+    for split in flags.get("eval_splits", ()):
+        require_choice("eval_splits", split, choices["eval_splits"])
+
+
+def check_config(config: TrainConfig) -> None:
+    """Check the resolved settings of a run of our objective."""
+    icon = config.icon
+    assert icon is not None
+    if len(config.device) != 1:
+        raise UserError(
+            f"{config.algorithm} runs on one GPU in each process. Give --device one number, or "
+            f"leave it out and launch several processes with torchrun."
+        )
+    if config.additional_train_transform:
+        choices = [*SOURCE_VIEWS, "none"]
+        require_choice("additional_train_transform", config.additional_train_transform, choices)
+    elif not (icon.is_baseline or icon.single_view):
+        raise UserError("ICON needs --additional_train_transform weak or randaugment.")
+    if config.needs_teacher and icon.relabel_from == "best" and not config.save_best:
+        raise UserError("--icon_relabel_from best needs the best checkpoint. Leave --save_best on.")
+    check_baseline(config.algorithm, icon)
+    if config.scheduler == "ReduceLROnPlateau" and config.scheduler_metric_name is None:
+        raise UserError("--scheduler ReduceLROnPlateau needs --scheduler_metric_name.")
+    if config.loop == "builtin":
+        for name, valid in BUILTIN_CHOICES.items():
+            if (value := getattr(config, name)) is not None:
+                require_choice(name, value, valid)
+        if (config.transform == "bert") != ("bert" in config.model):
+            raise UserError(f"--model {config.model} cannot read {config.dataset}'s inputs.")
+
+
+def check_baseline(algorithm: str, icon: IconConfig) -> None:
+    """A baseline's name must not stand over another method's terms."""
+    own = ("source",) if algorithm == "ERM" else ("source", "self_training")
+    if algorithm != "ICON" and (foreign := [term for term in icon.terms if term not in own]):
+        raise UserError(
+            f"{algorithm} has no `{foreign[0]}` term. Leave out its weight, or use "
+            f"--algorithm ICON."
+        )
+
+
+def idle_flags(flags: Mapping[str, Any], config: TrainConfig) -> list[str]:
+    """Flags that only a part of the run which is switched off would read.
+
+    They are no error, since WILDS' published commands and the authors' carry such flags.
+    """
+    idle: list[str] = []
+    if not config.needs_teacher:
+        idle += ["teacher_model_path", "soft_pseudolabels", "icon_soft_labels"]
+        idle += ["icon_relabel_every", "icon_relabel_from", "icon_balanced"]
+    if not config.needs_teacher or config.teacher_model_path is not None:
+        idle += ["teacher_n_epochs"]
+    if not config.needs_target:
+        idle += [name for name in flags if name.startswith("unlabeled_")]
+    if config.loop == "wilds" or not config.save_last:
+        idle += ["checkpoint_minutes"]
+    if config.scheduler in (None, "FixMatchLR"):
+        idle += ["scheduler_kwargs"]
+    if config.icon is not None and config.icon.single_view:
+        idle += ["additional_train_transform", "randaugment_n"]
+    if config.icon is not None:
+        idle += ["target_resolution" if config.transform in (None, "bert") else "max_token_length"]
+    if config.icon is not None and config.icon.is_baseline:
+        idle += [name for name in flags if name.startswith(PAIR_FLAGS)]
+    return [] if config.eval_only else [f"--{name}" for name in idle if flags.get(name)]

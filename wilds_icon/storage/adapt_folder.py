@@ -1,0 +1,94 @@
+"""The folder of an `adapt` or `classic` run, and the guard against overwriting it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from wilds_icon.errors import UserError
+from wilds_icon.models.weights import read_checkpoint
+from wilds_icon.settings.adapt import AdaptConfig
+from wilds_icon.storage.files import read_json, rewind_table, write_json
+from wilds_icon.storage.folder import MODEL_FILE, Folder, differences, require_folder, stored_flags
+from wilds_icon.storage.saving import previous
+
+# The data is compared by its content, wherever it lies now.
+PLACES = ("source", "target", "root", "log_root", "exp_name")
+
+
+class AdaptFolder(Folder):
+    def __init__(self, config: AdaptConfig) -> None:
+        super().__init__(config.log_dir, config.to_flags())
+        self.config = config
+        self.checkpoint = self.path / "checkpoint.pth"
+        self.model = self.path / MODEL_FILE
+        self.adapted = self.path / "adapted.safetensors"
+        self.predictions = self.path / "predictions.csv"
+        self.epochs = self.path / "epochs.csv"
+        self.cache = Path(config.cache_dir or self.path / "cache")
+
+    @property
+    def resumes(self) -> bool:
+        return self.config.resume and self.checkpoint.exists()
+
+    @property
+    def _continues(self) -> bool:
+        """Whether the run is that of the folder, finished or not."""
+        begun = Path(self.config.source_only().log_dir, self.checkpoint.name)
+        return self.config.resume and any(
+            it.exists() for it in (self.checkpoint, self.summary, begun)
+        )
+
+    def source_only(self) -> "AdaptFolder":
+        """Find the folder of the model of S alone.
+
+        In older folders that model has no dropout and a `source` weight of 1, whatever the run's
+        own settings. Such a model resumes with the settings that it began with.
+        """
+        folder = AdaptFolder(self.config.source_only())
+        begun = (folder.summary, folder.checkpoint, previous(folder.checkpoint))
+        if self.config.resume and self.config.verdict and any(map(Path.exists, begun)):
+            icon = replace(folder.config.icon, weights={"source": 1}, dropout=0.0)
+            if not differences(stored_flags(folder.path) or {}, icon.to_flags()):
+                return AdaptFolder(replace(folder.config, icon=icon))
+        return folder
+
+    def _files(self) -> list[Path]:
+        results = [self.summary, self.checkpoint, self.model, self.predictions, self.epochs]
+        results += [previous(self.checkpoint), self.adapted, self.path / "report.html"]
+        return [path for path in [*results, *self.by_products(), self.settings] if path.exists()]
+
+    def check(self) -> None:
+        """Refuse to start where that would destroy a run, or continue a different one."""
+        require_folder(self.path)
+        require_folder(self.cache, "cache_dir")
+        stored = stored_flags(self.path)
+        if self._continues:
+            self.require_same(PLACES)
+        elif not self.config.overwrite:
+            # A run of ours that ended before its first checkpoint left nothing of worth.
+            ours = stored is not None and "source" in stored
+            worth = [self.summary, self.checkpoint] if ours else self._files()
+            if in_the_way := next(filter(Path.exists, worth), None):
+                can_resume = self.checkpoint.exists() and not self.summary.exists()
+                raise self.in_the_way(in_the_way, can_resume=can_resume)
+
+    def check_data(self, digest: str) -> None:
+        if (
+            self._continues
+            and self.settings.exists()
+            and read_json(self.settings)["data"] != digest
+        ):
+            raise UserError(f"S or T has changed since the run in {self.path} began.")
+
+    def clear(self) -> None:
+        for path in self._files():
+            path.unlink()
+
+    def begin(self, digest: str) -> None:
+        """Clear what an earlier run left, or what this one logged after its checkpoint."""
+        if not self.resumes:
+            self.note_fresh_start()
+            self.clear()
+        elif self.terms.exists():
+            rewind_table(self.terms, 0, read_checkpoint(self.checkpoint)["training"]["steps_done"])
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_json(self.settings, {"config": self.flags, "data": digest})

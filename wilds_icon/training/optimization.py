@@ -1,0 +1,141 @@
+"""Optimisers and their schedules: WILDS' for `train`, and those of `adapt` and `classic`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import SGD, AdamW, Optimizer, lr_scheduler
+
+from wilds_icon.errors import blaming
+from wilds_icon.models.network import Network
+from wilds_icon.settings.adapt import AdaptConfig
+from wilds_icon.settings.train import TrainConfig
+
+
+@dataclass(frozen=True)
+class Optimization:
+    """An optimiser with its schedule. Accumulated gradients are summed unless it `averages`."""
+
+    optimizer: Any
+    scheduler: lr_scheduler.LRScheduler | None
+    max_grad_norm: float | None = None
+    averages: bool = False
+
+    @property
+    def is_sam(self) -> bool:
+        return hasattr(self.optimizer, "first_step")
+
+    def climb(self) -> None:
+        """Move the weights to where SAM takes its second gradient."""
+        self.optimizer.first_step(zero_grad=True)
+
+    def step(self) -> None:
+        """Update the weights and clear their gradients."""
+        optimizer = self.optimizer
+        if self.max_grad_norm:
+            parameters = [x for group in optimizer.param_groups for x in group["params"]]
+            nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
+        (optimizer.second_step if self.is_sam else optimizer.step)()
+        optimizer.zero_grad()
+        if isinstance(self.scheduler, lr_scheduler.LambdaLR):
+            self.scheduler.step()
+
+    def after_epoch(self, score: Callable[[], float]) -> None:
+        """Move a schedule that goes by epochs. ReduceLROnPlateau asks for the epoch's `score`."""
+        if isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
+            self.scheduler.step(score())
+        elif isinstance(self.scheduler, lr_scheduler.StepLR | lr_scheduler.MultiStepLR):
+            self.scheduler.step()
+
+
+def adapt_optimization(config: AdaptConfig, network: Network, n_steps: int) -> Optimization:
+    """Build the optimiser of `adapt` or `classic`, in which the backbone has a rate of its own."""
+    groups: list[dict[str, Any]] = [
+        {"params": list(network.backbone.parameters()), "lr": config.lr * config.backbone_lr_share},
+        {"params": [*network.bottleneck.parameters(), *network.heads.parameters()]},
+    ]
+    common: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
+    optimizer: Optimizer
+    if config.optimizer == "adamw":
+        optimizer = AdamW(groups, fused=True, **common)
+    elif config.optimizer == "sgd":
+        optimizer = SGD(groups, momentum=config.momentum, **common)
+    else:
+        from pytorch_optimizer import SAM
+
+        optimizer = SAM(groups, SGD, config.rho, adaptive=True, momentum=config.momentum, **common)
+    gamma = 10 / n_steps if config.lr_gamma is None else config.lr_gamma
+    scheduler = lr_scheduler.LambdaLR(
+        getattr(optimizer, "base_optimizer", optimizer),
+        lambda step: (1 + gamma * step) ** -config.lr_decay,
+    )
+    return Optimization(optimizer, scheduler, averages=True)
+
+
+def wilds_optimization(config: TrainConfig, network: nn.Module, n_steps: int) -> Optimization:
+    """Build the optimiser and the schedule that WILDS' names mean, with WILDS' defaults."""
+    optimizer = _wilds_optimizer(config, network)
+    with blaming(f"Cannot build --scheduler {config.scheduler} with these --scheduler_kwargs"):
+        scheduler = _wilds_scheduler(config, optimizer, n_steps)
+    return Optimization(optimizer, scheduler, config.max_grad_norm)
+
+
+def _wilds_optimizer(config: TrainConfig, network: nn.Module) -> Optimizer:
+    # WILDS' AdamW is the one that transformers had.
+    defaults = {"eps": 1e-6} if config.optimizer == "AdamW" else {}
+    can_fuse = not config.optimizer_kwargs.keys() & {"foreach", "dampening"}
+    if can_fuse and next(network.parameters()).is_cuda:
+        defaults["fused"] = True
+    with blaming(f"Cannot build --optimizer {config.optimizer} with these --optimizer_kwargs"):
+        optimizer = getattr(torch.optim, config.optimizer)(
+            _parameters(config, network),
+            lr=config.lr,
+            weight_decay=config.weight_decay,
+            **defaults | config.optimizer_kwargs,
+        )
+    if config.optimizer == "SGD":
+        optimizer.register_step_pre_hook(_start_late_momentum)
+    return optimizer
+
+
+def _start_late_momentum(optimizer: Optimizer, *_: Any) -> None:
+    """Give a momentum of zero to parameters whose first gradient comes after the first step.
+
+    Fused SGD needs a momentum for all its parameters or for none, and a head has no gradient
+    until its term starts. Without dampening, the step is exactly that of plain SGD.
+    """
+    for group in optimizer.param_groups:
+        if group["fused"] and group["momentum"]:
+            learning = [x for x in group["params"] if x.grad is not None]
+            late = [x for x in learning if optimizer.state[x].get("momentum_buffer") is None]
+            if len(late) < len(learning):
+                for parameter in late:
+                    optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def _parameters(config: TrainConfig, network: nn.Module) -> list[Any]:
+    named = {name: x for name, x in network.named_parameters() if x.requires_grad}
+    if config.optimizer != "AdamW" or "bert" not in config.model:
+        return list(named.values())
+    spared = [name for name in named if "bias" in name or "LayerNorm.weight" in name]
+    return [
+        {"params": [x for name, x in named.items() if name not in spared]},
+        {"params": [named[name] for name in spared], "weight_decay": 0.0},
+    ]
+
+
+def _wilds_scheduler(
+    config: TrainConfig, optimizer: Optimizer, n_steps: int
+) -> lr_scheduler.LRScheduler | None:
+    name, kwargs = config.scheduler, config.scheduler_kwargs
+    if name is None:
+        return None
+    if name == "FixMatchLR":
+        return lr_scheduler.LambdaLR(optimizer, lambda step: (1 + 10 * step / n_steps) ** -0.75)
+    if name.endswith("_with_warmup"):
+        import transformers
+
+        return getattr(transformers, f"get_{name}")(optimizer, num_training_steps=n_steps, **kwargs)
+    return getattr(lr_scheduler, name)(optimizer, **kwargs)
