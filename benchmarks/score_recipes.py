@@ -39,7 +39,7 @@ ABLATIONS = {
     "with consistency": without("invariance"),
     "no Noisy Student": ["--icon_self_training_weight", "1e-9"],  # the teacher is still the start
 }
-COLUMNS = ("teacher", "ERM", "ICON", "former", *ABLATIONS)
+COLUMNS = ("teacher", "ERM", "ICON", "robust", "former", *ABLATIONS)
 
 
 class Runs:
@@ -81,7 +81,8 @@ class Runs:
                 shared = as_words({flag: recipe.to_flags()[flag] for flag in SHARED})
                 words = ["--algorithm", "ERM", *shared, "--groupby_fields", *recipe.groupby_fields]
             else:
-                changes = ABLATIONS | {"ICON": [], "former": as_words(former_values(flags))}
+                changes = ABLATIONS | {"ICON": [], "robust": ["--recipe", "robust"]}
+                changes["former"] = as_words(former_values(flags))
                 words = ["--algorithm", "ICON", *changes[column]]
             if recipe.needs_teacher:
                 start = "--pretrained_model_path" if column == "ERM" else "--teacher_model_path"

@@ -278,7 +278,7 @@ def test_nothing_of_worth_is_replaced_unasked(cli, folders):
         ("--model test_vit --image_size 9", ["test_vit"]),
         ("--bottleneck_dim 4 --recipe paper", ["would match every pair"]),
         ("--algorithm ERM --icon_cluster_weight 1", ["ERM has no `cluster`"]),
-        ("--icon_self_training noisy_student", ["only in `train`"]),
+        ("--source T/Bike/31000.png", ["one image", "a folder for each class"]),
         ("--select source_val --source_val 0", ["--source_val"]),
         ("--select oracle", ["oracle", "last"]),
         ("--batch_size 1", ["at least 2"]),

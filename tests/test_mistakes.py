@@ -82,7 +82,7 @@ def test_a_bad_flag_is_named(cli, loop, flags, words):
 
 
 @pytest.mark.parametrize(
-    "flag", ["--coral_penalty_weight 1", "--use_wandb", "--use_unlabeled_y", "--algorithm AFN"]
+    "flag", ["--coral_penalty_weight 1", "--model convnet", "--use_unlabeled_y", "--algorithm AFN"]
 )
 def test_the_built_in_loop_refuses_what_it_cannot_honour(cli, flag):
     cli(DIGITS, flag).refused(flag.split()[0])

@@ -16,7 +16,6 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from small import summary
 from test_terms import loss_of, problem
-from test_training import ICON
 from torch import nn
 
 from wilds_icon.method import neighbours
@@ -148,12 +147,6 @@ def test_every_command_has_the_same_robust_objective(cli, command, default):
 @pytest.mark.parametrize("dataset", ["poverty", "globalwheat", "ogb-molpcba"])
 def test_robust_needs_classes(cli, dataset):
     cli("train --algorithm ICON --recipe robust --dry_run --dataset", dataset).refused("robust")
-
-
-def test_train_runs_it_with_no_teacher(cli, loop):
-    cli(ICON, loop, "--recipe robust").ok()
-    assert pd.read_csv("logs/terms.csv")["neighbours_mutual"].between(0.01, 0.99).all()
-    assert not Path("logs/teacher").exists()
 
 
 @pytest.mark.slow

@@ -116,16 +116,16 @@ def test_mistakes_with_a_run_are_named_and_lose_nothing(cli, folders, monkeypatc
     cli("report run --out mine.csv").refused("not a report")
     assert mine.read_bytes() == before
     cli("predict run mine.csv --out a.csv").refused("takes a folder of images")
-    cli("predict S T --out a.csv").refused("finished `adapt` or `classic` run")
+    cli("predict S T --out a.csv").refused("finished run")
     cli("predict mine.csv T --out a.csv").refused("not a model of ours")
     cli("export run --out a.pt").refused(".safetensors or .onnx")
     with monkeypatch.context() as patch:
         patch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.6.0+cu124"))
         cli("export run --out a.onnx").refused("torch 2.7 or later")
     cli("report S").refused("no summary.json")
-    metadata = safe_open("run/model.safetensors", "pt").metadata() | {"format": "2"}
+    metadata = safe_open("run/model.safetensors", "pt").metadata() | {"format": "3"}
     save_file({"a": torch.ones(1)}, "newer.safetensors", metadata)
-    cli("predict newer.safetensors T --out a.csv").refused("newer format 2")
+    cli("predict newer.safetensors T --out a.csv").refused("newer format 3")
     assert not list(Path().glob("a.*"))
 
 
@@ -180,8 +180,8 @@ def test_one_page_covers_runs_of_every_kind_and_needs_no_other_file(cli, folders
         cli("report run texts logs --out page.html").ok()
     page = Page("page.html")
     sources = [it["src"] for tag, it in page.tags if tag == "img"]
-    assert [source[:15] for source in sources].count("data:image/jpeg") == 24
-    assert [source[:14] for source in sources].count("data:image/png") == 5
+    assert [source[:15] for source in sources].count("data:image/jpeg") == 2 * 24
+    assert [source[:14] for source in sources].count("data:image/png") == 6
     assert not [tag for tag, it in page.tags if "href" in it or tag in ("script", "u")]
     assert page.text.count("Accuracy on target") == 1
     accuracy = json.loads(Path("run/summary.json").read_text())["class_accuracy"]["target"]["Bike"]

@@ -1,4 +1,4 @@
-"""`adapt` and `predict` from Python. Mistakes raise `errors.UserError`.
+"""`adapt`, `predict` and new kinds of input, from Python. Mistakes raise `errors.UserError`.
 
 Progress goes to the logger `wilds_icon`, at the level INFO. Each function leaves the caller's
 random generators and cuDNN flags as they were.
@@ -8,13 +8,18 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from wilds_icon.data.modalities import modality_of
+from wilds_icon.data.files.samples import Sample
+from wilds_icon.data.inputs import RawInputs
+from wilds_icon.data.modalities import modality_of, register_modality
+from wilds_icon.data.modalities.base import Modality
 from wilds_icon.errors import UserError, require_path
-from wilds_icon.results.classifier import Classifier
 from wilds_icon.results.predict import Prediction, predict_samples
+from wilds_icon.results.trained_model import load_classifier
 from wilds_icon.runs.adapt_settings import resolve_adapt
 from wilds_icon.runs.adapt_stages import adapt_files
 from wilds_icon.seeds import keeping_random_state
+
+__all__ = ["Modality", "Prediction", "RawInputs", "Sample", "adapt", "predict", "register_modality"]
 
 Place = str | PathLike[str]
 
@@ -45,7 +50,7 @@ def predict(
     progress_bar: bool = False,
 ) -> list[Prediction]:
     """Classify a folder of images or a table of texts, with a run or its safetensors file."""
-    model = Classifier.load(Path(run))
+    model = load_classifier(Path(run))
     column = text_column or model.description.get("text_column", "text")
     data = Path(data)
     require_path(data)

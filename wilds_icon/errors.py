@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
-RUN_ADVICE = "Give the folder of a finished `adapt` or `classic` run."
+RUN_ADVICE = "Give the folder of a finished run."
 
 
 class UserError(Exception):

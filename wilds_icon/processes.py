@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 import psutil
 import torch
-from accelerate import PartialState
+from accelerate import Accelerator, PartialState
 from torch import Tensor, distributed, nn
 
 from wilds_icon.errors import UserError, blaming
@@ -48,6 +48,12 @@ def connect() -> torch.device:
             os.environ["GLOO_SOCKET_IFNAME"] = interface
     with blaming(UNREACHABLE, RuntimeError):
         return PartialState(cpu=not torch.cuda.is_available(), timeout=PATIENCE).device
+
+
+def accelerator(**arguments: Any) -> Accelerator:
+    """Make an Accelerator that leaves precision and compiling to us, whatever the launcher set."""
+    on_cpu = not torch.cuda.is_available()  # without this, processes on a CPU would each run alone
+    return Accelerator(cpu=on_cpu, mixed_precision="no", dynamo_backend="no", **arguments)
 
 
 def require_usable(device: torch.device) -> torch.device:

@@ -27,6 +27,8 @@ WILDS_FLAGS: dict[str, Any] = {
     "no_group_logging": bool,
     "use_unlabeled_y": bool,
     "use_wandb": bool,
+    "wandb_kwargs": dict[str, Any],
+    "wandb_api_key_path": str,
 }
 # Where "none" is a value like any other.
 PATHS = ("wilds_dir", "pretrained_model_path", "teacher_model_path")

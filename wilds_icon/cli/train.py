@@ -16,7 +16,7 @@ from wilds_icon.plugin.seams import require_seams
 from wilds_icon.settings.former import as_words, kept_values
 from wilds_icon.settings.layers import dataset_recipes
 from wilds_icon.settings.limits import idle_flags
-from wilds_icon.settings.resolve import notices, resolve
+from wilds_icon.settings.resolve import names_other_model, notices, resolve
 from wilds_icon.settings.train import TrainConfig, uses_objective
 from wilds_icon.storage.folder import stored_flags
 
@@ -73,6 +73,7 @@ def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
         flags |= values_to_resume(flags, Path(flags.get("log_dir", TrainConfig.log_dir)))
     ours = uses_objective(flags["algorithm"], flags["loop"])
     recipe_suffices = ours and not extras and flags["dataset"] in dataset_recipes()
+    recipe_suffices &= host.checkout is None or not names_other_model(flags)  # a fork may have it
     config = resolve(flags) if flags.get("dry_run") and recipe_suffices else host.configure(flags)
 
     if ours and not config.eval_only:

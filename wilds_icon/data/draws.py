@@ -113,7 +113,7 @@ class CyclingDraw:
         if icon.single_view or not icon.is_baseline:
             return icon.source_views if domain == SOURCE else icon.target_views
         if domain != SOURCE:
-            return icon.target_views
+            return ("strong",) if icon.needs_teacher else icon.target_views
         if icon.target_views and target is not None and len(target) == 1:
             return "weak", "strong"  # BatchNorm cannot take T's one sample alone in a view
         return ("strong" if number % 2 else "weak",)

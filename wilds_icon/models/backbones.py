@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,16 @@ def build_backbone(
     width = getattr(backbone, LAST_LAYERS[name]).in_features
     setattr(backbone, LAST_LAYERS[name], nn.Identity())
     return backbone, nn.Linear(width, n_outputs)
+
+
+def freeze(model: Any) -> None:
+    """Fix a backbone's weights and statistics. DistilBERT's hidden layer still learns."""
+    frozen = getattr(model, "distilbert", model).requires_grad_(False).eval()
+    frozen.train = partial(_stay_in_evaluation, frozen)
+
+
+def _stay_in_evaluation(module: nn.Module, mode: bool = True) -> nn.Module:
+    return module
 
 
 def _distilbert(**kwargs: Any) -> nn.Module:

@@ -3,7 +3,7 @@
 import inspect
 import json
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from wilds_icon.errors import UserError, suggestion
+from wilds_icon.errors import UserError, blaming, suggestion
+from wilds_icon.models.backbones import build_backbone
+from wilds_icon.models.text import TextBackbone
 
 # What a backbone is, and what its inputs are, as JSON. docs/formats.md lists the keys.
 Description = dict[str, Any]
@@ -30,7 +32,8 @@ class ImageBackbone(nn.Module):
 
     def __init__(self, model: nn.Module, description: Description) -> None:
         super().__init__()
-        self.model, self.is_timm = model, description["library"] == "timm"
+        self.model, self.gives_features = model, description["library"] != "transformers"
+        self.undoes = False
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(description[name]).view(-1, 1, 1), False)
         resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
@@ -40,10 +43,18 @@ class ImageBackbone(nn.Module):
             name.endswith(("cls_token", "class_embedding")) for name in names
         )
 
+    def undo(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        """From now on take images that have this other normalisation, and apply the model's own."""
+        other_mean, other_std = (torch.tensor(values).view(-1, 1, 1) for values in (mean, std))
+        self.mean, self.std = (self.mean - other_mean) / other_std, self.std / other_std
+        self.undoes = True
+
     def forward(self, images: Tensor) -> Tensor:
         if images.dtype == torch.uint8:
             images = (images / 255 - self.mean) / self.std
-        if self.is_timm:
+        elif self.undoes:
+            images = (images - self.mean) / self.std
+        if self.gives_features:
             return self.model(images)
         # Not transformers' pooler, whose weights a classifier's checkpoint lacks.
         states = self.model(pixel_values=images, **self.kwargs).last_hidden_state
@@ -76,10 +87,18 @@ def load_backbone(
         if (timm_name := _timm_name(name)) is None:
             model, description = _from_transformers(name, pretrained, image_size, max_tokens)
         elif image_size is None:
-            raise UserError(f"--model {name} reads images, and S is a table of text.")
+            raise UserError(f"--model {name} reads images, and S has texts.")
         else:
             model, description = _from_timm(timm_name, pretrained, image_size)
     return _wrapped(model, description), description
+
+
+@torch.no_grad()
+def feature_width(name: str, backbone: nn.Module, example: Tensor) -> int:
+    """Find a backbone's number of features from a batch, or refuse one that cannot take it."""
+    misfit = f"--model {name} cannot take inputs of the shape {tuple(example.shape[1:])}"
+    with blaming(misfit, RuntimeError, AssertionError, IndexError):
+        return backbone.eval()(example).shape[1]
 
 
 def rebuild_backbone(description: Description) -> nn.Module:
@@ -88,6 +107,8 @@ def rebuild_backbone(description: Description) -> nn.Module:
         import timm
 
         model = timm.create_model(description["architecture"], **description["arguments"])
+    elif description["library"] == "wilds":
+        model, _ = build_backbone(description["architecture"], description["arguments"], 1)
     else:
         from transformers import AutoConfig, AutoModel
 
@@ -98,6 +119,10 @@ def rebuild_backbone(description: Description) -> nn.Module:
 def _wrapped(model: nn.Module, description: Description) -> nn.Module:
     if description["input"] == "image":
         return ImageBackbone(_encoder(model, images=True), description)
+    if description.get("pooling") == "first":
+        backbone = TextBackbone(model)
+        backbone.set_hidden_layer(description["hidden_layer"])
+        return backbone
     return MeanOfTokens(_encoder(model, images=False))
 
 
@@ -212,15 +237,16 @@ def _from_transformers(
     own = {"library": "transformers", "config": json.loads(config.to_json_string(use_diff=False))}
     if size is not None:
         return model, own | _image_input(size, _normalisation(name))
-    limit = min(max_tokens, getattr(config, "max_position_embeddings", max_tokens))
-    tokenizer, limit = tokenizer_json(name, limit)
+    tokenizer, limit = tokenizer_json(name, max_tokens)
     return model, own | {"input": "text", "max_tokens": limit, "tokenizer": tokenizer}
 
 
 def tokenizer_json(name: str, max_tokens: int) -> tuple[str, int]:
     """Load a model's tokeniser as JSON, and return it with the length that it cuts texts to."""
-    from transformers import AutoTokenizer
+    from transformers import AutoConfig, AutoTokenizer
 
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    max_tokens = min(max_tokens, getattr(config, "max_position_embeddings", max_tokens))
     wrapper = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Without a tokenizer's files, transformers makes one of special tokens and at most a space.
     if len(wrapper.get_vocab().keys() - set(wrapper.all_special_tokens)) <= 1:

@@ -31,7 +31,9 @@ class TextBackbone(nn.Module):
             self.pre_classifier = nn.Linear(self.width, self.width, device=self.distilbert.device)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        numbers, mask = tokens[:, : int(tokens[..., 1].sum(1).max())].unbind(2)
+        if not torch.onnx.is_in_onnx_export():  # where the length must stay free
+            tokens = tokens[:, : int(tokens[..., 1].sum(1).max())]
+        numbers, mask = tokens.unbind(2)
         # A checkout's featurizer overrides `__call__`, and keeps transformers' `forward`.
         features = self.distilbert.forward(input_ids=numbers, attention_mask=mask)[0][:, 0]
         if self.pre_classifier is None:

@@ -47,6 +47,21 @@ def export_weights(model: str, backbone: nn.Module, classifier: nn.Module) -> di
     return _named(model, layouts(model)[0], backbone, classifier)
 
 
+def classifier_shape(path: str | Path, model: str, backbone: nn.Module) -> torch.Size | None:
+    """Return the outputs and the inputs of a file's classifier, or None if it has none."""
+    weights, layout = _read_weights(path, model, backbone)
+    found = None if layout.classifier is None else weights.get(f"{layout.classifier}weight")
+    return None if found is None else found.shape
+
+
+def _read_weights(
+    path: str | Path, model: str, backbone: nn.Module
+) -> tuple[dict[str, Tensor], Layout]:
+    stored = weights_in(read_checkpoint(path))
+    weights = {our_spelling(key, model): value for key, value in stored.items()}
+    return weights, find_layout(model, weights, backbone.state_dict())
+
+
 def load_weights(
     path: str | Path,
     model: str,
@@ -59,9 +74,7 @@ def load_weights(
 
     The backbone may be a whole model, of which the classifier is a part.
     """
-    stored = weights_in(read_checkpoint(path))
-    weights = {our_spelling(key, model): value for key, value in stored.items()}
-    layout = find_layout(model, weights, backbone.state_dict())
+    weights, layout = _read_weights(path, model, backbone)
     if layout.classifier is None and classifier_required:
         raise UserError(
             f"{path} holds a backbone with no classifier, as SwAV's files do. Give it as "

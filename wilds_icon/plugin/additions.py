@@ -22,18 +22,20 @@ from torch import nn
 from wilds_icon.data.augment.digits import DigitViews
 from wilds_icon.data.inputs import Views
 from wilds_icon.data.wilds.datasets import EMBEDDED
-from wilds_icon.data.wilds.views import SampleViews
+from wilds_icon.data.wilds.views import SampleViews, text_views
 from wilds_icon.errors import UserError, blaming
-from wilds_icon.models.backbones import DETECTOR, LAST_LAYERS, build_backbone, building
+from wilds_icon.models.backbones import DETECTOR, LAST_LAYERS, build_backbone, building, freeze
+from wilds_icon.models.for_wilds import build_hub_backbone
 from wilds_icon.models.text import DISTILBERT, TextBackbone
 from wilds_icon.models.weights import load_weights
-from wilds_icon.plugin.workers import transform_to_send, view_of_one
+from wilds_icon.plugin.workers import padded_tokens, transform_to_send, view_of_one
 from wilds_icon.repairs import numpy_scalars_allowed
 from wilds_icon.settings.layers import dataset_recipes, merge
 from wilds_icon.settings.train import SOURCE_VIEWS, has_single_view
 
 _initialize_model = initializer.initialize_model
 _initialize_transform = transforms.initialize_transform
+_hub_models: set[str] = set()
 
 
 @cache
@@ -62,11 +64,37 @@ def set_embedded_defaults(flags: Mapping[str, Any]) -> None:
         dataset_defaults[name] = merge([*layers, chosen])
 
 
+def admit_hub_model(flags: Mapping[str, Any]) -> bool:
+    """Let the checkout accept a `--model` that it does not know, and say whether this is one."""
+    name = flags.get("model")
+    if name is not None and name not in (*supported.models, *model_defaults):
+        supported.models.append(name)
+        _hub_models.add(name)
+    if name in _hub_models:  # with the optimiser and the schedule that WILDS gives its text models
+        reads_text = dataset_defaults.get(flags["dataset"], {}).get("transform") == "bert"
+        model_defaults[name] = model_defaults[DISTILBERT] if reads_text else {}
+    return name in _hub_models
+
+
 def initialize_model(
     config: Namespace, d_out: int, is_featurizer: bool = False, **more: Any
 ) -> Any:
-    """The checkout's function, with `small_cnn` and, where we know the layouts, strict loading."""
-    if config.model not in LAST_LAYERS or config.model == DISTILBERT:  # see repairs.py
+    """Stand in for the checkout's function, and add `--freeze_backbone`."""
+    model = _build_model(config, d_out, is_featurizer, **more)
+    if getattr(config, "freeze_backbone", False):
+        if isinstance(model, tuple | nn.Sequential):
+            freeze(model[0])
+        else:
+            freeze(model)
+            [x for x in model.modules() if isinstance(x, nn.Linear)][-1].requires_grad_(True)
+    return model
+
+
+def _build_model(config: Namespace, d_out: int, is_featurizer: bool, **more: Any) -> Any:
+    """Build the checkout's model or one of ours. Where we know the layouts, loading is strict."""
+    is_hub_model = config.model in _hub_models
+    is_known = is_hub_model or config.model in LAST_LAYERS
+    if not is_known or config.model == DISTILBERT:  # see repairs.py
         theirs = blaming(f"The checkout cannot build --model {config.model}", OSError)
         with (
             building(DISTILBERT) if config.model == DISTILBERT else theirs,
@@ -75,6 +103,8 @@ def initialize_model(
             return _initialize_model(config, d_out, is_featurizer, **more)
     if config.model == "small_cnn":
         model = _small_cnn(config, d_out, is_featurizer)
+    elif is_hub_model:
+        model = _hub_model(config, d_out, is_featurizer)
     else:
         with building(config.model):
             model = _initialize_model(_without_weights(config), d_out, is_featurizer, **more)
@@ -123,7 +153,8 @@ def load_model(
 
 def _without_weights(config: Namespace) -> Namespace:
     return Namespace(
-        **vars(config) | {"pretrained_model_path": None, "load_featurizer_only": False}
+        **vars(config)
+        | {"pretrained_model_path": None, "load_featurizer_only": False, "freeze_backbone": False}
     )
 
 
@@ -136,6 +167,14 @@ def _small_cnn(config: Namespace, d_out: int, is_featurizer: bool) -> Any:
     return backbone
 
 
+def _hub_model(config: Namespace, d_out: int, is_featurizer: bool) -> Any:
+    backbone, classifier = build_hub_backbone(config, d_out)
+    whole = nn.Sequential(backbone, classifier)
+    for module in (backbone, whole):
+        vars(module).update(needs_y=False, d_out=classifier.in_features)
+    return (backbone, classifier) if is_featurizer else whole
+
+
 def initialize_transform(
     transform_name: str | None,
     config: Namespace,
@@ -144,7 +183,9 @@ def initialize_transform(
     additional_transform_name: str | None = None,
     **more: Any,
 ) -> Any:
-    """The checkout's function, with the views of digits as transforms of single samples."""
+    """The checkout's function, with our own views as transforms of single samples."""
+    if transform_name == "bert" and config.model in _hub_models:
+        return partial(padded_tokens, text_views(config), config.max_token_length)
     if transform_name != "digits":
         with building(config.model):  # a text transform fetches the model's tokeniser
             arguments = transform_name, config, dataset, is_training, additional_transform_name
@@ -159,6 +200,8 @@ def checkout_views(config: Namespace, dataset: Any) -> Views:
     """ICON's views from the checkout's own transforms, so that a fork's changes hold."""
     if config.transform == "digits":
         return DigitViews(config.target_resolution)
+    if config.transform == "bert" and config.model in _hub_models:
+        return text_views(config)
     build = partial(initialize_transform, config.transform, config, dataset)
     if has_single_view(vars(config)):
         return SampleViews({"plain": build(False)})

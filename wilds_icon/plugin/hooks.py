@@ -219,7 +219,9 @@ class Hooks:
             algorithm.learner.end_epoch()
         elif train:
             require_finite("weights", algorithm.state_dict().values(), epoch)
-        elif split == "val":
+        elif isinstance(algorithm, ICON) and split and not self.config.eval_only:
+            algorithm.learner.monitor.write_scores(split, results[0], algorithm.learner.steps_done)
+        if not train and split == "val":
             # WILDS has logged the true score. This is the one that it compares.
             metrics, name = results[0], self.config.val_metric
             metrics[name] = epoch_score(metrics[name], self.config, epoch)
@@ -265,7 +267,7 @@ class Hooks:
                     part.load_state_dict(state)
                 self._random_states = checkpoint["wilds"]["random"]
             return epoch_and_best(checkpoint, self.config)
-        if self.config.model in LAST_LAYERS:
+        if self.config.model in LAST_LAYERS or self.config.has_hub_model:
             load_model(path, self.config.model, module, teacher=True)
             return None, None
         with numpy_scalars_allowed():

@@ -3,7 +3,6 @@
 import importlib
 import sys
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
@@ -16,8 +15,10 @@ from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.plugin.arguments import checkout_flags, command_line
 from wilds_icon.repairs import repair_examples
 from wilds_icon.runs.train_assembly import check_learner
-from wilds_icon.settings.resolve import resolve
+from wilds_icon.settings.resolve import resolve, with_hub_model
 from wilds_icon.settings.train import TrainConfig
+from wilds_icon.training.hardware import default_device
+from wilds_icon.training.learner import Learner
 
 
 class WildsLoop:
@@ -36,16 +37,24 @@ class WildsLoop:
         require_choice("dataset", flags["dataset"], self.run_expt.wilds.supported_datasets)
         require_choice("algorithm", flags["algorithm"], self.run_expt.supported.algorithms)
         self.additions.set_embedded_defaults(flags)
+        is_hub_model = self.additions.admit_hub_model(flags)
         argv = command_line(flags, self.extras)
         self._argv = self._argv or argv
-        return resolve(flags, checkout_flags(self.run_expt, argv))
+        checkout = checkout_flags(self.run_expt, argv)
+        return resolve(with_hub_model(flags) if is_hub_model else flags, checkout)
+
+    def learner(self, config: TrainConfig, datasets: Datasets) -> Learner:
+        namespace = self._namespace(config, default_device())
+        return self.hooks.build_icon(config, namespace, datasets.subsets(config)).learner
+
+    def _namespace(self, config: TrainConfig, device: torch.device) -> Any:
+        namespace = self.hooks.namespace_of(config)
+        namespace.device, namespace.use_data_parallel = device, False
+        return namespace
 
     def check(self, config: TrainConfig, datasets: Datasets) -> None:
         """Build the model and load its weights, since `main()` empties the logs before it does."""
-        if config.other.get("use_wandb") and find_spec("wandb") is None:
-            raise UserError("--use_wandb needs wandb. Run `pip install wandb`, or leave it out.")
-        namespace = self.hooks.namespace_of(config)
-        namespace.device, namespace.use_data_parallel = torch.device("cpu"), False
+        namespace = self._namespace(config, torch.device("cpu"))
         if config.icon is not None:
             subsets = datasets.subsets(config)
             check_learner(config, self.hooks.build_icon(config, namespace, subsets).learner)

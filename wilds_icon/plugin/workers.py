@@ -13,6 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 from torch import Tensor
+from torch.nn import functional
 
 from wilds_icon.data.inputs import Views
 from wilds_icon.data.workers import dataset_to_send
@@ -23,6 +24,12 @@ from wilds_icon.plugin.checkout import debuggers_optional
 def view_of_one(views: Views, view: View, image: Tensor) -> Tensor:
     """One of our views of a batch, as a transform of a single sample."""
     return views([image], view)[0]
+
+
+def padded_tokens(views: Views, length: int, text: str) -> Tensor:
+    """Tokenise one text to a fixed length, since WILDS' loaders stack their samples."""
+    tokens = views([text], "plain")[0]
+    return functional.pad(tokens, (0, 0, 0, length - len(tokens)))
 
 
 @dataclass(frozen=True)

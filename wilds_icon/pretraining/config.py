@@ -8,6 +8,7 @@ from typing import Any, Self
 from wilds_icon.errors import UserError, require_choice
 from wilds_icon.options import check_options, option, options
 from wilds_icon.settings.layers import FOLDER
+from wilds_icon.settings.limits import BUILTIN_MODELS
 from wilds_icon.settings.resolve import resolve
 from wilds_icon.settings.train import TrainConfig
 
@@ -60,6 +61,7 @@ class SwavConfig:
         """A flag beats WILDS' setting for the data set."""
         published = published_settings()
         require_choice("dataset", flags["dataset"], published, "Only these have SwAV settings.")
+        require_choice("model", flags.get("model", "small_cnn"), BUILTIN_MODELS)
         shared = {name: value for name, value in flags.items() if name in SHARED}
         own: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from lightly.loss import SwaVLoss
 from lightly.models.modules import SwaVProjectionHead, SwaVPrototypes
 from lightly.utils.lars import LARS
@@ -64,9 +63,7 @@ class Pretrainer:
 
     def __init__(self, config: SwavConfig) -> None:
         self.config, run = config, config.run
-        # Without `cpu`, processes on a CPU would each run alone.
-        accelerator = Accelerator(mixed_precision="no", cpu=not torch.cuda.is_available())
-        self.accelerator = accelerator
+        self.accelerator = accelerator = processes.accelerator()
         self.flags = json.loads(json.dumps(config.to_flags()))
         self.path = Path(run.log_dir, f"{run.dataset}_swav.pth")
         earlier = self._earlier_state()

@@ -1,4 +1,4 @@
-"""A finished classifier of people's own data, and the one safetensors file that holds it."""
+"""A finished classifier, and the one safetensors file that holds it."""
 
 import json
 from collections import OrderedDict
@@ -17,7 +17,8 @@ from wilds_icon.data.shift import Split
 from wilds_icon.errors import RUN_ADVICE, UserError, blaming
 from wilds_icon.storage.folder import MODEL_FILE
 
-FORMAT = 1
+# Format 2 added the models of `train`, which have no bottleneck. The others are still written as 1.
+FORMAT = 2
 GPU_WORKERS = 4
 
 
@@ -55,7 +56,8 @@ class Classifier(nn.Sequential):
 
     def metadata(self) -> dict[str, str]:
         """The description for a file that holds only strings: each value as JSON."""
-        return {key: json.dumps(x) for key, x in {"format": FORMAT, **self.description}.items()}
+        version = FORMAT if isinstance(self[1], nn.Identity) else 1
+        return {key: json.dumps(x) for key, x in {"format": version, **self.description}.items()}
 
     def save(self, path: Path) -> None:
         weights = {key: x.cpu().contiguous().clone() for key, x in self.state_dict().items()}
@@ -73,9 +75,11 @@ class Classifier(nn.Sequential):
             if (version := description.pop("format")) > FORMAT:
                 raise UserError(f"{file} is in the newer format {version}. Upgrade wilds-icon.")
             weights = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
-            narrow, wide = weights["bottleneck.0.weight"].shape
-            head = nn.Linear(narrow, len(description["classes"]))
+            neck: nn.Module = nn.Identity()
+            if "bottleneck.0.weight" in weights:
+                neck = bottleneck(*reversed(weights["bottleneck.0.weight"].shape))
+            head = nn.Linear(weights["classifier.weight"].shape[1], len(description["classes"]))
             backbone = modality_named(description["input"]).rebuild_backbone(description)
-            model = cls(backbone, bottleneck(wide, narrow), head, description)
+            model = cls(backbone, neck, head, description)
             model.load_state_dict(weights)
         return model.eval()

@@ -9,6 +9,7 @@ import torch
 
 from wilds_icon.errors import UserError, blaming
 from wilds_icon.results.classifier import Classifier
+from wilds_icon.results.trained_model import load_classifier
 from wilds_icon.storage.files import replacing
 
 
@@ -17,7 +18,7 @@ def export_classifier(run: Path, out: Path) -> None:
     writers = {".safetensors": Classifier.save, ".onnx": _save_onnx}
     if out.suffix.lower() not in writers:
         raise UserError(f"--out {out} must end in {' or '.join(writers)}.")
-    model = Classifier.load(run)
+    model = load_classifier(run)
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as aside:
         writers[out.suffix.lower()](model, aside)

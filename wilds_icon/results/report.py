@@ -26,7 +26,7 @@ MARK = '<meta name="generator" content="wilds-icon">'
 
 @dataclass(frozen=True)
 class Run:
-    """`evidence` is there for runs of `adapt` and `classic`, and not for those of `train`."""
+    """`evidence` has the samples, the `classes` and `class_accuracy`, if the run kept them."""
 
     path: Path
     summary: dict[str, Any]
@@ -53,7 +53,8 @@ def read_run(path: Path) -> Run:
         config, terms = summary["config"], _table(path / TERMS_FILE)
         if "classes" in summary:
             metric = "recall-macro_all" if config["per_class_eval"] else "acc_avg"
-            evidence = read_json(path / "evidence.json")
+            by_class = {key: summary[key] for key in ("classes", "class_accuracy")}
+            evidence = read_json(path / "evidence.json") | by_class
             return Run(path, summary, metric, terms, _table(path / "epochs.csv"), evidence)
         metric = config["val_metric"]
         scores = {
@@ -62,7 +63,8 @@ def read_run(path: Path) -> Run:
             if (history := metrics_by_epoch(path / f"{split}_eval.csv"))
         }
         epochs = pd.DataFrame(scores).reset_index(names="epoch").to_dict("list")
-        return Run(path, summary, metric, terms, epochs, None)
+        kept = read_json(path / "evidence.json") if (path / "evidence.json").exists() else None
+        return Run(path, summary, metric, terms, epochs, kept)
 
 
 def _table(path: Path) -> figures.Table:

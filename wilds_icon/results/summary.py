@@ -5,13 +5,16 @@ import platform
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from wilds_icon import __version__
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.settings.train import TrainConfig
 from wilds_icon.storage.files import read_json, read_rows, write_json
 from wilds_icon.storage.train_folder import RunFolder
+
+if TYPE_CHECKING:
+    from wilds_icon.judging.verdict import Verdict
 
 Metrics = dict[str, float | None]
 LIBRARIES = ("torch", "torchvision", "wilds", "accelerate", "transformers", "numpy", "pandas")
@@ -31,7 +34,10 @@ def summary_head(loop: str, config: TrainConfig | AdaptConfig, *libraries: str) 
 
 
 def write_summary(
-    folder: RunFolder, splits: list[str], teacher: dict[str, Any] | None = None
+    folder: RunFolder,
+    splits: list[str],
+    teacher: dict[str, Any] | None = None,
+    verdict: "Verdict | None" = None,
 ) -> dict[str, Any]:
     """Select the first epoch that is best on `val`, as WILDS does, and record it.
 
@@ -54,6 +60,8 @@ def write_summary(
     if teacher:
         worse = is_worse(scores[selected], teacher["val"].get(config.val_metric), config.to_flags())
         summary["teacher"] = teacher | {"student_is_worse": worse}
+    if verdict:
+        summary["verdict"] = verdict._asdict() | {"model": "adapted"}
     write_json(folder.summary, summary)
     return summary
 
@@ -99,6 +107,10 @@ def describe(summary: dict[str, Any]) -> str:
                 f"Warning: the student is worse than its teacher on val. This run's checkpoints "
                 f"and predictions are still the student's. The teacher is {teacher['path']}."
             )
+    if verdict := summary.get("verdict"):
+        lines.append(f"Verdict, without T's labels: {verdict['reason']}")
+        if verdict["outcome"] == "hurt" and teacher:
+            lines.append(f"You may prefer the model of S alone, which is {teacher['path']}.")
     return "\n".join(lines)
 
 

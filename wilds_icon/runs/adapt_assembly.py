@@ -14,9 +14,10 @@ from wilds_icon.data.inputs import FrozenInputs
 from wilds_icon.data.modalities.base import Description
 from wilds_icon.data.own_data import OwnData
 from wilds_icon.data.shift import TARGET, Shift, Split
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import UserError
 from wilds_icon.method.alignment import Aligner, Alignment, align
 from wilds_icon.method.heads import Heads
+from wilds_icon.models.hub import feature_width
 from wilds_icon.models.network import Network
 from wilds_icon.results.classifier import Classifier, bottleneck
 from wilds_icon.seeds import seed_stage
@@ -39,9 +40,7 @@ def build_classifier(config: AdaptConfig, data: OwnData) -> Classifier:
     description = {"classes": data.classes, **description, "input": data.modality.name}
     inputs = data.modality.inputs(data.source.contents, description)
     (longest,) = inputs.batch(np.array([-1]), ["plain"], np.zeros(1, int))
-    misfit = f"--model {config.model} cannot take inputs of the shape {tuple(longest.shape[1:])}"
-    with blaming(misfit, RuntimeError, AssertionError, IndexError), torch.no_grad():
-        width = backbone.eval()(longest).shape[1]
+    width = feature_width(config.model, backbone, longest)
     ranked = config.bottleneck_dim if config.freeze_backbone else width
     if config.icon.topk >= ranked and not config.icon.is_baseline:
         raise UserError(
@@ -117,15 +116,18 @@ def build_learner(
     elif config.align:
         network.aligner = Aligner(next(neck.parameters()).shape[1])
 
-    a_pass = max(len(rows), len(target)) // config.batch_size
+    accumulation = config.gradient_accumulation_steps
+    a_pass = max(len(rows), len(target)) // (config.batch_size * accumulation)
     steps = config.steps_per_epoch or max(a_pass, LEAST_STEPS[frozen])
-    draw = CyclingDraw(shift, config.icon, config.seed, steps, config.batch_size)
+    draw = CyclingDraw(shift, config.icon, config.seed, steps * accumulation, config.batch_size)
     plan = Plan(
         name=config.algorithm,
         icon=config.icon,
         seed=config.seed,
         n_epochs=config.n_epochs,
+        accumulation=accumulation,
         log_every=config.log_every,
         progress_bar=config.progress_bar and not frozen,
     )
-    return Learner(shift, draw, network.to(device), plan, Monitor(Path(config.log_dir))), alignment
+    monitor = Monitor(Path(config.log_dir), config.to_flags())
+    return Learner(shift, draw, network.to(device), plan, monitor), alignment

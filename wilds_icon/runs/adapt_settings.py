@@ -44,6 +44,10 @@ def idle_flags(flags: Mapping[str, Any], config: AdaptConfig) -> list[str]:
         else ["strong_views", "cache_dir"]
     )
     idle += {"adamw": ["momentum", "rho"], "sgd": ["rho"], "sam": []}[config.optimizer]
+    if "self_training" not in config.icon.terms:
+        idle += ["icon_self_training"]
+    if not config.icon.needs_teacher:
+        idle += ["icon_soft_labels", "icon_relabel_every", "icon_relabel_from", "icon_balanced"]
     if config.icon.is_baseline:
         idle += [name for name in flags if name.startswith(PAIR_FLAGS)]
     return [f"--{name}" for name in dict.fromkeys(idle) if name in flags]

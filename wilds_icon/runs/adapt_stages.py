@@ -31,6 +31,7 @@ from wilds_icon.storage.lock import locked
 from wilds_icon.storage.saving import previous, recover
 from wilds_icon.training.fit import fit
 from wilds_icon.training.passes import classify_all
+from wilds_icon.training.tracking import require_tracker
 
 Reader = Callable[[], tuple[OwnData, Answers]]
 logger = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ def run(config: AdaptConfig, read: Reader) -> dict[str, Any]:
 def _run(folder: AdaptFolder, read: Reader) -> None:
     """Nothing is written or removed until the folder, the data and the model have been checked."""
     config, plain_folder = folder.config, folder.source_only()
-    folders = [folder, plain_folder] if config.verdict else [folder]
+    folders = [folder, plain_folder] if config.trains_source_only else [folder]
     for each in folders:
         if config.resume and not folder.summary.exists():
             processes.on_main(partial(recover, each.checkpoint))
@@ -69,6 +70,7 @@ def _run(folder: AdaptFolder, read: Reader) -> None:
         "S has %d samples and T %d. The %d classes are: %s.",
         len(data.labels), len(answers.ids), len(data.classes), listed(data.classes),
     )  # fmt: skip
+    require_tracker(config.to_flags())
     with processes.main_first():
         model = build_classifier(config, data)
 
@@ -79,18 +81,22 @@ def _run(folder: AdaptFolder, read: Reader) -> None:
     source = build_split(config, model, data.source, folder.cache, centred=config.center_crop)
     target = build_split(config, model, data.target, folder.cache)
     shift = build_shift(config, source, data.labels, target)
-    if not config.verdict:
+    if not config.trains_source_only:
         outcome = Stage(folder, model, shift, answers).train(data)
         processes.on_main(lambda: _write(folder, outcome, answers))
         return
-    logger.info("First a model of S alone, to compare with.")
-    first = Stage(plain_folder, copy.deepcopy(model), shift, answers)
-    start = starting_features(first.learner)
-    plain = first.train(data)
-    del first  # and with it the optimiser's state, which may be on a GPU
-    adapted = Stage(folder, model, shift, answers).train(data)
+    logger.info("First a model of S alone.")
+    stage = Stage(plain_folder, copy.deepcopy(model), shift, answers)
+    start = starting_features(stage.learner) if config.verdict else None
+    plain, teacher = stage.train(data), stage.learner.network
+    stage = Stage(folder, model, shift, answers)
+    stage.learner.teacher = partial(teacher.to, stage.learner.device)
+    adapted = stage.train(data)
     processes.on_main(lambda: _write(plain_folder, plain, answers))
-    processes.on_main(lambda: _write_judged(folder, plain, adapted, start, answers))
+    if start is None:
+        processes.on_main(lambda: _write(folder, adapted, answers))
+    else:
+        processes.on_main(lambda: _write_judged(folder, plain, adapted, start, answers))
 
 
 class Stage:

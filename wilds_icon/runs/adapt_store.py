@@ -40,6 +40,7 @@ class AdaptStore:
         self.history: list[dict[str, float]] = []
         self.predictions: list[Tensor] = []
         self.best: dict[str, Tensor] = {}
+        learner.load_best = self.load_best
         self._parts: dict[str, Any] = {
             "objective": learner.objective,
             "optimizer": self.optimization.optimizer,
@@ -67,6 +68,7 @@ class AdaptStore:
             state["predictions"],
             state["best"],
         )
+        learner.pseudo_labels = state.get("pseudo_labels")
         epoch, steps = len(self.history), state["steps_done"]
         done = (steps - epoch * learner.steps_per_epoch) * learner.plan.accumulation
         if done or state["embeddings"]:
@@ -110,6 +112,7 @@ class AdaptStore:
         if self.chosen_epoch == epoch:
             self.best = {k: x.to("cpu", copy=True) for k, x in learner.network.state_dict().items()}
         processes.on_main(self._write_epochs)
+        learner.monitor.write_scores("val", scores, learner.steps_done)
         figures = {
             "loss": learner.monitor.latest["objective"],
             **scores,
@@ -126,6 +129,7 @@ class AdaptStore:
             "history": self.history,
             "predictions": self.predictions,
             "best": self.best,
+            "pseudo_labels": learner.pseudo_labels,
         }
         content = {"state_dict": learner.network.state_dict(), "training": state}
         save(self.folder.checkpoint, content, keep_previous=True)

@@ -8,7 +8,8 @@ from typing import Any
 from wilds_icon import processes
 from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.data.wilds.views import build_views
-from wilds_icon.models.backbones import build_backbone, building
+from wilds_icon.models.backbones import build_backbone
+from wilds_icon.models.for_wilds import build_hub_backbone
 from wilds_icon.runs.train_assembly import build_learner, check_learner
 from wilds_icon.runs.train_store import TrainStore
 from wilds_icon.settings.resolve import resolve
@@ -23,9 +24,10 @@ class BuiltinLoop:
         return resolve(flags)
 
     def learner(self, config: TrainConfig, datasets: Datasets) -> Learner:
-        with building(config.model):  # the views of text fetch the model's tokeniser
-            views = build_views(config, datasets.labeled)
+        views = build_views(config, datasets.labeled)
         build_model = partial(build_backbone, config.model, config.model_kwargs)
+        if config.has_hub_model:
+            build_model = partial(build_hub_backbone, config)
         subsets, device = datasets.subsets(config), processes.connect()
         return build_learner(config, subsets, views, build_model, device)
 

@@ -1,5 +1,6 @@
 """The checkpoints of `train`, in the same format in both loops. docs/formats.md describes it."""
 
+import copy
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,9 +11,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from wilds_icon.errors import UserError
-from wilds_icon.models.layouts import find_layout, our_spelling
+from wilds_icon.method.alignment import Aligner
 from wilds_icon.models.network import Network
-from wilds_icon.models.weights import export_weights, load_weights, read_checkpoint, weights_in
+from wilds_icon.models.weights import (
+    classifier_shape,
+    export_weights,
+    load_weights,
+    read_checkpoint,
+)
 from wilds_icon.runs.val_scores import comparable
 from wilds_icon.settings.train import TrainConfig
 from wilds_icon.storage.saving import save
@@ -48,12 +54,16 @@ def save_training(
 ) -> None:
     """`algorithm` gets the plain classifier, as WILDS' ERM saves it, and `icon` all the rest.
 
-    `epoch` is the last whole one. With `outputs`, the learner is part of the way through the next.
+    Any alignment is folded into that classifier. `epoch` is the last whole one. With `outputs`,
+    the learner is part of the way through the next.
     """
-    network = learner.network
-    weights = export_weights(config.model, network.backbone, network.heads.classifier)
+    network, classifier = learner.network, copy.deepcopy(learner.network.heads.classifier)
+    if isinstance(network.aligner, Aligner):
+        network.aligner.alignment.fold_into(classifier)
+    weights = export_weights(config.model, network.backbone, classifier)
     state = {
         "heads": network.heads.state_dict(),
+        "aligner": network.aligner.state_dict(),
         "objective": learner.objective.state_dict(),
         "pseudo_labels": learner.pseudo_labels,
         "optimizer": optimizer.state_dict(),
@@ -79,7 +89,7 @@ def restore_training(
         if "icon" not in checkpoint:
             raise UserError(f"{path} holds only weights, which is too little for --resume.")
         state = checkpoint["icon"]
-        network.heads.load_state_dict(state["heads"])
+        load_heads(network, state)
         learner.objective.load_state_dict(state["objective"])
         learner.pseudo_labels = state["pseudo_labels"]
         optimizer.load_state_dict(state["optimizer"])
@@ -91,6 +101,12 @@ def restore_training(
     return Restored(epoch, best, outputs)
 
 
+def load_heads(network: Network, state: Mapping[str, Any]) -> None:
+    """Load the heads as they train, with the alignment apart, from a checkpoint's `icon`."""
+    network.heads.load_state_dict(state["heads"])
+    network.aligner.load_state_dict(state.get("aligner", {}))
+
+
 def epoch_and_best(checkpoint: Mapping[str, Any], config: TrainConfig) -> tuple[int, float | None]:
     """A checkpoint's last whole epoch, and the best score so far. Bare weights count as epoch 0."""
     epoch, best = checkpoint.get("epoch", 0), checkpoint.get("best_val_metric")
@@ -99,9 +115,7 @@ def epoch_and_best(checkpoint: Mapping[str, Any], config: TrainConfig) -> tuple[
 
 def require_classifier(path: str | Path, config: TrainConfig, network: Network) -> None:
     """Refuse to evaluate a file that would leave the classifier at its random start."""
-    model = config.model
-    weights = {our_spelling(key, model): x for key, x in weights_in(read_checkpoint(path)).items()}
-    if find_layout(model, weights, network.backbone.state_dict()).classifier is None:
+    if classifier_shape(path, config.model, network.backbone) is None:
         raise UserError(
             f"{path} holds a backbone with no classifier, so there is nothing to evaluate. Leave "
             f"out --eval_only to train from it, or name a trained run with --log_dir."

@@ -1,4 +1,4 @@
-"""Noisy Student's teacher: where it is, how it is trained, and how the student starts from it."""
+"""The teacher, which is `train`'s model of S alone: where it is, and how it is trained."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +13,7 @@ from wilds_icon.storage.train_folder import RunFolder
 INHERITED = (
     "dataset", "loop", "wilds_dir", "device", "seed",
     "root_dir", "download", "version", "split_scheme", "dataset_kwargs", "frac",
-    "model", "model_kwargs", "pretrained_model_path", "load_featurizer_only",
+    "model", "model_kwargs", "pretrained_model_path", "load_featurizer_only", "freeze_backbone",
     "transform", "target_resolution", "randaugment_n", "max_token_length",
     "batch_size", "loader_kwargs", "train_loader", "groupby_fields", "uniform_over_groups",
     "distinct_groups", "n_groups_per_batch",

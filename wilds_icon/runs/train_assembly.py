@@ -15,16 +15,19 @@ from wilds_icon.data.inputs import RawInputs, Views
 from wilds_icon.data.wilds.datasets import Subsets
 from wilds_icon.data.wilds.shift import wilds_draw, wilds_shift
 from wilds_icon.errors import UserError, blaming
+from wilds_icon.method.alignment import Aligner
 from wilds_icon.method.heads import Heads
 from wilds_icon.method.task import Task
+from wilds_icon.models.backbones import freeze
 from wilds_icon.models.detector import Detector
 from wilds_icon.models.network import Network
 from wilds_icon.models.text import TextBackbone
 from wilds_icon.models.weights import load_weights, read_checkpoint
-from wilds_icon.runs.checkpoints import require_classifier
+from wilds_icon.runs.checkpoints import load_heads, require_classifier
 from wilds_icon.seeds import seed_stage
 from wilds_icon.settings.train import TrainConfig
 from wilds_icon.storage.train_folder import RunFolder
+from wilds_icon.tasks.classification import Classification
 from wilds_icon.tasks.detection import Detection
 from wilds_icon.training.hardware import uses_bfloat16
 from wilds_icon.training.learner import Learner, Plan
@@ -58,7 +61,9 @@ def build_learner(
     )
     with blaming("Cannot build the loaders from these flags"):
         draw = wilds_draw(config, subsets, shift)
-        learner = Learner(shift, draw, network, plan, Monitor(Path(config.log_dir)))
+        learner = Learner(
+            shift, draw, network, plan, Monitor(Path(config.log_dir), config.to_flags())
+        )
     learner.teacher = partial(load_teacher, config, network)
     learner.load_best = partial(_load_best, config, network)
     return learner
@@ -78,7 +83,7 @@ def _load_best(config: TrainConfig, network: Network) -> None:
     best = read_checkpoint(path)
     logger.info("Going back to the weights of epoch %d, the best so far.", best["epoch"])
     load_weights(path, config.model, network.backbone, network.heads.classifier)
-    network.heads.load_state_dict(best["icon"]["heads"])
+    load_heads(network, best["icon"])
 
 
 def check_learner(config: TrainConfig, learner: Learner) -> None:
@@ -98,6 +103,10 @@ def _build_network(
     """Build the network that a run starts from."""
     icon = config.icon
     assert icon is not None
+    if (config.align or config.verdict) and type(task) is not Classification:
+        raise UserError(
+            f"--align and --verdict need one class for each sample, unlike {config.dataset}."
+        )
     seed_stage(config.seed)
     backbone, classifier = build_model(task.n_outputs)
     if isinstance(task, Detection) != hasattr(backbone, "roi_heads"):
@@ -112,9 +121,14 @@ def _build_network(
     if config.pretrained_model_path is not None:
         head = None if config.load_featurizer_only else classifier
         load_weights(config.pretrained_model_path, config.model, backbone, head)
+    if config.freeze_backbone:
+        freeze(backbone)
     heads = Heads(classifier, icon.clusters or task.n_clusters, icon.dropout)
     kind = Detector if isinstance(task, Detection) else Network
-    network = kind(backbone, heads, autocast=uses_bfloat16(config.precision, device)).to(device)
+    network = kind(backbone, heads, autocast=uses_bfloat16(config.precision, device))
+    if config.align:
+        network.aligner = Aligner(classifier.in_features)
+    network.to(device)
     if config.compile:
         network.compile_backbone()
     return network

@@ -7,7 +7,9 @@ from typing import Any, Protocol
 
 from wilds_icon import processes
 from wilds_icon.data.wilds.datasets import Datasets
+from wilds_icon.data.wilds.shift import has_classes
 from wilds_icon.errors import DivergedError, UserError
+from wilds_icon.judging.verdict import Verdict
 from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.results.summary import (
     Metrics,
@@ -18,6 +20,7 @@ from wilds_icon.results.summary import (
 )
 from wilds_icon.runs import teacher as teachers
 from wilds_icon.runs.checkpoints import position
+from wilds_icon.runs.train_review import review
 from wilds_icon.settings.train import TrainConfig
 from wilds_icon.stopwatch import timed
 from wilds_icon.storage.lock import locked
@@ -25,6 +28,8 @@ from wilds_icon.storage.saving import previous, recover
 from wilds_icon.storage.scratch import scratch_folder
 from wilds_icon.storage.train_folder import RunFolder
 from wilds_icon.training.hardware import claim_device
+from wilds_icon.training.learner import Learner
+from wilds_icon.training.tracking import require_tracker
 
 REMEDY = "Try a lower --lr, or --max_grad_norm."
 TEACHER_REMEDY = (
@@ -37,6 +42,9 @@ logger = logging.getLogger(__name__)
 class Loop(Protocol):
     def configure(self, flags: Mapping[str, Any]) -> TrainConfig:
         """Resolve the flags that the user gave."""
+
+    def learner(self, config: TrainConfig, datasets: Datasets) -> Learner:
+        """Build the learner that a run of our objective starts with."""
 
     def check(self, config: TrainConfig, datasets: Datasets) -> None:
         """Raise what `run` would raise about the model and its weights. Write nothing."""
@@ -60,6 +68,7 @@ def train_stages(
     """
     folder = RunFolder(config)
     _check(folder)
+    require_tracker(config.to_flags())
     teacher, teacher_is_ready = None, False
     if teachers.trains_teacher(config):
         if folder.evaluates_given_file:
@@ -89,7 +98,7 @@ def train_stages(
         else:
             logger.info("Training the teacher: ERM for %d epochs.", teacher.n_epochs)
             with timed("teacher"):
-                result = _train(loop, RunFolder(teacher), teacher, datasets, TEACHER_REMEDY)
+                result = _train(loop, RunFolder(teacher), teacher, datasets, is_teacher=True)
             logger.info("%s", result)
         student = teachers.with_trained_teacher(config, teacher)
         teacher_scores = read_summary(RunFolder(teacher).path)["metrics"]["val"]
@@ -102,7 +111,7 @@ def train_stages(
             logger.info("Note: to evaluate %s instead, choose a --log_dir with no run.", start)
         loop.run(student, datasets)
     else:
-        processes.print_once(_train(loop, folder, student, datasets, REMEDY, teacher_scores))
+        processes.print_once(_train(loop, folder, student, datasets, teacher_scores))
     return student
 
 
@@ -135,8 +144,9 @@ def _train(
     folder: RunFolder,
     config: TrainConfig,
     datasets: Datasets,
-    remedy: str,
     teacher_scores: Metrics | None = None,
+    *,
+    is_teacher: bool = False,
 ) -> str:
     """Train one stage. The folder records the user's settings; `config` also has the teacher."""
     last, splits = folder.checkpoint("last"), list(datasets.labeled.split_dict)
@@ -146,9 +156,9 @@ def _train(
             folder.rewind(*position(last), splits)
         folder.begin(splits)
 
-    def finish() -> str:
+    def finish(verdict: Verdict | None) -> str:
         teacher = {"path": config.teacher_model_path, "val": teacher_scores}
-        summary = write_summary(folder, splits, teacher if teacher_scores else None)
+        summary = write_summary(folder, splits, teacher if teacher_scores else None, verdict)
         previous(folder.checkpoint("last")).unlink(missing_ok=True)
         return f"{describe(summary)}\nThe run is in {folder.path}."
 
@@ -157,5 +167,10 @@ def _train(
         loop.run(config, datasets)
     except DivergedError as error:
         kept = f"The last good checkpoint is {last}" if last.exists() else "No checkpoint was saved"
+        remedy = TEACHER_REMEDY if is_teacher else REMEDY
         raise DivergedError(f"{error} {kept}. {remedy}") from error
-    return processes.on_main(finish)
+    verdict = None
+    if config.icon is not None and has_classes(datasets.labeled) and not is_teacher:
+        with timed("review"):
+            verdict = review(config, loop.learner(config, datasets))
+    return processes.on_main(lambda: finish(verdict))

@@ -102,6 +102,11 @@ class TrainStore:
 
         def write() -> None:
             self._write_metrics(epoch, results, is_best)
+            for split, result in results.items():
+                if split != "train":
+                    self.learner.monitor.write_scores(
+                        split, result.metrics, self.learner.steps_done
+                    )
             for name in filter(kept.get, kept):
                 self._write_predictions(name, results)
                 if name != "last":

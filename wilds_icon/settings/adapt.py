@@ -24,7 +24,7 @@ class AdaptConfig:
     source: str = option("S: a folder of class folders, or a table with texts and labels")
     target: str = option("T: a folder of images, or a table of texts")
     log_dir: str = option("the run's folder")
-    algorithm: Literal["ICON", "ERM", "FixMatch"] = option("ERM ignores T", "ICON")
+    algorithm: Literal["ICON", "ERM", "FixMatch", "NoisyStudent"] = option("ERM ignores T", "ICON")
     recipe: Literal["robust", "paper"] = option("paper: Office-Home's objective", "paper")
     verdict: bool = option("also train on S alone, and judge whether adapting helped", False)
     fall_back: bool = option("where adapting seems to have hurt, give that model", True)
@@ -45,7 +45,8 @@ class AdaptConfig:
 
     n_epochs: int = option("the model is evaluated after each", low=1)
     steps_per_epoch: int | None = option("default: a pass over the larger domain", None, low=1)
-    batch_size: int = option("samples of each domain in a step", low=2)
+    batch_size: int = option("samples of each domain in a batch", low=2)
+    gradient_accumulation_steps: int = option("batches whose gradients a step averages", 1, low=1)
     optimizer: Literal["adamw", "sgd", "sam"] = option("sam is adaptive SAM round SGD")
     lr: float = option("learning rate of the bottleneck and the heads", low=0)
     backbone_lr_share: float = option("the backbone's rate, as a share of --lr", low=0)
@@ -64,6 +65,7 @@ class AdaptConfig:
     compile: bool = option("run the backbone through torch.compile", False)
     workers: int | None = option("processes that load images; default: 4 with a GPU", None, low=0)
     log_every: int = option("steps between rows of terms.csv", 50, low=1)
+    use_wandb: bool = option("also log to Weights & Biases", False)
     progress_bar: bool = option("default: on in a terminal", False)
     resume: bool = option("continue the run in --log_dir", False)
     checkpoint_minutes: float = option("time between checkpoints", 3.0, low=0)
@@ -77,8 +79,6 @@ class AdaptConfig:
         check_baseline(self.algorithm, self.icon)
         if self.resume and self.overwrite:
             raise UserError("--resume keeps a run and --overwrite replaces it. Give only one.")
-        if self.icon.self_training == "noisy_student":
-            raise UserError("Noisy Student is only in `train`. Leave out --icon_self_training.")
         if self.select == "source_val" and not self.source_val:
             raise UserError("--select source_val needs some of S held out. Raise --source_val.")
 
@@ -86,6 +86,11 @@ class AdaptConfig:
     def metric(self) -> str:
         """The name, among WILDS' names, of the figure that a run reports."""
         return "recall-macro_all" if self.per_class_eval else "acc_avg"
+
+    @property
+    def trains_source_only(self) -> bool:
+        """Whether a model of S alone comes first: for the verdict, or as the teacher."""
+        return self.verdict or self.icon.needs_teacher
 
     def source_only(self) -> Self:
         """The same run with ERM, in a folder within this one's.
@@ -105,6 +110,7 @@ class AdaptConfig:
             recipe="paper",
             align=False,
             verdict=False,
+            use_wandb=False,
             log_dir=str(Path(self.log_dir, "source_only")),
         )
 

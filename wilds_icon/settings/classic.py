@@ -28,11 +28,12 @@ SAME = (
     "momentum", "weight_decay", "rho", "bottleneck_dim", "center_crop", "per_class_eval", "workers",
     "seed", "image_size", "pretrained", "source_val", "select", "precision", "freeze_backbone",
     "resume", "overwrite", "dry_run", "progress_bar", "compile", "checkpoint_minutes",
+    "gradient_accumulation_steps",
 )  # fmt: skip
 PAPER_ONLY = (
     "w_st", "threshold", "w_transfer", "temperature", "alpha", "w_inv", "inv_start_epoch", "topk",
     "con_start_epoch", "con_mode", "back_cluster_start_epoch", "dim_reduction", "reduced_dim",
-    "eqinv",
+    "eqinv", "self_training",
 )  # fmt: skip
 # The paper's weights are torchvision's first, which timm keeps under this tag.
 TORCHVISION = (
@@ -78,7 +79,7 @@ def resolve_classic(given: Mapping[str, Any]) -> AdaptConfig:
             raise UserError(
                 f"--recipe robust has no use for --{unread[0].replace('_', '-')}. Leave it out."
             )
-        ours |= command_recipe("robust").values({}) | {"align": True}
+        ours |= command_recipe("robust").values({})
     ours |= {
         "model": theirs["arch"] + ".tv_in1k" * (theirs["arch"] in TORCHVISION),
         "log_dir": str(Path(theirs["log_root"], theirs["exp_name"])),
@@ -102,7 +103,10 @@ def _terms(flags: Mapping[str, Any]) -> dict[str, Any]:
             "entropy": flags["w_transfer"],
             "invariance": flags["w_inv"],
         }
+    taught = flags["algorithm"] == "NoisyStudent" or flags.get("self_training") == "noisy_student"
     return {
+        "icon_self_training": "noisy_student" if taught else "fixmatch",
+        "icon_relabel_every": int(flags["algorithm"] != "NoisyStudent"),
         **{f"icon_{term}_weight": weight for term, weight in weights.items()},
         **CONFIDENT_PAIRS[flags["con_mode"]],
         "icon_consistency_start_epoch": flags["con_start_epoch"],

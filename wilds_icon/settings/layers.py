@@ -114,7 +114,8 @@ def dataset_recipes() -> Mapping[str, Recipe]:
 def former_values(flags: Mapping[str, Any]) -> dict[str, Any]:
     """What the recipe that these flags choose had in earlier releases, where that differs."""
     recipe = dataset_recipes().get(flags["dataset"])
-    return merge(layer.values for layer in _applying(recipe.former if recipe else (), flags))
+    layers = (*(recipe.former if recipe else ()), *command_recipe("robust").former)
+    return merge(layer.values for layer in _applying(layers, flags))
 
 
 def merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

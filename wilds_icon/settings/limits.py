@@ -8,11 +8,13 @@ from wilds_icon.method.config import IconConfig
 from wilds_icon.settings.train import SOURCE_VIEWS, TrainConfig
 
 ALGORITHMS = ("ICON", "ERM", "FixMatch", "PseudoLabel", "NoisyStudent")
+BUILTIN_MODELS = (
+    "densenet121", "resnet18", "resnet34", "resnet50", "resnet101", "wideresnet50", "small_cnn",
+    "resnet18_ms", "gin-virtual", "distilbert-base-uncased", "fasterrcnn",
+)  # fmt: skip
+# WILDS' other names, which only its own loop builds.
+CHECKOUT_MODELS = ("bert-base-uncased", "code-gpt-py", "convnet", "logistic_regression")
 BUILTIN_CHOICES = {
-    "model": (
-        "densenet121", "resnet18", "resnet34", "resnet50", "resnet101", "wideresnet50", "small_cnn",
-        "resnet18_ms", "gin-virtual", "distilbert-base-uncased", "fasterrcnn",
-    ),
     "optimizer": ("SGD", "Adam", "AdamW"),
     "scheduler": (
         "FixMatchLR", "StepLR", "MultiStepLR", "ReduceLROnPlateau", "linear_schedule_with_warmup",
@@ -24,7 +26,7 @@ FIXED_FOR_OBJECTIVE = (
     "transform", "loss_function", "loss_kwargs", "process_pseudolabels_function",
     "unlabeled_n_groups_per_batch",
 )  # fmt: skip
-FIXED_FOR_BUILTIN = ("algo_log_metric", "process_outputs_function", "use_wandb")
+FIXED_FOR_BUILTIN = ("algo_log_metric", "process_outputs_function")
 # The losses of the four kinds of task, under WILDS' names.
 LOSSES = ("cross_entropy", "mse", "multitask_bce", "fasterrcnn_criterion")
 PAIR_FLAGS = (
@@ -76,6 +78,8 @@ def check_checkout_algorithm(flags: Mapping[str, Any]) -> None:
         if name.startswith(("icon_", "schedule_epochs")) or (name, value) in [
             ("precision", "bf16"),
             ("compile", True),
+            ("align", True),
+            ("verdict", True),
             ("recipe", "released"),
             ("recipe", "robust"),
         ]:
@@ -108,7 +112,15 @@ def check_config(config: TrainConfig) -> None:
         require_choice("additional_train_transform", config.additional_train_transform, choices)
     elif not (icon.is_baseline or icon.single_view):
         raise UserError("ICON needs --additional_train_transform weak or randaugment.")
-    if config.needs_teacher and icon.relabel_from == "best" and not config.save_best:
+    for name in ("align", "verdict"):
+        if getattr(config, name) and (config.algorithm != "ICON" or not icon.target_views):
+            raise UserError(f"--{name} needs ICON, with a term that reads T. Give --{name} False.")
+    if (
+        config.needs_teacher
+        and icon.needs_teacher
+        and icon.relabel_from == "best"
+        and not config.save_best
+    ):
         raise UserError("--icon_relabel_from best needs the best checkpoint. Leave --save_best on.")
     check_baseline(config.algorithm, icon)
     if config.scheduler == "ReduceLROnPlateau" and config.scheduler_metric_name is None:
@@ -117,8 +129,31 @@ def check_config(config: TrainConfig) -> None:
         for name, valid in BUILTIN_CHOICES.items():
             if (value := getattr(config, name)) is not None:
                 require_choice(name, value, valid)
-        if (config.transform == "bert") != ("bert" in config.model):
-            raise UserError(f"--model {config.model} cannot read {config.dataset}'s inputs.")
+        if not config.has_hub_model:
+            advice = "That one needs WILDS' loop. Hugging Face's names have a slash."
+            require_choice("model", config.model, BUILTIN_MODELS, advice)
+            if (config.transform == "bert") != ("bert" in config.model):
+                raise UserError(f"--model {config.model} cannot read {config.dataset}'s inputs.")
+
+
+def check_model(config: TrainConfig) -> None:
+    """Refuse a backbone that cannot be frozen, or a hub's that cannot take the data set."""
+    if config.freeze_backbone and config.model == "fasterrcnn":
+        raise UserError(
+            "A detector has no backbone apart from its heads. Leave out --freeze_backbone."
+        )
+    if not config.has_hub_model or config.transform == "bert":
+        return
+    has_boxes = config.other.get("loss_function") == "fasterrcnn_criterion"
+    if has_boxes or not (config.transform or "").startswith(("image_", "digits")):
+        raise UserError(
+            f"--model {config.model} is not one of WILDS' models, and those of timm and Hugging "
+            f"Face classify only RGB images or texts. Leave it out for {config.dataset}."
+        )
+    if config.square_side is None:
+        raise UserError(
+            f"--model {config.model} needs a square, such as --target_resolution 224 224."
+        )
 
 
 def check_baseline(algorithm: str, icon: IconConfig) -> None:
@@ -138,7 +173,9 @@ def idle_flags(flags: Mapping[str, Any], config: TrainConfig) -> list[str]:
     """
     idle: list[str] = []
     if not config.needs_teacher:
-        idle += ["teacher_model_path", "soft_pseudolabels", "icon_soft_labels"]
+        idle += ["teacher_model_path"]
+    if not (config.icon or config).needs_teacher:
+        idle += ["soft_pseudolabels", "icon_soft_labels"]
         idle += ["icon_relabel_every", "icon_relabel_from", "icon_balanced"]
     if not config.needs_teacher or config.teacher_model_path is not None:
         idle += ["teacher_n_epochs"]

@@ -35,8 +35,12 @@ def resolve(flags: Mapping[str, Any], checkout: Mapping[str, Any] | None = None)
     """
     if checkout is not None and not uses_objective(flags["algorithm"], "wilds"):
         limits.check_checkout_algorithm(flags)
-        return TrainConfig.from_flags(merge([checkout, flags]))
+        config = TrainConfig.from_flags(merge([checkout, flags]))
+        limits.check_model(config)
+        return config
 
+    if checkout is None and names_other_model(flags):
+        flags = with_hub_model(flags)
     layers = recipe_layers(flags, checkout)
     for layer in layers:
         if layer.error and not flags.get("eval_only"):
@@ -51,7 +55,24 @@ def resolve(flags: Mapping[str, Any], checkout: Mapping[str, Any] | None = None)
     implied = SCHEDULER_DEFAULTS.get(values.get("scheduler"), {})
     config = TrainConfig.from_flags(merge([{"scheduler_kwargs": implied}, values]))
     limits.check_config(config)
+    limits.check_model(config)
     return config
+
+
+def names_other_model(flags: Mapping[str, Any]) -> bool:
+    """Say whether `--model` is given, and is none of WILDS' names."""
+    return flags.get("model") not in (None, *limits.BUILTIN_MODELS, *limits.CHECKOUT_MODELS)
+
+
+def with_hub_model(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Mark `--model` as timm's or Hugging Face's. It is pretrained, whatever the recipe's was."""
+    kwargs = {"pretrained": True} | flags.get("model_kwargs", {})
+    if len(kwargs) > 1:
+        raise UserError(
+            f"{flags['model']} is not one of WILDS' models, so its --model_kwargs can only be "
+            f"pretrained=True or pretrained=False."
+        )
+    return {**flags, "hub_model": True, "model_kwargs": kwargs}
 
 
 def recipe_layers(
@@ -82,7 +103,7 @@ def _robust_layers(paper: list[Layer], flags: Mapping[str, Any]) -> list[Layer]:
     # What `paper` has changed since was chosen for its own objective, not for this one.
     former = Layer(former_values({**flags, "recipe": "paper"}), "ours")
     quiet = [replace(layer, notice=None) for layer in paper]
-    return [*quiet, former, *command_recipe("robust").layers]
+    return [*quiet, former, *command_recipe("robust").applying({"command": "train"})]
 
 
 def _layers_of_another_dataset(

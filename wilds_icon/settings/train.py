@@ -20,6 +20,7 @@ ALIASES = {
 OWN_FLAGS = (
     "recipe", "loop", "wilds_dir", "precision", "dry_run", "overwrite", "unlabeled_frac",
     "teacher_n_epochs", "compile", "checkpoint_minutes", "trial", "schedule_epochs",
+    "align", "verdict", "freeze_backbone",
 )  # fmt: skip
 SOURCE_VIEWS: Mapping[str, View] = {"weak": "weak", "randaugment": "strong"}
 # Models with a BatchNorm over single vectors, which cannot train on one sample.
@@ -88,11 +89,16 @@ class TrainConfig:
     max_token_length: int | None = option("texts are cut to this many tokens", None, low=2)
     randaugment_n: int | None = option("RandAugment's operations for each image", None, low=1)
 
-    model: str = option("the backbone")
+    model: str = option("one of WILDS' names, a timm or Hugging Face name, or a model's folder")
+    freeze_backbone: bool = option("train only the classifier and ICON's heads", False)
+    align: bool = option("move T's features onto S's, class shares apart", False)
+    verdict: bool = option(
+        "start from a model of S alone, and judge whether adapting helped", False
+    )
     model_kwargs: dict[str, Any] = option("arguments of the backbone", {})
     pretrained_model_path: str | None = option("weights to start from, such as SwAV's", None)
     load_featurizer_only: bool = option("leave out those weights' classifier", False)
-    teacher_model_path: str | None = option("Noisy Student's teacher: a file or a run", None)
+    teacher_model_path: str | None = option("the model of S alone: a file or a run", None)
     teacher_n_epochs: int | None = option("epochs of a teacher that is trained here", None, low=1)
 
     n_epochs: int = option("passes over S", low=1)
@@ -176,9 +182,21 @@ class TrainConfig:
 
     @property
     def needs_teacher(self) -> bool:
+        """Whether the run needs a model of S alone: for Noisy Student's labels, or to be judged."""
         if self.icon is None:
             return self.algorithm == "NoisyStudent"
-        return self.icon.needs_teacher and not self.eval_only
+        return (self.icon.needs_teacher or self.verdict) and not self.eval_only
+
+    @property
+    def has_hub_model(self) -> bool:
+        """Whether `model` is timm's or Hugging Face's, and not one of WILDS' or a fork's."""
+        return bool(self.other.get("hub_model"))
+
+    @property
+    def square_side(self) -> int | None:
+        """The side of the model's images, if `--target_resolution` makes them square."""
+        height, *others = self.target_resolution or (None,)
+        return height if others == [height] else None
 
     def without_wandb(self) -> Self:
         """The same settings for a run that is not kept, and so is reported nowhere."""

@@ -45,7 +45,7 @@ class AdaptFolder(Folder):
         """
         folder = AdaptFolder(self.config.source_only())
         begun = (folder.summary, folder.checkpoint, previous(folder.checkpoint))
-        if self.config.resume and self.config.verdict and any(map(Path.exists, begun)):
+        if self.config.resume and self.config.trains_source_only and any(map(Path.exists, begun)):
             icon = replace(folder.config.icon, weights={"source": 1}, dropout=0.0)
             if not differences(stored_flags(folder.path) or {}, icon.to_flags()):
                 return AdaptFolder(replace(folder.config, icon=icon))

@@ -15,8 +15,13 @@ TERMS_FILE, TENSORBOARD, MODEL_FILE = "terms.csv", "tensorboard", "model.safeten
 LAUNCH_FLAGS = frozenset({
     "resume", "overwrite", "dry_run", "log_dir", "root_dir", "wilds_dir", "download", "device",
     "progress_bar", "log_every", "eval_only", "eval_epoch", "workers", "cache_dir", "print_freq",
-    "compile", "checkpoint_minutes", "trial",
+    "compile", "checkpoint_minutes", "trial", "use_wandb", "wandb_kwargs", "wandb_api_key_path",
 })  # fmt: skip
+# What a run had in effect if it is older than the flag, and so does not record it.
+BEFORE_THE_FLAG = {
+    "align": False, "verdict": False, "freeze_backbone": False, "gradient_accumulation_steps": 1,
+    "icon_balanced": False,
+}  # fmt: skip
 # The same among the arguments of a DataLoader: they decide how fast batches come, and not which.
 LOADER_FLAGS = ("loader_kwargs", "unlabeled_loader_kwargs")
 LAUNCH_LOADER_KWARGS = frozenset({
@@ -91,7 +96,7 @@ def differences(
     then: Mapping[str, Any], now: Mapping[str, Any], ignored: Collection[str] = ()
 ) -> str:
     """How the settings of two launches differ, in words. It is empty for the same run."""
-    then, now = _lasting(then), _lasting(now)
+    then, now = _lasting({**BEFORE_THE_FLAG, **then} if then else then), _lasting(now)
     # A user's term that only one launch has is off in the other.
     if terms_in(then) and terms_in(now):
         off = {f"icon_{term}_weight": 0.0 for term in terms_in(then | now)}

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
 
 from wilds_icon import processes
 from wilds_icon.errors import DivergedError
 from wilds_icon.method.objective import Loss
 from wilds_icon.storage.files import append_row
-from wilds_icon.storage.folder import TENSORBOARD, TERMS_FILE
+from wilds_icon.storage.folder import TERMS_FILE
+from wilds_icon.training.tracking import Trackers
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +38,12 @@ class Monitor:
     An epoch's last row comes before its checkpoint, so a run that diverged saves nothing more.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, flags: Mapping[str, Any]) -> None:
+        self.folder, self._flags = folder, flags
         self.latest: dict[str, float] = {}
         self._names: list[str] = []
         self._pending: list[Tensor] = []
-        self._board: SummaryWriter | None = None
+        self._trackers: Trackers | None = None
 
     def state_dict(self, epoch: int) -> dict[str, Any]:
         """The figures that are not yet in a row. A run that has diverged gets its error instead."""
@@ -74,14 +74,20 @@ class Monitor:
         append_row(self.folder / TERMS_FILE, {"epoch": epoch, "step": step, **self.latest})
         shown = "  ".join(f"{name} {value:.4f}" for name, value in self.latest.items())
         logger.debug("Epoch %d, step %d: %s", epoch, step, shown)
-        # From this step on, TensorBoard hides what a killed launch logged.
-        self._board = self._board or SummaryWriter(str(self.folder / TENSORBOARD), purge_step=step)
-        for name, value in self.latest.items():
-            self._board.add_scalar(f"train/{name}", value, step)
-        self._board.flush()
+        self._track("train", self.latest, step, hide_from=step)
+
+    def write_scores(self, split: str, scores: Mapping[str, float], step: int) -> None:
+        """Send an evaluation's finite scores to the trackers."""
+        if processes.rank() == 0:
+            finite = {name: float(x) for name, x in scores.items() if math.isfinite(x)}
+            self._track(split, finite, step, hide_from=step + 1)
+
+    def _track(self, group: str, figures: Mapping[str, float], step: int, hide_from: int) -> None:
+        self._trackers = self._trackers or Trackers(self.folder, self._flags, hide_from)
+        self._trackers.log({f"{group}/{name}": x for name, x in figures.items()}, step)
 
     def close(self) -> None:
-        """End TensorBoard's thread and close its file. A later `write` opens a new one."""
-        board, self._board = self._board, None
-        if board is not None:
-            board.close()
+        """End the trackers' threads and close their files. A later `write` opens new ones."""
+        trackers, self._trackers = self._trackers, None
+        if trackers is not None:
+            trackers.close()

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 
-import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import DistributedDataParallelKwargs
 from torch import Tensor, nn
 
 from wilds_icon import processes
@@ -33,12 +32,7 @@ class Backward:
             ddp = DistributedDataParallelKwargs(
                 find_unused_parameters=True, broadcast_buffers=False
             )
-            self._accelerator = Accelerator(
-                cpu=not torch.cuda.is_available(),
-                mixed_precision="no",  # the network casts its backbone alone
-                dynamo_backend="no",
-                kwargs_handlers=[ddp],
-            )
+            self._accelerator = processes.accelerator(kwargs_handlers=[ddp])
             self._module = self._accelerator.prepare_model(self._module)
 
     def __call__(

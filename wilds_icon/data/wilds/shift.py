@@ -68,10 +68,14 @@ def wilds_draw(config: TrainConfig, subsets: Subsets, shift: Shift) -> WildsDraw
     return WildsDraw(shift, config.icon, config.seed, batches, count, target_size)
 
 
+def has_classes(dataset: Any) -> bool:
+    """Say whether a whole WILDS data set has one class for each sample."""
+    return dataset.is_classification and dataset.y_size == 1 and not dataset.is_detection
+
+
 def task_of(dataset: Any, icon: IconConfig) -> Task:
     """Find the kind of task of a whole WILDS data set. Its subsets do not know."""
-    has_classes = dataset.is_classification and dataset.y_size == 1 and not dataset.is_detection
-    if icon.balanced and not has_classes:
+    if icon.balanced and not has_classes(dataset):
         raise UserError(
             f"--icon_balanced needs one class for each sample, which {dataset.dataset_name} does "
             f"not have. Leave it out."
@@ -82,7 +86,7 @@ def task_of(dataset: Any, icon: IconConfig) -> Task:
                 "Detection has no --icon_umap_dim, soft labels or `neighbours`. Leave them out."
             )
         return Detection(dataset.n_classes + 1, icon.threshold)
-    if has_classes:
+    if has_classes(dataset):
         return Classification(dataset.n_classes)
     if dataset.y_size is None or (dataset.is_classification and dataset.n_classes != 2):
         raise UserError(

@@ -13,6 +13,7 @@ from wilds_icon.data.collation import stack
 from wilds_icon.data.inputs import Views
 from wilds_icon.data.wilds import bands
 from wilds_icon.method.config import View
+from wilds_icon.models.backbones import building
 from wilds_icon.models.hub import IMAGENET_MEAN, IMAGENET_STD, tokenizer_json
 from wilds_icon.settings.train import TrainConfig
 
@@ -54,15 +55,17 @@ def _poverty_views(config: TrainConfig, original_resolution: Size) -> Views:
     return SampleViews({"weak": transforms.Compose(weak), "strong": transforms.Compose(strong)})
 
 
-def _text_views(config: TrainConfig, _: Size) -> Views:
-    return TokenViews(tokenizer_json(config.model, config.max_token_length or 512)[0])
+def text_views(config: Any) -> Views:
+    """Tokenise texts for `config.model`. A checkout's config will do."""
+    with building(config.model):
+        return TokenViews(tokenizer_json(config.model, config.max_token_length or 512)[0])
 
 
 VIEWS: Mapping[str | None, Callable[[TrainConfig, Size], Views]] = {
     "digits": lambda config, _: DigitViews(config.target_resolution),
     "image_base": image_views,
     "poverty": _poverty_views,
-    "bert": _text_views,
+    "bert": lambda config, _: text_views(config),
     None: lambda *_: SampleViews({}),
 }
 

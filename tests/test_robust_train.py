@@ -1,0 +1,93 @@
+"""`train --recipe robust`: the model of S alone, the alignment and the verdict, in both loops."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from small import QUICK, SMALL, checkpoint, summary
+from test_training import ICON
+
+from wilds_icon.judging import verdict
+from wilds_icon.training.learner import Learner
+
+ROBUST = f"{ICON} --recipe robust --teacher_n_epochs 2"
+
+
+def test_it_starts_from_a_model_of_s_alone_aligns_and_is_judged(cli, loop, monkeypatch):
+    printed = cli(ROBUST, loop).ok().out
+    assert pd.read_csv("logs/terms.csv")["neighbours_mutual"].between(0.01, 0.99).all()
+    found = summary()["verdict"]
+    assert found["reason"] in printed
+    assert found["checks"]["source_only"] != found["checks"]["adapted"]
+    assert summary("logs/teacher")["algorithm"] == "ERM"
+
+    # The checkpoint's plain classifier has the alignment folded in, and repeats the predictions.
+    saved = checkpoint(epoch="best")
+    scale, heads = saved["icon"]["aligner"]["scale"][0], saved["icon"]["heads"]
+    assert (scale - 1).abs().max() > 0.1
+    torch.testing.assert_close(
+        saved["algorithm"]["model.fc.weight"], heads["classifier.weight"] * scale
+    )
+    path = Path("logs/digits_split:test_seed:0_epoch:best_pred.csv")
+    during = path.read_text()
+    path.unlink()
+    cli(ROBUST, loop, "--eval_only").ok()
+    assert path.read_text() == during
+
+    monkeypatch.setattr(verdict, "weigh", lambda *_, **__: ("hurt", "It seems to have hurt."))
+    again = cli(ROBUST, loop, "--log_dir again --teacher_model_path logs/teacher").ok()
+    assert "You may prefer the model of S alone" in again.out
+    assert not Path("again/teacher").exists()
+    assert summary("again")["verdict"]["checks"] == found["checks"]
+
+
+@pytest.mark.parametrize("dataset", ["iwildcam", "fmow", "civilcomments", "amazon"])
+def test_every_data_set_with_classes_gets_a_verdict(cli, loop, miniature, dataset):
+    flags = "-d", dataset, "--root_dir", miniature(dataset), QUICK, SMALL[dataset]
+    cli("train --algorithm ICON --recipe robust --evaluate_all_splits False", loop, *flags).ok()
+    assert summary()["verdict"]["outcome"] in ("helped", "hurt", "unclear")
+    assert checkpoint()["icon"]["aligner"].keys() == {"scale", "offset"}
+
+
+def test_an_aligned_run_resumes_to_the_same_end(cli, loop, monkeypatch):
+    cli(ROBUST, loop, "--log_dir whole").ok()
+    step = Learner.step
+
+    def interrupted(learner, *batches):
+        if learner.icon.target_views and (learner.position.epoch, learner.position.done) == (1, 3):
+            raise KeyboardInterrupt
+        return step(learner, *batches)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "step", interrupted)
+        assert cli(ROBUST, loop, "--checkpoint_minutes 0").status == 130
+    cli(ROBUST, loop, "--resume").ok()
+    torch.testing.assert_close(
+        checkpoint()["algorithm"], checkpoint("whole")["algorithm"], rtol=0, atol=0
+    )
+    assert summary()["verdict"] == summary("whole")["verdict"]
+
+
+def test_a_run_from_before_these_flags_resumes_without_them(cli):
+    cli(ROBUST, "--align False --verdict False").ok()
+    assert not Path("logs/teacher").exists()
+    stored = json.loads(Path("logs/config.json").read_text())
+    for name in ("align", "verdict", "freeze_backbone"):
+        del stored["config"][name]
+    Path("logs/config.json").write_text(json.dumps(stored))
+    cli(ROBUST, "--resume --align").refused("--align was False")
+    cli(ROBUST, "--resume --freeze_backbone").refused("--freeze_backbone was False")
+    assert "--align False --verdict False" in cli(ROBUST, "--resume").ok().err
+    assert "verdict" not in summary()
+
+
+def test_without_the_best_checkpoint_it_says_that_it_cannot_judge(cli):
+    assert "Leave --save_best on" in cli(ROBUST, "--save_best False --n_epochs 1").ok().out
+
+
+def test_only_icon_with_classes_is_aligned_or_judged(cli, miniature):
+    cli(ICON, "--algorithm ERM --align").refused("--align needs ICON")
+    flags = "-d poverty --verdict --root_dir", miniature("poverty"), QUICK, SMALL["poverty"]
+    cli("train --algorithm ICON", *flags).refused("one class for each sample")

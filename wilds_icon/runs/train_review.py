@@ -1,0 +1,79 @@
+"""The last stage of a `train` run that classifies: the verdict, and what its report shows."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.functional import to_pil_image
+
+from wilds_icon import processes
+from wilds_icon.data.inputs import RawInputs
+from wilds_icon.data.modalities import modality_named
+from wilds_icon.data.modalities.images import thumbnail
+from wilds_icon.data.shift import TARGET
+from wilds_icon.judging.scoring import class_accuracies
+from wilds_icon.judging.verdict import Verdict, judge
+from wilds_icon.method.alignment import sampled_rows
+from wilds_icon.models.weights import load_weights
+from wilds_icon.runs.evidence import gather_evidence, pictured_rows, starting_features
+from wilds_icon.settings.train import TrainConfig
+from wilds_icon.storage.files import write_json
+from wilds_icon.storage.predictions import read_predictions
+from wilds_icon.storage.train_folder import RunFolder
+from wilds_icon.training.learner import Learner
+from wilds_icon.training.passes import classify_all
+
+NO_CHECKPOINT = "Adapting cannot be judged without the best checkpoint. Leave --save_best on."
+
+
+def review(config: TrainConfig, learner: Learner) -> Verdict | None:
+    """Write evidence.json, and return the verdict if the run has one.
+
+    The learner is a new one, with the weights that the run started from. Both read a sample of T
+    or, in a run without T, of the inputs of `test`.
+    """
+    folder, network, shift = RunFolder(config), learner.network, learner.shift
+    best, unseen = folder.checkpoint("best"), shift.target or shift.splits.get("test")
+    if not (config.save_best and unseen):
+        return Verdict("unclear", NO_CHECKPOINT, 0.0, {}) if config.verdict else None
+    learner.shift = shift = replace(shift, target=replace(unseen, labels=None, metadata=None))
+    target, rows = shift.domain(TARGET), sampled_rows(np.zeros(len(unseen)))
+    if config.verdict:
+        start = starting_features(learner)._replace(rows=np.arange(len(rows)))
+        _, plain = classify_all(learner.teacher(), target, rows, aligned=False)
+
+    load_weights(best, config.model, network.backbone, network.heads.classifier)
+    features, probabilities = classify_all(network, target, rows, aligned=False)
+    pictured, _ = classify_all(
+        network, shift.source, pictured_rows(len(shift.source)), aligned=False
+    )
+    inputs, classes = target.inputs, [str(number) for number in range(shift.task.n_outputs)]
+    assert isinstance(inputs, RawInputs)
+
+    def describe_row(row: int) -> dict[str, Any]:
+        index = int(inputs.contents[rows[row]])
+        return {"id": index, **_preview(inputs.decode(index))}
+
+    def write() -> None:
+        labels = shift.source.labels.numpy()
+        evidence = gather_evidence(classes, labels, pictured, features, probabilities, describe_row)
+        accuracy = {
+            name: class_accuracies(read_predictions(path)[:, 0], shift.splits[name].labels.numpy())
+            for name in ("val", "test")
+            if (path := folder.predictions(name, "best")).exists()
+        }
+        write_json(folder.evidence, evidence | {"classes": classes, "class_accuracy": accuracy})
+
+    processes.on_main(write)
+    return judge(plain.argmax(1), probabilities.argmax(1), start) if config.verdict else None
+
+
+def _preview(raw: Any) -> dict[str, str]:
+    """Show one of a data set's raw inputs, if it is an image or a text."""
+    if isinstance(raw, Tensor) and raw.dim() == 3 and len(raw) in (1, 3):
+        raw = to_pil_image(raw)
+    if isinstance(raw, Image.Image):
+        return thumbnail(raw.convert("RGB"))
+    return modality_named("text").preview(raw if isinstance(raw, str) else "")

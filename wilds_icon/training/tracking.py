@@ -1,0 +1,60 @@
+"""Sends a run's curves to TensorBoard and, with `--use_wandb`, to Weights & Biases."""
+
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from wilds_icon import processes
+from wilds_icon.errors import UserError, blaming, require_path
+from wilds_icon.storage.folder import TENSORBOARD
+
+PROJECT = "wilds-icon"
+
+
+def require_tracker(flags: Mapping[str, Any]) -> None:
+    """Refuse `--use_wandb` at the start of a run if it could not work."""
+    if flags.get("use_wandb"):
+        if find_spec("wandb") is None:
+            raise UserError("--use_wandb needs wandb. Run `pip install wandb`, or leave it out.")
+        if path := flags.get("wandb_api_key_path"):
+            require_path(path, "Check --wandb_api_key_path.")
+
+
+class Trackers:
+    """Opens the trackers that a run's flags ask for. They hide what was logged from `step` on."""
+
+    def __init__(self, folder: Path, flags: Mapping[str, Any], step: int) -> None:
+        # WILDS' loop opens a run of Weights & Biases itself.
+        wanted = flags.get("use_wandb") and flags.get("loop") != "wilds"
+        self._others = _wandb(folder, flags) if wanted else []
+        self._board = SummaryWriter(str(folder / TENSORBOARD), purge_step=step)
+
+    def log(self, figures: Mapping[str, float], step: int) -> None:
+        for name, value in figures.items():
+            self._board.add_scalar(name, value, step)
+        self._board.flush()
+        for tracker in self._others:
+            tracker.log(dict(figures), step=step)
+
+    def close(self) -> None:
+        self._board.close()
+        for tracker in self._others:
+            tracker.finish()
+
+
+def _wandb(folder: Path, flags: Mapping[str, Any]) -> list[Any]:
+    """Start a run through Accelerate. `--wandb_kwargs` go to `wandb.init`, as in WILDS."""
+    from wandb import Error
+
+    if path := flags.get("wandb_api_key_path"):
+        os.environ["WANDB_API_KEY"] = Path(path).read_text(encoding="utf-8").strip()
+    kwargs = {"dir": str(folder), "config": dict(flags), **(flags.get("wandb_kwargs") or {})}
+    project = kwargs.pop("project", os.environ.get("WANDB_PROJECT", PROJECT))
+    accelerator = processes.accelerator(log_with="wandb")
+    with blaming("Cannot start Weights & Biases. Try WANDB_MODE=offline", Error):
+        accelerator.init_trackers(project, init_kwargs={"wandb": kwargs})
+    return list(accelerator.trackers)
