@@ -18,6 +18,10 @@ REPO = Path(__file__).parent.parent
 # Read once and then removed, so that only a test that asks for the checkout gets the WILDS loop.
 WILDS_DIR = os.environ.pop("WILDS_DIR", None)
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and so have its children
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    torch.set_num_threads(1)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

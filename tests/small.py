@@ -3,12 +3,15 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.ops import MultiScaleRoIAlign
+
+from wilds_icon.training.learner import Learner
 
 QUICK = (
     "--batch_size 8 --unlabeled_batch_size 8 --n_epochs 1 --teacher_n_epochs 1 "
@@ -45,6 +48,20 @@ def summary(folder="logs"):
 def checkpoint(folder="logs", epoch="last"):
     (path,) = Path(folder).glob(f"*epoch?{epoch}_model.pth")
     return torch.load(path, weights_only=True)
+
+
+def stop_in_the_second_epoch(cli, *flags):
+    """Interrupts a run at its fourth batch of that epoch. A model of S alone finishes first."""
+    step = Learner.step
+
+    def interrupted(learner, *batches):
+        if learner.icon.target_views and (learner.position.epoch, learner.position.done) == (1, 3):
+            raise KeyboardInterrupt
+        return step(learner, *batches)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Learner, "step", interrupted)
+        assert cli(*flags, "--checkpoint_minutes 0").status == 130
 
 
 def small_detector(n_outputs, **_):

@@ -104,6 +104,7 @@ def test_neither_the_layout_of_t_nor_its_labels_change_the_model(cli, folders, f
     assert "oracle" not in summary("flatten")
 
 
+@pytest.mark.slow
 def test_the_seed_changes_a_run_and_the_number_of_workers_does_not(cli, folders):
     cli(folders, TUNED).ok()
     cli(folders, TUNED, "--workers 2 --log_dir workers").ok()
@@ -311,8 +312,8 @@ def test_a_dry_run_needs_no_data_and_gives_every_algorithm_the_same_training(cli
 
 
 def test_the_python_example_in_the_docs_runs(cli, folders, monkeypatch):
-    page = (REPO / "docs" / "own-data.md").read_text(encoding="utf-8")
-    code = page.split("## From Python")[1].split("```python")[1].split("```")[0]
+    page = (REPO / "docs" / "python.md").read_text(encoding="utf-8")
+    code = page.split("```python")[1].split("```")[0]
     small = {"model": "test_resnet", "pretrained": False, "image_size": 32, "n_epochs": 1}
     adapt, scope = api.adapt, {}
     monkeypatch.setattr(api, "adapt", lambda *args, **kwargs: adapt(*args, **kwargs, **small))

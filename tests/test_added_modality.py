@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from conftest import REPO
 from own_files import FROZEN, read_csv
 from small import summary
 
@@ -76,6 +77,12 @@ def test_a_toy_modality_trains_with_a_toy_term(cli, frozen):
     del MODALITIES["points"]
     with pytest.raises(UserError, match="register_modality"):
         api.predict("run", "T.points")
+
+
+def test_the_example_in_the_docs_adapts(cli):
+    page = (REPO / "docs" / "python.md").read_text(encoding="utf-8")
+    exec(page.split("## A kind of input")[1].split("```python")[1].split("```")[0], {})
+    assert summary("run")["metrics"]["target"]["acc_avg"] > 0.95
 
 
 @pytest.mark.parametrize("name", [*MODALITIES, "points"])

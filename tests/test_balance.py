@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from small import QUICK, SMALL, checkpoint
+from small import QUICK, SMALL, checkpoint, stop_in_the_second_epoch
 
 from wilds_icon.data.balance import MOST_REPEATS, balancing_weights
 from wilds_icon.training.learner import Learner
@@ -48,18 +48,10 @@ def test_each_epoch_draws_by_its_own_labels(cli, loop, monkeypatch):
     )
 
 
-def test_a_run_that_stops_within_an_epoch_draws_the_same_batches_again(cli, monkeypatch):
+@pytest.mark.slow
+def test_a_run_that_stops_within_an_epoch_draws_the_same_batches_again(cli):
     cli(STUDENT, "--log_dir whole").ok()
-    step = Learner.step
-
-    def interrupted(learner, *batches):
-        if learner.icon.balanced and (learner.position.epoch, learner.position.done) == (1, 3):
-            raise KeyboardInterrupt
-        return step(learner, *batches)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", interrupted)
-        assert cli(STUDENT, "--checkpoint_minutes 0").status == 130
+    stop_in_the_second_epoch(cli, STUDENT)
     assert "Resuming from epoch 1, batch 3." in cli(STUDENT, "--resume").ok().err
     torch.testing.assert_close(
         checkpoint()["algorithm"], checkpoint("whole")["algorithm"], rtol=0, atol=0

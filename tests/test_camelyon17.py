@@ -86,6 +86,7 @@ def test_from_swav_weights_icon_needs_no_teacher_and_learns_by_itself(cli, loop,
     assert all(accuracy("logs", split) > 0.9 for split in ("train", "id_val", "val"))
 
 
+@pytest.mark.slow
 def test_labels_in_the_unlabelled_metadata_are_erased_on_loading(miniature):
     flags = {"algorithm": "ICON", "dataset": "camelyon17", "root_dir": miniature("camelyon17")}
     unlabeled = Datasets(resolve(flags)).unlabeled

@@ -299,6 +299,7 @@ def test_phase_test_scores_the_saved_model_and_phase_analysis_reports_on_it(cli,
     cli(*command, "--phase test").refused("has not finished", "--resume")
 
 
+@pytest.mark.slow
 def test_one_command_runs_the_twelve_transfers_and_prints_the_table(cli):
     downloaded(Path("DIR"))
     flags = "classic DIR -d OfficeHome --all --optim sgd", TINY

@@ -2,6 +2,8 @@
 
 In it, `train` and `adapt` are finished runs of the commands below, and `*_stopped` are the same
 runs within their second epoch. The rest is their data and backbone, and two exports of `adapt`.
+
+The same holds for format_2.tar.xz: an export of a `train` run, and its predictions for that T.
 """
 
 import json
@@ -61,6 +63,12 @@ def test_a_run_of_adapt_is_resumed(cli):
 def test_a_run_and_its_export_predict(cli, model):
     cli("predict", model, "T --out again.csv").ok()
     assert_same_predictions("again.csv", "adapt/predictions.csv")
+
+
+def test_an_export_of_train_predicts(cli):
+    shutil.unpack_archive(REPO / "tests" / "format_2.tar.xz")
+    cli("predict train.safetensors T --out again.csv").ok()
+    assert_same_predictions("again.csv", "train.csv")
 
 
 def test_the_onnx_example_in_the_docs_reads_the_export(cli, capsys):

@@ -73,6 +73,7 @@ def test_released_sizes_these_schedules_by_two_epochs(dataset):
     assert resolve(flags).schedule_epochs is None
 
 
+@pytest.mark.slow
 def test_the_rate_falls_on_after_the_epochs_that_size_its_schedule(cli, loop, miniature):
     flags = "-d ogb-molpcba --root_dir", miniature("ogb-molpcba"), QUICK, SMALL["ogb-molpcba"]
     cli("train --algorithm ICON --recipe released --frac 0.25", loop, *flags, "--n_epochs 4").ok()

@@ -93,6 +93,7 @@ def test_a_mistake_stops_a_sweep_before_any_run(cli, flags, word):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_skips_what_has_finished_and_goes_on_after_a_failure(cli, runs, miniature):
     flags = sweep_flags("iwildcam", miniature("iwildcam")), "--log_dir runs"
     kept = (runs / "seed_1" / "summary.json").stat().st_mtime_ns

@@ -76,16 +76,19 @@ def test_a_small_model_does_too_and_evaluates_the_same_again(train, dataset):
 ALONE = f"{FROM_THE_START} --gradient_accumulation_steps 1 --icon_self_training_weight 0"
 
 
+@pytest.mark.slow
 def test_regression_learns(train, loop):
     train("poverty", loop, SMALL["poverty"], ALONE, "--n_epochs 3 --batch_size 16 --frac 0.6").ok()
     assert summary()["last_metrics"]["test"]["r_all"] > 0.7
 
 
+@pytest.mark.slow
 def test_multi_task_learns(train, loop):
     train("ogb-molpcba", loop, SMALL["ogb-molpcba"], ALONE, "--n_epochs 8 --lr 0.005").ok()
     assert summary()["last_metrics"]["test"]["ap"] > 0.6  # a quarter of the labels are positive
 
 
+@pytest.mark.slow
 def test_text_learns_with_pseudo_labels(train, loop):
     flags = "--n_epochs 3 --lr 3e-4 --gradient_accumulation_steps 1 --save_best False"
     train("civilcomments", loop, SMALL["civilcomments"], flags).ok()
@@ -95,6 +98,7 @@ def test_text_learns_with_pseudo_labels(train, loop):
 
 
 @pytest.mark.usefixtures("quick_detector")
+@pytest.mark.slow
 def test_detection_learns_from_a_teachers_boxes(train):
     flags = (
         f"{SMALL['globalwheat']} --lr 0.003 --scheduler FixMatchLR --gradient_accumulation_steps 1 "

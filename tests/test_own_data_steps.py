@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from own_files import CLASSES, FROZEN, read_csv
-from small import summary
+from small import stop_in_the_second_epoch, summary
 from test_adapt import TUNED, assert_same_weights, weights
 from test_classic import TINY as CLASSIC
 from test_classic import downloaded
@@ -45,20 +45,9 @@ def test_the_student_learns_the_classes_of_the_model_of_s_alone(cli, folders, fl
         "--optimizer sam",
     ],
 )
-def test_a_student_that_accumulates_resumes_to_the_same_end(
-    cli, aligned_folders, flags, monkeypatch
-):
+def test_a_student_that_accumulates_resumes_to_the_same_end(cli, aligned_folders, flags):
     cli(aligned_folders, flags, "--select last --log_dir whole").ok()
-    step = Learner.step
-
-    def interrupted(learner, *batches):
-        if learner.icon.needs_teacher and (learner.position.epoch, learner.position.done) == (1, 3):
-            raise KeyboardInterrupt
-        return step(learner, *batches)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", interrupted)
-        assert cli(aligned_folders, flags, "--select last --checkpoint_minutes 0").status == 130
+    stop_in_the_second_epoch(cli, aligned_folders, flags, "--select last")
     assert "Resuming from epoch 1" in cli(aligned_folders, flags, "--select last --resume").ok().err
     assert_same_weights("run", "whole")
     assert Path("run/terms.csv").read_text() == Path("whole/terms.csv").read_text()

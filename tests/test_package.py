@@ -87,8 +87,11 @@ def test_the_loop_in_the_docs_learns_a_shifted_target():
         "backbone": torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU()),
         "batches": [(sample(0), sample(0.5)[:2]) for _ in range(100)],
     }
-    page = (REPO / "docs" / "method.md").read_text(encoding="utf-8")
-    exec(page.split("```python")[1].split("```")[0], scope)
+    page = (REPO / "docs" / "python.md").read_text(encoding="utf-8")
+    exec(
+        page.split("## The objective in your own loop")[1].split("```python")[1].split("```")[0],
+        scope,
+    )
     assert all(parameter.grad.any() for parameter in scope["heads"].parameters())
     points, _, labels = sample(0.5)
     assert (scope["model"](points).argmax(1) == labels).float().mean() > 0.9

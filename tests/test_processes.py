@@ -59,6 +59,7 @@ def test_a_worker_that_cannot_ask_for_the_rank_still_makes_its_shard(monkeypatch
     assert torch.equal(split[second].views["weak"], split[whole].views["weak"][4:])
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_loss_and_the_gradients_of_one(miniature, tmp_path):
     for name in ("ogb-molpcba", "globalwheat"):
         root = miniature(name)

@@ -83,6 +83,7 @@ def few_files():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems share tensors without a file")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_boxes_hold_no_files_open(many_plots, few_files, method):
     workers = {"num_workers": 1, "multiprocessing_context": method}
     workers["timeout"] = 10 if method == "fork" else 120  # a worker with no files left hangs

@@ -6,11 +6,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from small import QUICK, SMALL, checkpoint, summary
+from small import QUICK, SMALL, checkpoint, stop_in_the_second_epoch, summary
 from test_training import ICON
 
 from wilds_icon.judging import verdict
-from wilds_icon.training.learner import Learner
 
 ROBUST = f"{ICON} --recipe robust --teacher_n_epochs 2"
 
@@ -44,6 +43,7 @@ def test_it_starts_from_a_model_of_s_alone_aligns_and_is_judged(cli, loop, monke
 
 
 @pytest.mark.parametrize("dataset", ["iwildcam", "fmow", "civilcomments", "amazon"])
+@pytest.mark.slow
 def test_every_data_set_with_classes_gets_a_verdict(cli, loop, miniature, dataset):
     flags = "-d", dataset, "--root_dir", miniature(dataset), QUICK, SMALL[dataset]
     cli("train --algorithm ICON --recipe robust --evaluate_all_splits False", loop, *flags).ok()
@@ -51,18 +51,9 @@ def test_every_data_set_with_classes_gets_a_verdict(cli, loop, miniature, datase
     assert checkpoint()["icon"]["aligner"].keys() == {"scale", "offset"}
 
 
-def test_an_aligned_run_resumes_to_the_same_end(cli, loop, monkeypatch):
+def test_an_aligned_run_resumes_to_the_same_end(cli, loop):
     cli(ROBUST, loop, "--log_dir whole").ok()
-    step = Learner.step
-
-    def interrupted(learner, *batches):
-        if learner.icon.target_views and (learner.position.epoch, learner.position.done) == (1, 3):
-            raise KeyboardInterrupt
-        return step(learner, *batches)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", interrupted)
-        assert cli(ROBUST, loop, "--checkpoint_minutes 0").status == 130
+    stop_in_the_second_epoch(cli, ROBUST, loop)
     cli(ROBUST, loop, "--resume").ok()
     torch.testing.assert_close(
         checkpoint()["algorithm"], checkpoint("whole")["algorithm"], rtol=0, atol=0

@@ -87,6 +87,7 @@ def test_predict_needs_neither_the_text_models_folder_nor_the_columns_name_again
 
 
 @pytest.mark.parametrize("title", ["An image model in ONNX", "A timm model in safetensors"])
+@pytest.mark.slow
 def test_the_docs_examples_give_the_runs_classes_for_images(cli, folders, title):
     cli(folders, EVERY_CLASS, "--verdict False").ok()
     out = Path("model.onnx" if "ONNX" in title else "model.safetensors")
@@ -99,6 +100,7 @@ def test_the_docs_examples_give_the_runs_classes_for_images(cli, folders, title)
     assert len(set(found)) == 3
 
 
+@pytest.mark.slow
 def test_the_docs_example_gives_the_runs_classes_for_texts(cli, tables):
     cli(tables, "--freeze_backbone --n_epochs 2").ok()
     cli("export run --out model.onnx").ok()

@@ -83,8 +83,15 @@ def test_a_hub_model_is_pretrained_where_the_recipes_is_not(cli, loop):
     cli(*command, "--model timm/resnet18 -d poverty").refused("only RGB images or texts")
 
 
-@pytest.mark.parametrize("is_hub_model", [False, True])
-@pytest.mark.parametrize("dataset", ["fmow", "civilcomments"])
+@pytest.mark.parametrize(
+    ("dataset", "is_hub_model"),
+    [
+        ("fmow", False),
+        ("fmow", True),
+        ("civilcomments", True),
+        pytest.param("civilcomments", False, marks=pytest.mark.slow),
+    ],
+)
 def test_predict_and_an_export_repeat_the_runs_outputs(cli, loop, train, dataset, is_hub_model):
     train(dataset, is_hub_model, loop, "--recipe robust --lr 1e-3").ok()
     new, (path,) = write_test_split(), Path("logs").glob("*split?test*best_pred.csv")

@@ -114,6 +114,7 @@ def test_each_baseline_learns_digits(cli, loop, algorithm):
         "--icon_self_training noisy_student --teacher_n_epochs 1 --soft_pseudolabels",
     ],
 )
+@pytest.mark.slow
 def test_wilds_flags_change_the_run_and_it_still_learns(cli, flags):
     cli(ICON, "--log_dir plain").ok()
     cli(ICON, flags).ok()
@@ -139,6 +140,7 @@ def test_umap_gives_the_rows_that_the_pairs_read(cli, monkeypatch):
     assert len(torch.cat(ranked).unique(dim=0)) == 2 * 144
 
 
+@pytest.mark.slow
 def test_the_teacher_is_trained_once_and_labels_t_before_the_student_does(cli, loop, monkeypatch):
     labellers, label_all = [], learner.label_all
 

@@ -71,6 +71,7 @@ def test_civilcomments_draws_each_class_of_s_equally_often(own_miniature):
     assert 0.35 < drawn.float().mean() < 0.65
 
 
+@pytest.mark.slow
 def test_pseudo_labels_keep_their_rows_under_frac(cli, loop, miniature, monkeypatch):
     expected, trained_on, step, forward = [], [], Learner.step, Objective.forward
 
@@ -158,6 +159,7 @@ def test_released_goes_back_to_the_best_epoch_to_relabel(cli, loop, miniature, m
     )
 
 
+@pytest.mark.slow
 def test_a_long_epoch_with_workers_keeps_no_file_open_for_each_batch(cli):
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -44,7 +44,7 @@ def missing_checkpoint(path: str | Path) -> UserError:
 
 
 @contextmanager
-def blaming(cause: str, *also: type[Exception]) -> Iterator[None]:
+def as_user_error(cause: str, *also: type[Exception]) -> Iterator[None]:
     """Report a library's refusal of arguments that came from the user, with its own words."""
     refusals: tuple[type[Exception], ...] = (TypeError, ValueError, *also)
     try:

@@ -18,7 +18,7 @@ import torch
 from accelerate import Accelerator, PartialState
 from torch import Tensor, distributed, nn
 
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import UserError, as_user_error
 
 T = TypeVar("T")
 # The others wait this long while the main process downloads a data set or fits UMAP.
@@ -46,7 +46,7 @@ def connect() -> torch.device:
             require_usable(torch.device("cuda", local_rank % torch.cuda.device_count()))
         if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := network_interface()):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
-    with blaming(UNREACHABLE, RuntimeError):
+    with as_user_error(UNREACHABLE, RuntimeError):
         return PartialState(cpu=not torch.cuda.is_available(), timeout=PATIENCE).device
 
 
@@ -151,7 +151,7 @@ def _connected() -> bool:
 @cache
 def _hosts() -> Any:
     """The group for all that is not on the device. Using it never waits for a GPU."""
-    with blaming(UNREACHABLE, RuntimeError):
+    with as_user_error(UNREACHABLE, RuntimeError):
         return distributed.new_group(backend="gloo", timeout=PATIENCE)
 
 

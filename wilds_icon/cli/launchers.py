@@ -15,7 +15,7 @@ from queue import Empty, SimpleQueue
 from threading import Event
 from typing import Any, NamedTuple
 
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import UserError, as_user_error
 
 SLURM_DEFAULTS = {"gpus_per_node": 1, "cpus_per_task": 12, "mem_gb": 64, "timeout_min": 2880}
 # Slurm warns a job 90 seconds before its time is up. A run gets this many of them to save itself.
@@ -174,7 +174,7 @@ def on_slurm(jobs: Sequence[Job], folder: Path, parameters: Mapping[str, Any]) -
     # submitit takes these when the executor is made, and the others afterwards.
     limits = {key: settings.pop(key) for key in parameters if key.endswith("max_num_timeout")}
     refusals = RuntimeError, NameError, AssertionError, submitit.core.utils.FailedJobError
-    with blaming("Cannot submit to Slurm", *refusals):
+    with as_user_error("Cannot submit to Slurm", *refusals):
         executor = submitit.AutoExecutor(folder, settings.pop("cluster", "slurm"), **limits)
         # Some clusters requeue only the jobs that ask for it.
         extra = settings.pop("additional_parameters", {})

@@ -14,10 +14,10 @@ def add_submit_flags(parser: ArgumentParser) -> None:
 
 
 def submit(sweeps: list[Path], out: Path, root_dir: str | None, overwrite: bool) -> None:
-    find_runs(sweeps)  # a wrong folder is refused before torch is imported
+    runs = find_runs(sweeps)  # a wrong folder is refused before torch is imported
     from wilds_icon.results import submission
 
-    entries = submission.collect(sweeps, root_dir)
+    entries = submission.collect(runs, root_dir)
     archive = submission.write(entries, out, overwrite=overwrite)
     print("\n\n".join(map(submission.describe, entries)))
     print(f"The submission is in {out}, and packed as {archive}.")

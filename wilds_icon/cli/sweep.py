@@ -50,7 +50,7 @@ def sweep(
     leaderboard = recipe.leaderboard if recipe else Leaderboard()
     _check(given, leaderboard, gpus)
     words = ["-d", dataset, "--algorithm", algorithm, *words]
-    jobs = [_job(it, Path(log_dir), words, given) for it in leaderboard.replicates]
+    jobs = [_job(replicate, Path(log_dir), words, given) for replicate in leaderboard.replicates]
     begun = next((job for job in jobs if stored_flags(job.folder)), None)
     if begun is not None and not given.get("overwrite"):  # every replicate gets the same values
         kept = as_words(values_to_resume(_flags_of(begun), begun.folder))

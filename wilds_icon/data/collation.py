@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 
 def stack(samples: Sequence[Any]) -> Any:
-    """Single inputs as a batch. OGB's graphs carry their labels, which are left behind."""
+    """Make a batch of single inputs. The labels that OGB's graphs carry are left behind."""
     if not hasattr(samples[0], "edge_index"):
         return default_collate(list(samples))
     graphs = [copy(graph) for graph in samples]
@@ -21,7 +21,7 @@ def stack(samples: Sequence[Any]) -> Any:
 
 
 def join(batches: Sequence[Any]) -> Any:
-    """Batches as one, in order."""
+    """Join batches into one, in order."""
     if isinstance(batches[0], Tensor):
         if len({batch.shape[1:] for batch in batches}) > 1:  # texts, each padded to its longest
             return pad_sequence([row for batch in batches for row in batch], batch_first=True)

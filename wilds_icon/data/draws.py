@@ -108,7 +108,7 @@ class CyclingDraw:
             yield Order(rows, self._views(domain, number), rows[own], seeds[own])
 
     def _views(self, domain: int, number: int) -> tuple[View, ...]:
-        """A baseline's S alternates between the two views, so that it sees what ICON sees."""
+        """Choose a batch's views. A baseline's S alternates, so that it sees what ICON sees."""
         icon, target = self.icon, self.shift.target
         if icon.single_view or not icon.is_baseline:
             return icon.source_views if domain == SOURCE else icon.target_views

@@ -14,7 +14,7 @@ CLUSTERED = 5000
 
 
 def clusters_of(features: Tensor, count: int) -> np.ndarray:
-    """k-means on the directions of features (rows, width), fitted to a few thousand of them."""
+    """Cluster features (rows, width) by k-means on their directions, fitted to a few thousand."""
     directions = functional.normalize(features - features.mean(0), dim=1).numpy()
     fitted = directions[:: -(-len(directions) // CLUSTERED)]
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # repeated samples
@@ -26,7 +26,7 @@ def clusters_of(features: Tensor, count: int) -> np.ndarray:
 
 
 def agreement(predictions: np.ndarray, clusters: np.ndarray) -> float:
-    """Adjusted mutual information: 1 for the same grouping, and about 0 for an unrelated one."""
+    """Return the adjusted mutual information: 1 for the same grouping, about 0 for unrelated."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # many small classes
         return float(adjusted_mutual_info_score(clusters, predictions))
 

@@ -40,7 +40,7 @@ class Checks:
         self._nearest = (directions @ directions.T).fill_diagonal_(-torch.inf).topk(NEAREST).indices
         moved = align(source[None], self._labels, target[None])(target[None])[0]
         self._source, self._target = (
-            (it - moved.mean(0)) / (moved.std(0) + FLOOR) for it in (source, moved)
+            (features - moved.mean(0)) / (moved.std(0) + FLOOR) for features in (source, moved)
         )
 
     def __call__(self, predictions: Tensor) -> dict[str, float]:
@@ -83,7 +83,7 @@ def judge(plain: Tensor, adapted: Tensor, start: Start) -> Verdict:
 def weigh(
     changed: float, reverse: float, shares: float, neighbours: float
 ) -> tuple[Literal["helped", "hurt", "unclear"], str]:
-    """All are in points. The cuts were set on the panel's tuning shifts."""
+    """Decide from the changes, in points. The cuts were set on the panel's tuning shifts."""
     if changed <= 5:
         return "unclear", "Adapting changed too little to be judged, or to matter much."
     all_against = reverse < -2 and shares < 0 and neighbours < 1

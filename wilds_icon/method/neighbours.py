@@ -28,7 +28,8 @@ class Neighbours(nn.Module):
         """
         if not self.memory:
             zeros = [
-                features.new_zeros(self.slots, it.shape[1]) for it in (features, probabilities)
+                features.new_zeros(self.slots, table.shape[1])
+                for table in (features, probabilities)
             ]
             self.memory = [*zeros, features.new_full((self.slots,), torch.inf)]
         self.memory = [table.to(features.device) for table in self.memory]

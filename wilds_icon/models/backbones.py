@@ -10,7 +10,7 @@ import torch
 import torchvision
 from torch import nn
 
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.models.detector import faster_rcnn
 from wilds_icon.models.small_cnn import SmallCNN
 from wilds_icon.models.text import DISTILBERT, TextBackbone
@@ -67,7 +67,9 @@ def _distilbert(**kwargs: Any) -> nn.Module:
     """Load DistilBERT's encoder, and refuse one that has layers without pretrained weights."""
     from transformers import DistilBertForMaskedLM
 
-    with blaming(f"Cannot build --model {DISTILBERT} with these --model_kwargs", RuntimeError):
+    with as_user_error(
+        f"Cannot build --model {DISTILBERT} with these --model_kwargs", RuntimeError
+    ):
         model, loading = DistilBertForMaskedLM.from_pretrained(
             DISTILBERT, output_loading_info=True, **kwargs
         )
@@ -110,7 +112,7 @@ def _gin(**kwargs: Any) -> nn.Module:
 def building(name: str) -> Iterator[None]:
     """Explain a failure to build a model or to fetch its weights. Nothing falls back."""
     try:
-        with blaming(f"Cannot build --model {name} with these --model_kwargs", KeyError):
+        with as_user_error(f"Cannot build --model {name} with these --model_kwargs", KeyError):
             yield
     except OSError as error:
         off = "pretrained=False"

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from wilds_icon.errors import UserError, blaming, suggestion
+from wilds_icon.errors import UserError, as_user_error, suggestion
 from wilds_icon.models.backbones import build_backbone
 from wilds_icon.models.text import TextBackbone
 
@@ -97,7 +97,7 @@ def load_backbone(
 def feature_width(name: str, backbone: nn.Module, example: Tensor) -> int:
     """Find a backbone's number of features from a batch, or refuse one that cannot take it."""
     misfit = f"--model {name} cannot take inputs of the shape {tuple(example.shape[1:])}"
-    with blaming(misfit, RuntimeError, AssertionError, IndexError):
+    with as_user_error(misfit, RuntimeError, AssertionError, IndexError):
         return backbone.eval()(example).shape[1]
 
 

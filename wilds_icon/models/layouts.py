@@ -50,7 +50,9 @@ def find_layout(model: str, stored: Collection[str], backbone: Collection[str]) 
     whole = [key.removeprefix("model.") for key in stored if key.startswith("model.")]
     others = {key.rpartition(".")[0] for key in whole if key not in backbone}
     candidates = layouts(model, others.pop() if len(others) == 1 else None)
-    layout = max(candidates, key=lambda it: sum(it.backbone + key in stored for key in backbone))
+    layout = max(
+        candidates, key=lambda option: sum(option.backbone + key in stored for key in backbone)
+    )
     if model == DISTILBERT and not any("classifier." in key or "model.1." in key for key in stored):
         return Layout(layout.backbone, None, ("vocab_",))  # a masked language model
     return layout

@@ -23,7 +23,7 @@ from wilds_icon.data.augment.digits import DigitViews
 from wilds_icon.data.inputs import Views
 from wilds_icon.data.wilds.datasets import EMBEDDED
 from wilds_icon.data.wilds.views import SampleViews, text_views
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.models.backbones import DETECTOR, LAST_LAYERS, build_backbone, building, freeze
 from wilds_icon.models.for_wilds import build_hub_backbone
 from wilds_icon.models.text import DISTILBERT, TextBackbone
@@ -95,9 +95,9 @@ def _build_model(config: Namespace, d_out: int, is_featurizer: bool, **more: Any
     is_hub_model = config.model in _hub_models
     is_known = is_hub_model or config.model in LAST_LAYERS
     if not is_known or config.model == DISTILBERT:  # see repairs.py
-        theirs = blaming(f"The checkout cannot build --model {config.model}", OSError)
+        refusal = as_user_error(f"The checkout cannot build --model {config.model}", OSError)
         with (
-            building(DISTILBERT) if config.model == DISTILBERT else theirs,
+            building(DISTILBERT) if config.model == DISTILBERT else refusal,
             numpy_scalars_allowed(),
         ):
             return _initialize_model(config, d_out, is_featurizer, **more)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from wilds_icon.data.shift import Batch
 from wilds_icon.devices import to_device
-from wilds_icon.errors import blaming
+from wilds_icon.errors import as_user_error
 from wilds_icon.training.learner import Learner
 
 
@@ -18,7 +18,7 @@ class ICON(SingleModelAlgorithm):
     """WILDS steps the optimiser, the schedule and its logs. The `Learner` gives the loss."""
 
     def __init__(self, config: Namespace, learner: Learner, grouper: Any) -> None:
-        with blaming("Cannot build the optimiser or its schedule from these flags"):
+        with as_user_error("Cannot build the optimiser or its schedule from these flags"):
             super().__init__(
                 config=config,
                 model=learner.network,

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 from unittest.mock import patch
 
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.settings.train import OWN_FLAGS
 
 
@@ -44,7 +44,7 @@ def checkout_flags(run_expt: ModuleType, argv: list[str]) -> dict[str, Any]:
         raise UserError(f"WILDS refuses the command line: {message}")
 
     def stop(namespace: Namespace) -> NoReturn:
-        with blaming("WILDS refuses these flags", AssertionError):
+        with as_user_error("WILDS refuses these flags", AssertionError):
             raise _Resolved(vars(populate_defaults(namespace)))
 
     with (

@@ -21,7 +21,7 @@ from wilds.datasets.unlabeled.wilds_unlabeled_dataset import WILDSUnlabeledDatas
 
 from wilds_icon.data.wilds.datasets import Datasets, Subsets
 from wilds_icon.data.wilds.shift import check_group_batches
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.models.backbones import LAST_LAYERS
 from wilds_icon.models.weights import copy_exactly, read_checkpoint, weights_in
 from wilds_icon.plugin.additions import build_parts, checkout_views, load_model
@@ -70,10 +70,10 @@ def namespace_of(config: TrainConfig) -> Namespace:
     return _Settings(**flags)
 
 
-def blaming_algorithm(config: TrainConfig) -> AbstractContextManager[None]:
+def explaining_refusal(config: TrainConfig) -> AbstractContextManager[None]:
     """Report a checkout's refusal to build one of its algorithms, such as DANN for detection."""
     cause = f"The checkout cannot build --algorithm {config.algorithm} for {config.dataset}"
-    return blaming(cause, NotImplementedError, AssertionError)
+    return as_user_error(cause, NotImplementedError, AssertionError)
 
 
 def build_icon(config: TrainConfig, namespace: Namespace, subsets: Subsets) -> ICON:
@@ -156,7 +156,7 @@ class Hooks:
             kwargs["drop_last"] = not config.eval_only
         labelled = not isinstance(kwargs["dataset"], WILDSUnlabeledDataset)
         check_group_batches(config, kwargs["dataset"], kwargs.get("grouper"), labelled=labelled)
-        with blaming("WILDS cannot build its loaders from these flags", AssertionError):
+        with as_user_error("WILDS cannot build its loaders from these flags", AssertionError):
             return self._get_train_loader(**kwargs)
 
     def initialize_algorithm(self, *args: Any, **kwargs: Any) -> Any:
@@ -178,7 +178,7 @@ class Hooks:
 
     def _checkout_algorithm(self, *args: Any, **kwargs: Any) -> Any:
         config = self.config
-        with blaming_algorithm(config):
+        with explaining_refusal(config):
             algorithm = self._initialize_algorithm(*args, **kwargs)
         # As with IRM: the inherited step gives unlabelled data to a featurizer that it never built.
         inherits_step = type(algorithm).process_batch is SingleModelAlgorithm.process_batch
@@ -286,7 +286,11 @@ def _state_of(icon: ICON) -> tuple[Learner, Any, Any]:
 def _steppers(algorithm: Any) -> list[Any]:
     """The optimiser and the schedules of one of the checkout's own algorithms."""
     parts = [getattr(algorithm, "optimizer", None), *getattr(algorithm, "schedulers", ())]
-    return [it if hasattr(it, "state_dict") else _Numbers(it) for it in parts if it is not None]
+    return [
+        part if hasattr(part, "state_dict") else _Numbers(part)
+        for part in parts
+        if part is not None
+    ]
 
 
 class _Numbers:

@@ -10,7 +10,7 @@ import torch
 
 from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.data.wilds.shift import check_group_batches
-from wilds_icon.errors import UserError, blaming, require_choice
+from wilds_icon.errors import UserError, as_user_error, require_choice
 from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.plugin.arguments import checkout_flags, command_line
 from wilds_icon.repairs import repair_examples
@@ -61,11 +61,13 @@ class WildsLoop:
             return
         if config.pretrained_model_path is not None:
             read_checkpoint(config.pretrained_model_path)
-        with self.hooks.blaming_algorithm(config):
+        with self.hooks.explaining_refusal(config):
             n_outputs = self.run_expt.infer_d_out(datasets.labeled, namespace)
         self._check_batches(config, datasets)
         model = self.additions.initialize_model(namespace, n_outputs)
-        with blaming(f"Cannot build --optimizer {config.optimizer} with these --optimizer_kwargs"):
+        with as_user_error(
+            f"Cannot build --optimizer {config.optimizer} with these --optimizer_kwargs"
+        ):
             importlib.import_module("optimizer").initialize_optimizer(namespace, model)
         if config.needs_teacher and config.teacher_model_path is not None:
             self.hooks.Hooks(config, datasets).load(model, config.teacher_model_path)
@@ -80,7 +82,7 @@ class WildsLoop:
             splits, target, _ = datasets.subsets(config)
             whole = [datasets.labeled, *([] if target is None else [datasets.unlabeled])]
             fields = config.groupby_fields and list(config.groupby_fields)
-            with blaming("WILDS cannot form groups from --groupby_fields"):
+            with as_user_error("WILDS cannot form groups from --groupby_fields"):
                 grouper = CombinatorialGrouper(whole, fields)
             check_group_batches(config, splits["train"], grouper)
             if target is not None:

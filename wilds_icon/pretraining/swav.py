@@ -20,7 +20,7 @@ from tqdm import tqdm
 from wilds_icon import processes
 from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.devices import to_device
-from wilds_icon.errors import DivergedError, UserError, blaming
+from wilds_icon.errors import DivergedError, UserError, as_user_error
 from wilds_icon.models.backbones import build_backbone
 from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.pretraining.config import SwavConfig
@@ -119,7 +119,7 @@ class Pretrainer:
                 f"S and T have {len(crops)} images: too few for --batch_size. Lower it."
             )
         with (
-            blaming(
+            as_user_error(
                 f"--model {config.run.model} cannot take these crops", RuntimeError, AttributeError
             ),
             torch.no_grad(),
@@ -131,7 +131,7 @@ class Pretrainer:
         kwargs: dict[str, Any] = config.run.loader_kwargs | {"drop_last": True}
         if not torch.cuda.is_available():
             kwargs["pin_memory"] = False
-        with blaming("Cannot build the loader from --loader_kwargs"):
+        with as_user_error("Cannot build the loader from --loader_kwargs"):
             return DataLoader(crops, config.batch_size, sampler=self.sampler, **kwargs)
 
     def fit(self) -> None:

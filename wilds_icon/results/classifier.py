@@ -14,7 +14,7 @@ from torch import nn
 from wilds_icon.data.modalities import modality_named
 from wilds_icon.data.modalities.base import Description, Modality
 from wilds_icon.data.shift import Split
-from wilds_icon.errors import RUN_ADVICE, UserError, blaming
+from wilds_icon.errors import RUN_ADVICE, UserError, as_user_error
 from wilds_icon.storage.folder import MODEL_FILE
 
 # Format 2 added the models of `train`, which have no bottleneck. The others are still written as 1.
@@ -69,7 +69,9 @@ class Classifier(nn.Sequential):
         file = path / MODEL_FILE if path.is_dir() else path
         if not file.is_file():
             raise UserError(f"There is no {file}. {RUN_ADVICE}")
-        with blaming(f"{file} is not a model of ours", SafetensorError, KeyError, RuntimeError):
+        with as_user_error(
+            f"{file} is not a model of ours", SafetensorError, KeyError, RuntimeError
+        ):
             opened: Any = safe_open(file, "pt")
             description = {key: json.loads(x) for key, x in (opened.metadata() or {}).items()}
             if (version := description.pop("format")) > FORMAT:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.results.classifier import Classifier
 from wilds_icon.results.trained_model import load_classifier
 from wilds_icon.storage.files import replacing
@@ -32,7 +32,7 @@ def _save_onnx(model: Classifier, path: Path) -> None:
     module, examples, axes = model.modality.onnx_signature(model, model.description)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with (
-        blaming("torch cannot write this backbone as ONNX", RuntimeError),
+        as_user_error("torch cannot write this backbone as ONNX", RuntimeError),
         warnings.catch_warnings(action="ignore"),
     ):
         program = torch.onnx.export(

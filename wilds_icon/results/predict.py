@@ -31,7 +31,7 @@ def named(
     ids: Sequence[str | int], rows: np.ndarray, probabilities: Tensor, classes: Sequence[str]
 ) -> list[Prediction]:
     """`rows` has the row of `probabilities` for each id."""
-    confidence, numbers = (it[rows].tolist() for it in probabilities.max(1))
+    confidence, numbers = (column[rows].tolist() for column in probabilities.max(1))
     return list(map(Prediction, ids, (classes[number] for number in numbers), confidence))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.method.terms import HEALTH, terms_in
 from wilds_icon.results import figures
 from wilds_icon.results.summary import metrics_by_epoch
@@ -48,7 +48,7 @@ def runs_in(path: Path) -> list[Path]:
 def read_run(path: Path) -> Run:
     if not (path / "summary.json").is_file():
         raise UserError(f"{path} is not a finished run: it has no summary.json.")
-    with blaming(f"The files in {path} are damaged, or not ours", KeyError):
+    with as_user_error(f"The files in {path} are damaged, or not ours", KeyError):
         summary = read_json(path / "summary.json")
         config, terms = summary["config"], _table(path / TERMS_FILE)
         if "classes" in summary:

@@ -7,7 +7,7 @@ import re
 import shutil
 import tarfile
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -18,8 +18,8 @@ from torch import Tensor
 
 from wilds_icon.data.wilds.datasets import open_dataset
 from wilds_icon.data.wilds.shift import truth_of
-from wilds_icon.errors import UserError, blaming
-from wilds_icon.results.replicates import faults, find_runs
+from wilds_icon.errors import UserError, as_user_error
+from wilds_icon.results.replicates import faults
 from wilds_icon.settings.layers import dataset_recipes
 from wilds_icon.storage.files import replacing
 from wilds_icon.storage.predictions import read_predictions
@@ -38,10 +38,12 @@ class Entry:
     scores: dict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
 
 
-def collect(folders: Iterable[Path], root_dir: str | None = None) -> list[Entry]:
-    """Check and score the sweeps in these folders. One error names every fault."""
+def collect(
+    runs_by_dataset: Mapping[str, list[RunFolder]], root_dir: str | None = None
+) -> list[Entry]:
+    """Check and score the runs that `find_runs` found. One error names every fault."""
     entries, problems = [], []
-    for dataset, runs in find_runs(folders).items():
+    for dataset, runs in runs_by_dataset.items():
         recipe = dataset_recipes().get(dataset)
         official = [
             run for run in runs if recipe and run.replicate in recipe.leaderboard.replicates
@@ -104,7 +106,9 @@ def _score(path: Path, subset: Any) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"{path} is missing")
     labels, metadata = truth_of(subset)
-    with blaming(f"{path} holds no predictions", RuntimeError, EOFError, pickle.UnpicklingError):
+    with as_user_error(
+        f"{path} holds no predictions", RuntimeError, EOFError, pickle.UnpicklingError
+    ):
         predictions = read_predictions(path)
     if len(predictions) != len(labels):
         raise UserError(f"{path} has {len(predictions)} rows, and the split {len(labels)}")
@@ -112,7 +116,7 @@ def _score(path: Path, subset: Any) -> dict[str, Any]:
         if predictions.numel() != labels.numel() or not predictions.isfinite().all():
             raise UserError(f"{path} needs {labels[0].numel()} finite numbers in each row")
         predictions = predictions.reshape(labels.shape)
-    with blaming(f"WILDS cannot score {path}", KeyError, RuntimeError):
+    with as_user_error(f"WILDS cannot score {path}", KeyError, RuntimeError):
         return subset.eval(predictions, labels, metadata)[0]
 
 
@@ -158,7 +162,9 @@ def describe(entry: Entry) -> str:
         mean, deviation = scale * fmean(values), scale * np.std(values, ddof=1)
         line = f"  {split:8} {metric:22} {mean:.{digits}f} ({deviation:.{digits}f})"
         if (split, metric) == ("test", board.metrics[0]):
-            published = (f"{name} {it[0]} ({it[1]})" for name, it in board.published.items())
+            published = (
+                f"{name} {score[0]} ({score[1]})" for name, score in board.published.items()
+            )
             line += f"   the authors' figures: {', '.join(published)}"
         lines.append(line)
     return "\n".join(lines)

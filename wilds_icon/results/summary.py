@@ -96,7 +96,9 @@ def describe(summary: dict[str, Any]) -> str:
     lines = [f"{summary['algorithm']} on {summary['dataset']}, {metric}:"]
     rows = {"selected": "metrics", "last": "last_metrics"}
     for title, key in rows.items():
-        scores = {split: it.get(metric) for split, it in summary[key].items() if split != "train"}
+        scores = {
+            split: found.get(metric) for split, found in summary[key].items() if split != "train"
+        }
         cells = "  ".join(f"{split} {shown(x)}" for split, x in scores.items() if x is not None)
         lines.append(f"  {title:8} epoch {summary[f'{title}_epoch']:2}  {cells}")
     if teacher := summary.get("teacher"):
@@ -122,7 +124,7 @@ def describe_sweep(outcomes: Mapping[str, str], summaries: Mapping[str, Mapping[
         scores = scores_on_val(taught[name]) if name in taught else {}
         cells = "".join(f"  {who} {shown(scores[who])}" for who in reversed(scores))
         lines.append(f"{name:8}{outcome:26}on val:{cells}" if cells else f"{name:8}{outcome}")
-    if worse := [name for name, it in taught.items() if it["teacher"]["student_is_worse"]]:
+    if worse := [name for name, found in taught.items() if found["teacher"]["student_is_worse"]]:
         lines.append(
             f"Warning: on val, the student is worse than its teacher in {', '.join(worse)}."
         )

@@ -78,7 +78,7 @@ class AdaptStore:
         return epoch
 
     def note(self, rows: Tensor, outputs: Any) -> None:
-        """S is scored on its held-out rows alone."""
+        """Keep nothing: S is scored on its held-out rows alone."""
 
     def evaluate(self, epoch: int) -> tuple[dict[str, float], Tensor]:
         """Return the epoch's scores, and its classes for T."""

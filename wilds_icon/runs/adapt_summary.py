@@ -32,11 +32,11 @@ def _splits(outcome: Outcome, answers: Answers) -> dict[str, tuple[Any, Any]]:
 
 
 def scores(config: AdaptConfig, outcome: Outcome, answers: Answers) -> dict[str, Any]:
-    """`metrics` are those of the epoch that was chosen without T's labels."""
+    """Score the epoch that was chosen without T's labels, and the oracle's if T has labels."""
     splits = _splits(outcome, answers).items()
     found: dict[str, Any] = {
         "selected_epoch": outcome.epoch,
-        "metrics": {split: scored for split, it in splits if (scored := metrics(*it))},
+        "metrics": {split: scored for split, pair in splits if (scored := metrics(*pair))},
     }
     if "target" in found["metrics"]:
         epochs = [metrics(predictions, answers.labels) for predictions in outcome.by_epoch]
@@ -54,17 +54,17 @@ def summarise(config: AdaptConfig, outcome: Outcome, answers: Answers) -> dict[s
         **scores(config, outcome, answers),
         "class_accuracy": {
             split: {classes[label]: accuracy for label, accuracy in by_class.items()}
-            for split, it in _splits(outcome, answers).items()
-            if (by_class := class_accuracies(*it))
+            for split, pair in _splits(outcome, answers).items()
+            if (by_class := class_accuracies(*pair))
         },
     }
 
 
 def describe(config: AdaptConfig, summary: dict[str, Any]) -> str:
-    """The honest figure with the oracle's beside it, and the verdict."""
+    """Put the result in words: the chosen epoch's figure, the oracle's, and the verdict."""
 
     def line(title: str, epoch: int, found: dict[str, Any], by: str) -> str:
-        shown = "  ".join(f"{split} {it[config.metric]:.4f}" for split, it in found.items())
+        shown = "  ".join(f"{split} {scored[config.metric]:.4f}" for split, scored in found.items())
         return f"  {title} epoch {epoch:2}  {shown}  (by {by})"
 
     def lines_of(name: str, result: dict[str, Any]) -> list[str]:

@@ -52,7 +52,7 @@ def save_training(
     best: float | None,
     outputs: Any = None,
 ) -> None:
-    """`algorithm` gets the plain classifier, as WILDS' ERM saves it, and `icon` all the rest.
+    """Save the plain classifier as `algorithm`, as WILDS' ERM does, and all the rest as `icon`.
 
     Any alignment is folded into that classifier. `epoch` is the last whole one. With `outputs`,
     the learner is part of the way through the next.

@@ -42,14 +42,16 @@ def forecast_seconds(
     for (stage, data), group in groups.items():
         count, size = rounds.get(stage, Size(1, 1)), rows[data] if data else Size(1, 1)
         last = group[-math.ceil(len(group) / count.trial) :]
-        warming_up = sum(it.seconds for it in group) - count.trial * sum(it.seconds for it in last)
-        one_round = sum(_at_size(it, size.real / size.trial) for it in last)
+        warming_up = sum(timing.seconds for timing in group) - count.trial * sum(
+            timing.seconds for timing in last
+        )
+        one_round = sum(_at_size(timing, size.real / size.trial) for timing in last)
         seconds[stage] += max(warming_up, 0) + count.real * one_round
     return dict(seconds)
 
 
 def _at_size(timing: Timing, growth: float) -> float:
-    """The first batch also starts the loaders, so only the later ones tell what a batch costs."""
+    """Scale a timing to the real data. The first batch starts the loaders, so it is no guide."""
     if len(timing.laps) < 2:
         return timing.seconds * growth
     return timing.seconds + (growth - 1) * len(timing.laps) * mean(timing.laps[1:])

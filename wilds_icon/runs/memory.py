@@ -31,7 +31,7 @@ def _host_bytes() -> int:
 
 @contextmanager
 def watching_memory() -> Iterator[PeakMemory]:
-    """The result is complete once the block has ended."""
+    """Measure the peak memory of a block. The result is complete once the block has ended."""
     peak, done = PeakMemory(_host_bytes()), Event()
 
     def watch() -> None:

@@ -71,7 +71,7 @@ def with_given_teacher(config: TrainConfig) -> TrainConfig:
 
 
 def with_trained_teacher(student: TrainConfig, teacher: TrainConfig) -> TrainConfig:
-    """Any initial weights went into the teacher, and the student starts from the teacher."""
+    """Start the student from its teacher, into which any initial weights went."""
     path = str(RunFolder(teacher).checkpoint("best"))
     return replace(
         student, teacher_model_path=path, pretrained_model_path=path, load_featurizer_only=False

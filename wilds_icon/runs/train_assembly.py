@@ -14,7 +14,7 @@ from torch import nn
 from wilds_icon.data.inputs import RawInputs, Views
 from wilds_icon.data.wilds.datasets import Subsets
 from wilds_icon.data.wilds.shift import wilds_draw, wilds_shift
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.method.alignment import Aligner
 from wilds_icon.method.heads import Heads
 from wilds_icon.method.task import Task
@@ -59,7 +59,7 @@ def build_learner(
         log_every=config.log_every,
         progress_bar=config.progress_bar,
     )
-    with blaming("Cannot build the loaders from these flags"):
+    with as_user_error("Cannot build the loaders from these flags"):
         draw = wilds_draw(config, subsets, shift)
         learner = Learner(
             shift, draw, network, plan, Monitor(Path(config.log_dir), config.to_flags())
@@ -111,7 +111,7 @@ def _build_network(
     backbone, classifier = build_model(task.n_outputs)
     if isinstance(task, Detection) != hasattr(backbone, "roi_heads"):
         raise UserError(f"--model {config.model} does not suit {config.dataset}'s kind of labels.")
-    if icon.topk >= classifier.in_features:
+    if icon.topk >= classifier.in_features and not icon.is_baseline:
         raise UserError(
             f"--icon_topk {icon.topk} would match every pair: {config.model} has "
             f"{classifier.in_features} features. Use fewer; the paper uses 3 to 6."
@@ -138,7 +138,7 @@ def _build_network(
 def _check_input(config: TrainConfig, network: Network, views: Views, raw: Any) -> None:
     """Refuse a sample that cannot be viewed, or that the model cannot take."""
     assert config.icon is not None
-    with blaming(f"Cannot make the views of {config.dataset}. Check --target_resolution"):
+    with as_user_error(f"Cannot make the views of {config.dataset}. Check --target_resolution"):
         inputs, *_ = (views([raw], view) for view in ("plain", *config.icon.source_views))
     if isinstance(network, Detector) and inputs.shape[-2:] != (raw.height, raw.width):
         raise UserError(
@@ -150,5 +150,5 @@ def _check_input(config: TrainConfig, network: Network, views: Views, raw: Any) 
     advice = "Change it, --target_resolution or --max_token_length"
     misfit = f"--model {config.model} cannot take {shape} inputs. {advice}. Torch says"
     eager = torch.compiler.set_stance("force_eager") if config.compile else nullcontext()
-    with eager, blaming(misfit, RuntimeError, AttributeError, IndexError):
+    with eager, as_user_error(misfit, RuntimeError, AttributeError, IndexError):
         network.eval()(inputs.to(network.device))

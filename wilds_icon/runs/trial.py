@@ -89,7 +89,7 @@ def _cut(datasets: Datasets, config: TrainConfig, teacher: TrainConfig | None) -
     loaders = config.loader_kwargs, config.unlabeled_loader_kwargs
     workers = max(kwargs.get("num_workers", 0) for kwargs in loaders)
     batches = max(LEAST_BATCHES, 2 * workers, 2 * config.gradient_accumulation_steps)
-    batch_size = max(it.batch_size for it in (config, teacher) if it is not None)
+    batch_size = max(stage.batch_size for stage in (config, teacher) if stage is not None)
     whole = datasets.sizes(config)
     datasets.cut(whole, batches * batch_size, batches * (config.unlabeled_batch_size or batch_size))
     cut = datasets.sizes(replace(config, frac=1.0))

@@ -19,7 +19,7 @@ def comparable(score: SupportsFloat, config: TrainConfig) -> float:
 
 
 def epoch_score(score: SupportsFloat, config: TrainConfig, epoch: int) -> float:
-    """`comparable` for an epoch that has just ended, with a warning if its score is not finite."""
+    """Return an epoch's score as `comparable` does, and warn if it is not finite."""
     if not math.isfinite(score):
         logger.warning(
             "Warning: %s on `val` is %s in epoch %d. Any epoch with a finite one counts as better.",

@@ -59,34 +59,34 @@ CONFIDENT_PAIRS: Mapping[str, Mapping[str, Any]] = {
 
 
 def resolve_classic(given: Mapping[str, Any]) -> AdaptConfig:
-    """A flag beats the data set's recipe."""
+    """Fill in the authors' flags from the data set's recipe, and translate them to ours."""
     dataset = given["data"]
     for name in ("source", "target"):
         if name not in given:
             raise UserError(f"Give --{name}, one of {', '.join(DOMAINS[dataset])}; or give --all.")
         require_choice(name, given[name], DOMAINS[dataset], f"These are {dataset}'s domains.")
-    own = {
+    defaults = {
         "algorithm": "ICON",
         "log_root": "logs",
         "exp_name": f"{given['source']}2{given['target']}",
     }
-    theirs = {**own, **command_recipe("classic").values(given), **given}
-    theirs["dim_reduction"] = theirs["dim_reduction"] or "none"
-    ours = {name: theirs[name] for name in SAME if name in theirs}
-    ours |= {new: theirs[old] for old, new in RENAMED.items()} | _terms(theirs)
-    if theirs.get("recipe") == "robust":
+    authors_flags = {**defaults, **command_recipe("classic").values(given), **given}
+    authors_flags["dim_reduction"] = authors_flags["dim_reduction"] or "none"
+    adapt_flags = {name: authors_flags[name] for name in SAME if name in authors_flags}
+    adapt_flags |= {new: authors_flags[old] for old, new in RENAMED.items()} | _terms(authors_flags)
+    if authors_flags.get("recipe") == "robust":
         if unread := [name for name in PAPER_ONLY if name in given]:
             raise UserError(
                 f"--recipe robust has no use for --{unread[0].replace('_', '-')}. Leave it out."
             )
-        ours |= command_recipe("robust").values({})
-    ours |= {
-        "model": theirs["arch"] + ".tv_in1k" * (theirs["arch"] in TORCHVISION),
-        "log_dir": str(Path(theirs["log_root"], theirs["exp_name"])),
+        adapt_flags |= command_recipe("robust").values({})
+    adapt_flags |= {
+        "model": authors_flags["arch"] + ".tv_in1k" * (authors_flags["arch"] in TORCHVISION),
+        "log_dir": str(Path(authors_flags["log_root"], authors_flags["exp_name"])),
         "backbone_lr_share": 0.1,
     }
     try:
-        return AdaptConfig.from_flags(ours, dataset=dataset, other=theirs)
+        return AdaptConfig.from_flags(adapt_flags, dataset=dataset, other=authors_flags)
     except UserError as error:
         raise UserError(_in_their_words(str(error))) from error
 
@@ -124,6 +124,6 @@ def _in_their_words(message: str) -> str:
         "con_start_epoch": "icon_consistency_start_epoch",
         "reduced_dim": "icon_umap_dim",
     }
-    for theirs, ours in (RENAMED | derived | {name: name for name in SAME}).items():
-        message = re.sub(rf"--{ours}\b", "--" + theirs.replace("_", "-"), message)
+    for authors_name, adapt_name in (RENAMED | derived | {name: name for name in SAME}).items():
+        message = re.sub(rf"--{adapt_name}\b", "--" + authors_name.replace("_", "-"), message)
     return message

@@ -157,7 +157,7 @@ def check_model(config: TrainConfig) -> None:
 
 
 def check_baseline(algorithm: str, icon: IconConfig) -> None:
-    """A baseline's name must not stand over another method's terms."""
+    """Refuse a baseline that has been given another method's terms."""
     own = ("source",) if algorithm == "ERM" else ("source", "self_training")
     if algorithm != "ICON" and (foreign := [term for term in icon.terms if term not in own]):
         raise UserError(

@@ -109,7 +109,7 @@ def _robust_layers(paper: list[Layer], flags: Mapping[str, Any]) -> list[Layer]:
 def _layers_of_another_dataset(
     flags: Mapping[str, Any], checkout: Mapping[str, Any]
 ) -> list[Layer]:
-    """The checkout's own defaults stand where a recipe has WILDS'."""
+    """Build the layers for a data set with no recipe, from the checkout's own defaults."""
     limits.check_task(checkout)
     own = {name: value for name, value in checkout.items() if value is not None}
     own.pop("frac", None)

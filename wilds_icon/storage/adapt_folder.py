@@ -34,7 +34,7 @@ class AdaptFolder(Folder):
         """Whether the run is that of the folder, finished or not."""
         begun = Path(self.config.source_only().log_dir, self.checkpoint.name)
         return self.config.resume and any(
-            it.exists() for it in (self.checkpoint, self.summary, begun)
+            file.exists() for file in (self.checkpoint, self.summary, begun)
         )
 
     def source_only(self) -> "AdaptFolder":

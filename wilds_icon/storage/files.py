@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import UserError, as_user_error
 
 FORMAT = 1
 
@@ -30,8 +30,8 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A file that `write_json` wrote."""
-    with blaming(f"{path} is damaged, or is not ours", KeyError):
+    """Read a file that `write_json` wrote, and refuse a newer format."""
+    with as_user_error(f"{path} is damaged, or is not ours", KeyError):
         content = json.loads(path.read_bytes())
         if content["format"] > FORMAT:
             raise UserError(

@@ -37,7 +37,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _lock(folder: Path, stack: ExitStack) -> None:
-    for new in [it for it in (*reversed(folder.parents), folder) if not it.exists()]:
+    for new in [path for path in (*reversed(folder.parents), folder) if not path.exists()]:
         stack.callback(_tidy, new.rmdir)
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / ".lock"
@@ -64,7 +64,7 @@ def _take_system_lock(path: Path, stack: ExitStack) -> None:
 
 
 def _take_lease(folder: Path, stack: ExitStack) -> None:
-    """A lease whose process is gone from this machine is taken at once. Any other is watched."""
+    """Take the lease: at once if its process is gone from this machine, else once it is stale."""
     lease = SoftFileLease(
         folder / ".lease",
         lease_duration=LEASE_SECONDS,

@@ -25,11 +25,15 @@ def name_on_disk(name: str) -> str:
 
 def locate(path: Path) -> Path:
     """Where a file with one of WILDS' names is, in either spelling, or else is to be written."""
-    usual, respelt = (path.with_name(it) for it in (path.name, path.name.replace(":", "_")))
+    usual, respelt = (path.with_name(option) for option in (path.name, path.name.replace(":", "_")))
     if not COLONS_ALLOWED:
         return respelt
     # While `last` is being replaced, only the checkpoint before it shows the spelling.
-    found = (it for it in (usual, respelt) if it.exists() or Path(f"{it}.previous").exists())
+    found = (
+        option
+        for option in (usual, respelt)
+        if option.exists() or Path(f"{option}.previous").exists()
+    )
     return next(found, usual)
 
 
@@ -48,11 +52,11 @@ class RunFolder(Folder):
         self.replicate = _replicate(self.flags)
 
     def checkpoint(self, epoch: int | str) -> Path:
-        """`epoch` is a number, "best" or "last"."""
+        """Return the path of an epoch's checkpoint. `epoch` is a number, "best" or "last"."""
         return self._file(f"{self.config.dataset}_{self.replicate}_epoch:{epoch}_model.pth")
 
     def predictions(self, split: str, epoch: int | str) -> Path:
-        """Boxes go into a .pth file, and all else into a table."""
+        """Return the path of a split's predictions: a .pth file for boxes, and else a table."""
         suffix = "pth" if self.config.model == "fasterrcnn" else "csv"
         return self._file(
             f"{self.config.dataset}_split:{split}_{self.replicate}_epoch:{epoch}_pred.{suffix}"
@@ -163,7 +167,7 @@ class RunFolder(Folder):
             rewind_table(path, epoch, steps)
 
     def _worth_keeping(self) -> list[Path]:
-        """What a new run would replace. One of ours with no checkpoint left nothing of worth."""
+        """List the files of worth that a new run would replace: of our own runs, checkpoints."""
         if stored_flags(self.path) is not None:
             return self._checkpoints()
         others = [self.settings, self.log, self.terms, self.metrics("val")]

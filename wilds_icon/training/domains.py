@@ -64,7 +64,7 @@ def region_domains(
         domains.append(replace(whole, weak=features, strong=features, labels=whole.labels[rows]))
     # WILDS' log reads each image's loss from among its detections.
     return domains, [
-        {**(it.detections or {}), "losses": {"all": it.loss.detach()}} for it in regions
+        {**(image.detections or {}), "losses": {"all": image.loss.detach()}} for image in regions
     ]
 
 
@@ -79,11 +79,15 @@ def _regions(detector: Detector, task: Detection, batch: Batch, *, detect: bool)
         own = detector.regions(images, boxes, detect=detect)
     if processes.count() == 1:
         return own
-    inert = [it._replace(features=it.features.detach(), loss=it.loss.detach()) for it in own]
+    inert = [
+        image._replace(features=image.features.detach(), loss=image.loss.detach()) for image in own
+    ]
     shards = to_device(processes.collect(to_device(inert, "cpu")), detector.device)
     shards[processes.rank()] = [
-        it._replace(features=processes.weighted(it.features), loss=processes.weighted(it.loss))
-        for it in own
+        image._replace(
+            features=processes.weighted(image.features), loss=processes.weighted(image.loss)
+        )
+        for image in own
     ]
     regions = [image for shard in shards for image in shard]
     # A shard that is all filling must still give gradients, which are 0, for the average.
@@ -99,7 +103,7 @@ def _domain(regions: list[Regions]) -> Domain:
 
 @torch.no_grad()
 def _guess(detector: Detector, task: Detection, images: Tensor) -> list[Boxes]:
-    """Without a teacher, the model's own confident boxes say where T's objects are."""
+    """Take the model's own confident boxes as T's objects, for a run without a teacher."""
     detections = detector.eval()(images)
     detector.train()
     return [task.confident_boxes(found) for found in detections]

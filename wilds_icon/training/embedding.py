@@ -51,7 +51,9 @@ class Embedder:
             chosen = np.random.default_rng(seed).permutation(sum(sizes)) < fitted
             parts = enumerate(np.split(chosen, np.cumsum(sizes)[:-1]))
             with timed("UMAP", "fitted"):
-                sample = torch.cat([features_of(i, it.nonzero()[0]) for i, it in parts if it.any()])
+                sample = torch.cat(
+                    [features_of(i, mask.nonzero()[0]) for i, mask in parts if mask.any()]
+                )
             self._reducer = processes.on_main(lambda: self._fit(sample))
 
     @_keeping_threads()
@@ -89,4 +91,6 @@ class Embedder:
 
 
 def _joined(domains: list[list[Tensor]]) -> Tensor:
-    return torch.cat([x for own in domains for theirs in processes.collect(own) for x in theirs])
+    """Join every process's batches of each domain, S first."""
+    blocks = [block for batches in domains for block in processes.collect(batches)]
+    return torch.cat([batch for block in blocks for batch in block])

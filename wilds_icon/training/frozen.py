@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from wilds_icon import processes
 from wilds_icon.data.inputs import FrozenInputs
 from wilds_icon.data.shift import Split
-from wilds_icon.errors import blaming
+from wilds_icon.errors import as_user_error
 from wilds_icon.models.network import infer
 from wilds_icon.storage.files import replacing
 from wilds_icon.training.passes import apply_to_all
@@ -61,5 +61,5 @@ def frozen_inputs(
 
 def _keep(features: Tensor, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as aside, blaming(f"Cannot write {path}", SafetensorError):
+    with replacing(path) as aside, as_user_error(f"Cannot write {path}", SafetensorError):
         save_file({"features": features}, aside)

@@ -27,7 +27,7 @@ def diverged(figures: Mapping[str, float], epoch: int) -> DivergedError:
 
 
 def require_finite(what: str, tensors: Iterable[Tensor], epoch: int) -> None:
-    """An epoch's last step can ruin the model with no later loss to show it."""
+    """Raise if a tensor is not finite. After an epoch's last step, no loss would show that."""
     if not all(tensor.isfinite().all() for tensor in tensors):
         raise DivergedError(f"The model's {what} stopped being finite in epoch {epoch}.")
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import SGD, AdamW, Optimizer, lr_scheduler
 
-from wilds_icon.errors import blaming
+from wilds_icon.errors import as_user_error
 from wilds_icon.models.network import Network
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.settings.train import TrainConfig
@@ -77,7 +77,9 @@ def adapt_optimization(config: AdaptConfig, network: Network, n_steps: int) -> O
 def wilds_optimization(config: TrainConfig, network: nn.Module, n_steps: int) -> Optimization:
     """Build the optimiser and the schedule that WILDS' names mean, with WILDS' defaults."""
     optimizer = _wilds_optimizer(config, network)
-    with blaming(f"Cannot build --scheduler {config.scheduler} with these --scheduler_kwargs"):
+    with as_user_error(
+        f"Cannot build --scheduler {config.scheduler} with these --scheduler_kwargs"
+    ):
         scheduler = _wilds_scheduler(config, optimizer, n_steps)
     return Optimization(optimizer, scheduler, config.max_grad_norm)
 
@@ -88,7 +90,9 @@ def _wilds_optimizer(config: TrainConfig, network: nn.Module) -> Optimizer:
     can_fuse = not config.optimizer_kwargs.keys() & {"foreach", "dampening"}
     if can_fuse and next(network.parameters()).is_cuda:
         defaults["fused"] = True
-    with blaming(f"Cannot build --optimizer {config.optimizer} with these --optimizer_kwargs"):
+    with as_user_error(
+        f"Cannot build --optimizer {config.optimizer} with these --optimizer_kwargs"
+    ):
         optimizer = getattr(torch.optim, config.optimizer)(
             _parameters(config, network),
             lr=config.lr,

@@ -38,7 +38,7 @@ class Backward:
     def __call__(
         self, compute: Callable[[], Loss], weight: float = 1, *, is_last: bool = True
     ) -> Loss:
-        """The processes exchange gradients only for the last batch of an optimiser step."""
+        """Return the loss. Processes exchange gradients only on the last batch of a step."""
         losses = []
 
         def total() -> Tensor:

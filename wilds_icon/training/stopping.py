@@ -25,7 +25,7 @@ class Checkpointer:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """A block that changes the state. A signal waits for `between_steps`, or for its end."""
+        """Guard a block that changes the state: a signal waits for `between_steps`, or its end."""
         with handling(self._note):
             yield
         if self._signal:
@@ -34,7 +34,7 @@ class Checkpointer:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """A block that leaves the state as it is. A signal ends it at once."""
+        """Guard a block that leaves the state alone: a signal ends it at once, after a save."""
         try:
             yield
         except KeyboardInterrupt:

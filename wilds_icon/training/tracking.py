@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from wilds_icon import processes
-from wilds_icon.errors import UserError, blaming, require_path
+from wilds_icon.errors import UserError, as_user_error, require_path
 from wilds_icon.storage.folder import TENSORBOARD
 
 PROJECT = "wilds-icon"
@@ -55,6 +55,6 @@ def _wandb(folder: Path, flags: Mapping[str, Any]) -> list[Any]:
     kwargs = {"dir": str(folder), "config": dict(flags), **(flags.get("wandb_kwargs") or {})}
     project = kwargs.pop("project", os.environ.get("WANDB_PROJECT", PROJECT))
     accelerator = processes.accelerator(log_with="wandb")
-    with blaming("Cannot start Weights & Biases. Try WANDB_MODE=offline", Error):
+    with as_user_error("Cannot start Weights & Biases. Try WANDB_MODE=offline", Error):
         accelerator.init_trackers(project, init_kwargs={"wandb": kwargs})
     return list(accelerator.trackers)

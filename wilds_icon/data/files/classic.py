@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from wilds_icon.data.files.folders import entries, find_images, find_labelled_images
 from wilds_icon.data.files.samples import Sample, class_key, listed
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.settings.domains import DOMAINS
 
 DEPTH = 3
@@ -70,9 +70,10 @@ def _look_for(names: set[str], root: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _read_list(path: Path, folder: Path | None, root: Path) -> list[Sample]:
-    """An image's class is its folder. A list's numbers, whose order varies, only check it."""
+    """Read a list of images. An image's class is its folder, which the list's numbers check."""
     local = {
-        _tail(Path(it.content)): Path(it.content) for it in (find_images(folder) if folder else ())
+        _tail(Path(image.content)): Path(image.content)
+        for image in (find_images(folder) if folder else ())
     }
     samples, missing, numbering = [], [], set()
     for entry, number in _lines(path):
@@ -101,7 +102,7 @@ def _tail(path: Path | PurePosixPath) -> tuple[str, str]:
 
 
 def _lines(path: Path) -> Iterator[tuple[PurePosixPath, int]]:
-    with blaming(f"Cannot read {path}"):
+    with as_user_error(f"Cannot read {path}"):
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     for number, line in enumerate(lines, 1):
         if match := re.fullmatch(r"\s*(\S.*?)\s+(\d+)\s*", line):

@@ -26,7 +26,7 @@ def entries(folder: Path) -> list[Path]:
 
 
 def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Follows symbolic links, except round in a circle."""
+    """List the files below a folder. Symbolic links are followed, except round in a circle."""
     inside = (*above, folder.resolve())
     for path in entries(folder):
         if not path.is_dir():
@@ -55,7 +55,7 @@ def find_images(folder: Path) -> list[Sample]:
 
 
 def find_labelled_images(folder: Path) -> list[Sample]:
-    """Class folders, which may lie in a wrapper such as `images/` and have subfolders."""
+    """Find the images in class folders, which may lie in a wrapper such as `images/`."""
     samples, depth = find_images(folder), 0
     while len({sample.names[: depth + 1] for sample in samples}) == 1:
         if min(len(sample.names) for sample in samples) <= depth + 1:

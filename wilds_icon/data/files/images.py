@@ -17,7 +17,7 @@ Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, 
 
 
 def open_image(path: Path) -> Image.Image:
-    """8-bit RGB, turned as its EXIF says, and on white where it is transparent."""
+    """Open an image as 8-bit RGB, turned as its EXIF says, on white where it is transparent."""
     with Image.open(path) as file:
         image = ImageOps.exif_transpose(file)
     if image.mode.startswith("I") or image.mode == "F":
@@ -33,7 +33,7 @@ def open_image(path: Path) -> Image.Image:
 
 
 def check_images(paths: Sequence[Path]) -> list[str]:
-    """What is wrong with each bad image. Sizes come first, since they need no decoding."""
+    """Say what is wrong with each bad image. Sizes come first, since they need no decoding."""
     if too_large := _faults(_size_fault, paths):
         raise UserError(f"The limit is {MAX_PIXELS:,} pixels. Shrink: {'; '.join(too_large)}.")
     # Opening globalwheat, or importing WILDS' loop, makes Pillow lenient for the whole process.

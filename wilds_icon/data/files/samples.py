@@ -62,11 +62,11 @@ def class_numbers(samples: Sequence[Sample], classes: Sequence[str]) -> list[int
     """Each sample's place in `classes`, or UNKNOWN."""
     numbers = {class_key(name): number for number, name in enumerate(classes)}
     keys = ([class_key(name) for name in sample.names] for sample in samples)
-    return [next((numbers[key] for key in own if key in numbers), UNKNOWN) for own in keys]
+    return [next((numbers[key] for key in names if key in numbers), UNKNOWN) for names in keys]
 
 
 def listed(items: Iterable[object]) -> str:
-    """A list for a message, cut short."""
+    """Join items for a message, and cut a long list short."""
     words = [str(item) for item in items]
     more = f" and {len(words) - SHOWN:,} more" if len(words) > SHOWN else ""
     return ", ".join(words[:SHOWN]) + more

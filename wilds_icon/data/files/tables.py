@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from wilds_icon.data.files.samples import Sample, class_key, listed
-from wilds_icon.errors import UserError, blaming
+from wilds_icon.errors import UserError, as_user_error
 
 MAX_CHARACTERS = 1_000_000
 SEPARATORS = (",", "\t", ";", "|")
@@ -59,7 +59,7 @@ def _read(path: Path, text_column: str) -> pd.DataFrame:
             f"text also as .gz). Save it as CSV."
         )
     form = " as one JSON object on each line" * (suffix in RECORDS)
-    with blaming(f"Cannot read {path}{form}", OSError, EOFError, zlib.error, csv.Error):
+    with as_user_error(f"Cannot read {path}{form}", OSError, EOFError, zlib.error, csv.Error):
         try:
             if suffix == ".parquet":
                 table = pd.read_parquet(path)
@@ -109,7 +109,7 @@ def _find_header(path: Path, text_column: str) -> tuple[int, str]:
 
 
 def _as_text(cell: Any) -> str:
-    """JSON and Parquet have numbers, and turn whole ones into floats beside a missing value."""
+    """Turn a cell into text. JSON and Parquet make floats of whole numbers beside a gap."""
     if pd.isna(cell) is True:
         return ""
     if isinstance(cell, bytes):

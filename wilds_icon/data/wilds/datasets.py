@@ -12,7 +12,7 @@ from wilds.common.grouper import CombinatorialGrouper
 from wilds_icon.data.collation import take
 from wilds_icon.data.wilds.digits import DigitsDataset, DigitsUnlabeledDataset
 from wilds_icon.data.wilds.downloads import explained_downloads
-from wilds_icon.errors import UserError, blaming, require_choice
+from wilds_icon.errors import UserError, as_user_error, require_choice
 from wilds_icon.repairs import repair_eval, repaired_dataset
 from wilds_icon.settings.train import TrainConfig
 
@@ -97,8 +97,8 @@ class Datasets:
 
 
 def open_dataset(name: str, version: str | None, unlabeled: bool, kwargs: dict[str, Any]) -> Any:
-    """`wilds.get_dataset`, repaired and with our data sets. `kwargs` has root_dir and download."""
-    with blaming(f"Cannot open the {'unlabelled ' * unlabeled}data set {name}", OSError):
+    """Open a WILDS data set, repaired, or one of ours. `kwargs` has root_dir and download."""
+    with as_user_error(f"Cannot open the {'unlabelled ' * unlabeled}data set {name}", OSError):
         if name in EMBEDDED:
             return EMBEDDED[name][unlabeled](version=version, **kwargs)
         if unlabeled:
@@ -130,7 +130,7 @@ def _keep_share(unlabeled: Any, config: TrainConfig) -> None:
 
 
 def _erase_labels(unlabeled: Any) -> None:
-    """Several unlabelled WILDS data sets carry their true labels."""
+    """Erase the true labels that several unlabelled WILDS data sets carry."""
     vars(unlabeled).pop("_y_array", None)
     if "y" in unlabeled.metadata_fields:
         unlabeled.metadata_array[:, unlabeled.metadata_fields.index("y")] = 0
@@ -156,11 +156,11 @@ def _check_labeled(config: TrainConfig, dataset: Any) -> None:
 
 
 def _check_cuts(config: TrainConfig, splits: dict[str, Any]) -> None:
-    """A correlation needs two samples in each group, and an average precision both labels."""
+    """Refuse a cut that is too small to score: a correlation, say, needs two in each group."""
     for name, subset in splits.items():
         if _labels_can_be_scored(config, subset.dataset):
             too_few = f"--frac {config.frac} leaves too little of `{name}` to score. Raise it"
-            with blaming(too_few, IndexError, RuntimeError):
+            with as_user_error(too_few, IndexError, RuntimeError):
                 _score_labels(subset.dataset, subset.indices)
 
 

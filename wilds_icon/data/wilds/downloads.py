@@ -89,7 +89,7 @@ def _is_unfinished_download(folder: Path) -> bool:
 
 
 def _exists_or_warn(dataset: Any, data_dir: str, version_file: str) -> bool:
-    """An archive beside the data is what WILDS' own interrupted download leaves, or a spare."""
+    """Say whether the data is there, and warn of an archive that a broken download left."""
     exists, archive = (
         _exists_locally(dataset, data_dir, version_file),
         Path(data_dir, WILDS_ARCHIVE),
