@@ -9,7 +9,18 @@ import torch
 from small import QUICK, SMALL, checkpoint, stop_in_the_second_epoch, summary
 from test_training import ICON
 
+from wilds_icon.data.draws import CyclingDraw
+from wilds_icon.data.inputs import FrozenInputs
+from wilds_icon.data.shift import Shift, Split
+from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.judging import verdict
+from wilds_icon.method.alignment import Aligner
+from wilds_icon.method.heads import Heads
+from wilds_icon.models.network import Network
+from wilds_icon.runs.builtin_loop import BuiltinLoop
+from wilds_icon.settings.resolve import resolve
+from wilds_icon.tasks.classification import Classification
+from wilds_icon.training.learner import Learner
 
 ROBUST = f"{ICON} --recipe robust --teacher_n_epochs 2"
 
@@ -49,6 +60,30 @@ def test_every_data_set_with_classes_gets_a_verdict(cli, loop, miniature, datase
     cli("train --algorithm ICON --recipe robust --evaluate_all_splits False", loop, *flags).ok()
     assert summary()["verdict"]["outcome"] in ("helped", "hurt", "unclear")
     assert checkpoint()["icon"]["aligner"].keys() == {"scale", "offset"}
+
+
+@pytest.mark.parametrize("counts", [(500, 500), (900, 100), (100, 900)])
+def test_the_shares_of_t_do_not_move_the_classifiers_boundary(counts):
+    """T differs from S where the classifier does not look, in a way that mimics other shares."""
+    torch.manual_seed(0)
+
+    def domain(counts, shift):
+        labels = torch.arange(2).repeat_interleave(torch.tensor(counts))
+        points = 0.2 * torch.randn(len(labels), 6) + (2 * labels - 1)[:, None]
+        points[:, 1:] += shift
+        return Split(FrozenInputs(points[None]), labels)
+
+    classifier = torch.nn.Linear(6, 2, bias=False)
+    classifier.weight.data = torch.eye(1, 6) * torch.tensor([[-1.0], [1.0]])
+    network = Network(torch.nn.Identity(), Heads(classifier, 2))
+    network.aligner = Aligner(6)
+    config = resolve({"algorithm": "ICON", "dataset": "digits", "recipe": "robust"})
+    plan = BuiltinLoop().learner(config, Datasets(config)).plan
+    shift = Shift(Classification(2), domain((500, 500), 0), Split(domain(counts, 0.6).inputs))
+    draw = CyclingDraw(shift, plan.icon, 0, 1, 8)
+    Learner(shift, draw, network, plan, None).start_epoch(0)
+    on_the_boundary = torch.tensor([[0.0, *[0.6] * 5]])
+    assert network.aligner(on_the_boundary).abs().max() < 0.1
 
 
 def test_an_aligned_run_resumes_to_the_same_end(cli, loop):

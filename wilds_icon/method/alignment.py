@@ -94,15 +94,19 @@ def _nearest_mix(source: Tensor, labels: Tensor, target: Tensor) -> Tensor:
     return torch.from_numpy(nearest(SHRINKAGE * unexplained)).float()
 
 
-def align(source: Tensor, labels: Tensor, target: Tensor) -> Alignment:
+def align(
+    source: Tensor, labels: Tensor, target: Tensor, shares: Tensor | None = None
+) -> Alignment:
     """Give each of T's features the mean and spread that S's would have in T's class shares.
 
-    Features are (views, rows, width). A domain too small to measure leaves T as it is.
+    Features are (views, rows, width). Without `shares`, they are estimated from the features. A
+    domain too small to measure leaves T as it is.
     """
     if min(source.shape[1], target.shape[1]) < LEAST_SAMPLES:
         return Alignment(torch.ones_like(target[:, :1]), torch.zeros_like(target[:, :1]))
-    shares = estimate_shares(source[0], labels, target[0])
-    weights = functional.normalize((shares / labels.bincount())[labels], p=1, dim=0)
+    if shares is None or not shares[labels].any():
+        shares = estimate_shares(source[0], labels, target[0])
+    weights = functional.normalize(shares[labels] / labels.bincount()[labels], p=1, dim=0)
     mean = (weights @ source)[:, None]
     variance = (weights @ (source - mean).square())[:, None]
     scale = ((variance + FLOOR) / (target.var(1, keepdim=True) + FLOOR)).sqrt()

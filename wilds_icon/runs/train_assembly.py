@@ -56,6 +56,9 @@ def build_learner(
         n_epochs=config.n_epochs,
         accumulation=config.gradient_accumulation_steps,
         schedule_epochs=config.schedule_epochs,
+        # T's shares may not be those of `test`, as on camelyon17. Estimated from the features, a
+        # part of that difference is taken for a shift, and moves the classifier's boundary.
+        trusts_predicted_shares=True,
         log_every=config.log_every,
         progress_bar=config.progress_bar,
     )

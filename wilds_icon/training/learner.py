@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from wilds_icon.data.collation import take
@@ -40,6 +41,7 @@ class Plan:
     n_epochs: int
     accumulation: int = 1  # batches in an optimiser step
     schedule_epochs: int | None = None  # the ramps are sized for at most so many
+    trusts_predicted_shares: bool = False  # for aligning; else they are estimated from features
     log_every: int = 50
     progress_bar: bool = False
 
@@ -246,6 +248,12 @@ class Learner:
         rows, title = rows[sampled_rows(labels)], self.title("Features")
         return apply_to_all(network, network.features, split.in_order(rows), title), rows
 
+    @torch.no_grad()
+    def _predicted_shares(self, features: Tensor) -> Tensor:
+        """Return the share of each class among the classifier's answers, before any alignment."""
+        logits = self.network.heads.classifier(features.to(self.device)).cpu()
+        return logits.argmax(1).bincount(minlength=logits.shape[1]) / len(logits)
+
     def _realign(self) -> None:
         """Align T anew, on the plain view, if the network has an aligner."""
         shift, aligner = self.shift, self.network.aligner
@@ -253,5 +261,6 @@ class Learner:
             source, rows = self.sampled_features(SOURCE, shift.training_rows)
             target, _ = self.sampled_features(TARGET, np.arange(len(shift.domain(TARGET))))
             require_finite("outputs", [source, target], self.position.epoch)
-            alignment = align(source[None], shift.source.labels[rows], target[None])
+            shares = self._predicted_shares(target) if self.plan.trusts_predicted_shares else None
+            alignment = align(source[None], shift.source.labels[rows], target[None], shares)
             aligner.load_state_dict(alignment._asdict())
