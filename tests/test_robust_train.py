@@ -81,9 +81,35 @@ def test_the_shares_of_t_do_not_move_the_classifiers_boundary(counts):
     plan = BuiltinLoop().learner(config, Datasets(config)).plan
     shift = Shift(Classification(2), domain((500, 500), 0), Split(domain(counts, 0.6).inputs))
     draw = CyclingDraw(shift, plan.icon, 0, 1, 8)
-    Learner(shift, draw, network, plan, None).start_epoch(0)
+    learner = Learner(shift, draw, network, plan, None)
+    learner.position.done = 1
+    learner.end_epoch()
     on_the_boundary = torch.tensor([[0.0, *[0.6] * 5]])
     assert network.aligner(on_the_boundary).abs().max() < 0.1
+
+
+def test_an_untrained_classifier_is_not_asked_for_the_shares(cli, monkeypatch):
+    asked, predicted = [], Learner._predicted_shares
+    monkeypatch.setattr(
+        Learner,
+        "_predicted_shares",
+        lambda self, x: asked.append(self.steps_done) or predicted(self, x),
+    )
+    cli(ROBUST, "--n_epochs 1 --verdict False --log_dir untrained").ok()
+    cli(ROBUST, "--n_epochs 1").ok()
+    assert asked == [8, 0, 8]
+
+
+def test_the_students_alignment_does_not_change_the_teachers_labels(cli):
+    flags = (
+        ICON,
+        "--icon_self_training noisy_student --icon_soft_labels --teacher_n_epochs 1 --n_epochs 1",
+    )
+    cli(*flags).ok()
+    cli(*flags, "--align --log_dir aligned").ok()
+    torch.testing.assert_close(
+        *(checkpoint(run)["icon"]["pseudo_labels"] for run in ("logs", "aligned"))
+    )
 
 
 def test_an_aligned_run_resumes_to_the_same_end(cli, loop):

@@ -49,5 +49,6 @@ def test_wandb_gets_the_curves_offline(cli, folders, monkeypatch, tmp_path):
 def test_wandb_that_is_not_installed_is_named_at_the_start(cli, folders, monkeypatch):
     monkeypatch.setattr("wilds_icon.training.tracking.find_spec", lambda _: None)
     cli(ICON, "--use_wandb").refused("pip install wandb")
+    cli(ICON, "--use_wandb --trial").refused("pip install wandb")
     cli(folders, FROZEN, "--use_wandb").refused("pip install wandb")
     assert not [*Path().glob("logs/*"), *Path().glob("run/*")]

@@ -133,6 +133,16 @@ def test_onnx_gives_the_runs_logits(cli, train, dataset):
     np.testing.assert_allclose(logits, load_classifier(Path("logs"))(inputs).detach(), atol=1e-4)
 
 
+@pytest.mark.slow
+def test_the_teacher_of_a_hub_model_gets_the_students_size_and_rate(
+    cli, loop, miniature, image_model
+):
+    flags = "-d fmow --root_dir", miniature("fmow"), QUICK, "--lr 1e-5 --model", image_model
+    cli("train --algorithm ICON --frac 0.25 --evaluate_all_splits False", loop, *flags).ok()
+    teacher = summary("logs/teacher")["config"]
+    assert (teacher["target_resolution"], teacher["lr"]) == ([224, 224], 1e-5)
+
+
 @pytest.mark.parametrize("is_hub_model", [False, True])
 def test_a_frozen_backbone_keeps_its_weights_and_statistics(train, loop, is_hub_model):
     train("fmow", is_hub_model, loop, "--freeze_backbone").ok()

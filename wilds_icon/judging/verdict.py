@@ -13,7 +13,7 @@ NEAREST, RIDGE = 5, 0.1
 
 
 class Start(NamedTuple):
-    """The backbone's features before any training, of S and of T's `rows`. They favour no model."""
+    """The features of S and of T's `rows`, from the backbone that adapting started with."""
 
     source: Tensor
     labels: Tensor

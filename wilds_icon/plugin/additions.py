@@ -82,7 +82,7 @@ def initialize_model(
     """Stand in for the checkout's function, and add `--freeze_backbone`."""
     model = _build_model(config, d_out, is_featurizer, **more)
     if getattr(config, "freeze_backbone", False):
-        if isinstance(model, tuple | nn.Sequential):
+        if isinstance(model, tuple):
             freeze(model[0])
         else:
             freeze(model)

@@ -19,6 +19,7 @@ INHERITED = (
     "distinct_groups", "n_groups_per_batch",
     "resume", "overwrite", "progress_bar", "log_every",
 )  # fmt: skip
+OPTIMISER = ("optimizer", "optimizer_kwargs", "lr", "weight_decay")
 OUR_LOOPS = ("precision", "compile", "checkpoint_minutes")
 
 
@@ -32,6 +33,10 @@ def teacher_flags(flags: Mapping[str, Any], student: TrainConfig) -> dict[str, A
     teacher |= {"algorithm": "ERM", "log_dir": str(Path(student.log_dir, "teacher"))}
     # A fork may have other defaults for these, which the recipe has overruled.
     teacher |= {"frac": student.frac, "train_loader": student.train_loader}
+    if student.has_hub_model:  # WILDS has no size for it, and its rate may ruin pretrained weights
+        teacher |= {name: flags[name] for name in OPTIMISER if name in flags}
+        if student.target_resolution is not None:
+            teacher["target_resolution"] = student.target_resolution
     if teacher.get("batch_size") == 1:  # with no T beside it, BatchNorm would see one sample
         del teacher["batch_size"]
     if student.additional_train_transform and not has_single_view(student.to_flags()):

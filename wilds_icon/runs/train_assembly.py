@@ -49,6 +49,8 @@ def build_learner(
     assert config.icon is not None
     shift = wilds_shift(config, subsets, views)
     network = _build_network(config, shift.task, build_model, device)
+    start = None if config.load_featurizer_only else config.pretrained_model_path
+    starts_from_teacher = start is not None and start == config.teacher_model_path
     plan = Plan(
         name=config.algorithm,
         icon=config.icon,
@@ -58,7 +60,7 @@ def build_learner(
         schedule_epochs=config.schedule_epochs,
         # T's shares may not be those of `test`, as on camelyon17. Estimated from the features, a
         # part of that difference is taken for a shift, and moves the classifier's boundary.
-        trusts_predicted_shares=True,
+        predicted_shares_from=0 if starts_from_teacher else 1,
         log_every=config.log_every,
         progress_bar=config.progress_bar,
     )
@@ -76,6 +78,7 @@ def load_teacher(config: TrainConfig, network: Network) -> Network:
     """Return a copy of the network that has the weights in `--teacher_model_path`."""
     path, teacher = config.teacher_model_path, copy.deepcopy(network)
     assert path is not None
+    teacher.aligner = nn.Identity()  # it was fitted to the student's features
     parts = teacher.backbone, teacher.heads.classifier
     load_weights(path, config.model, *parts, classifier_required=True)
     return teacher

@@ -24,6 +24,7 @@ from wilds_icon.settings.train import TrainConfig
 from wilds_icon.storage.scratch import scratch_folder
 from wilds_icon.storage.train_folder import RunFolder
 from wilds_icon.training.hardware import claim_device
+from wilds_icon.training.tracking import require_tracker
 
 # The second epoch is free of warming up, and relabels from the model of the first.
 EPOCHS = 2
@@ -37,6 +38,7 @@ def run_trial(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None
     """Print the forecast. A run that will not fit is an error that says what to change."""
     claim_device(config)
     RunFolder(config).check()
+    require_tracker(config.to_flags())
     teacher = _teacher_of(loop, flags, config)
     if teacher is not None and teachers.teacher_is_ready(teacher):
         config, teacher = teachers.with_trained_teacher(config, teacher), None

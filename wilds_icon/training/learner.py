@@ -41,7 +41,8 @@ class Plan:
     n_epochs: int
     accumulation: int = 1  # batches in an optimiser step
     schedule_epochs: int | None = None  # the ramps are sized for at most so many
-    trusts_predicted_shares: bool = False  # for aligning; else they are estimated from features
+    # From this step on, aligning takes T's class shares from the classifier, not from the features.
+    predicted_shares_from: float = math.inf
     log_every: int = 50
     progress_bar: bool = False
 
@@ -261,6 +262,7 @@ class Learner:
             source, rows = self.sampled_features(SOURCE, shift.training_rows)
             target, _ = self.sampled_features(TARGET, np.arange(len(shift.domain(TARGET))))
             require_finite("outputs", [source, target], self.position.epoch)
-            shares = self._predicted_shares(target) if self.plan.trusts_predicted_shares else None
+            trusted = self.steps_done >= self.plan.predicted_shares_from
+            shares = self._predicted_shares(target) if trusted else None
             alignment = align(source[None], shift.source.labels[rows], target[None], shares)
             aligner.load_state_dict(alignment._asdict())
