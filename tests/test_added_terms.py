@@ -54,7 +54,7 @@ def test_an_added_term_trains_the_backbone_through_the_weak_view(cli, loop):
     gaps = []
     for weight in (1e-9, 10):
         flags = f"--recipe robust --icon_mean_gap_weight {weight} --log_every 1 --overwrite"
-        cli(DIGITS, loop, flags, "--icon_both_views False").ok()
+        cli(DIGITS, loop, flags, "--icon_both_views False --align False --verdict False").ok()
         gaps.append(pd.read_csv("logs/terms.csv")["mean_gap"].tail(5).mean())
     assert gaps[1] < gaps[0] / 2
 
