@@ -112,7 +112,10 @@ def describe(summary: dict[str, Any]) -> str:
     if verdict := summary.get("verdict"):
         lines.append(f"Verdict, without T's labels: {verdict['reason']}")
         if verdict["outcome"] == "hurt" and teacher:
-            lines.append(f"You may prefer the model of S alone, which is {teacher['path']}.")
+            lines.append(
+                f"That is about T alone, whose class shares may not be those of `test`. Weigh it "
+                f"against `val`, which has labels. The model of S alone is {teacher['path']}."
+            )
     return "\n".join(lines)
 
 
