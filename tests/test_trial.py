@@ -40,6 +40,7 @@ def test_a_trial_goes_through_every_stage_and_leaves_nothing(
     outcome = cli("train --trial --algorithm ICON", loop, *flags)
     expected = {"set-up", "training", "evaluation", "saving", "in all"}
     expected |= set() if dataset in ("amazon", "civilcomments") else WITH_TEACHER | {"teacher"}
+    expected |= set() if dataset in ("poverty", "globalwheat", "ogb-molpcba") else {"review"}
     assert stages(outcome) == expected | ({"UMAP"} if dataset == "iwildcam" else set())
     for words in ("Loading the checkpoint", "Peak memory", "Disk", "The trial passed"):
         assert words in outcome.out
