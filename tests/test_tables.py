@@ -20,7 +20,7 @@ JSON_LINES = "\n".join(map(json.dumps, RECORDS))
 SAVED_AS = {
     "clean.csv": CLEAN.encode(),
     "excel.CSV": b"\xef\xbb\xbf" + CLEAN.replace("\n", "\r\n").encode(),
-    "packed.csv.gz": gzip.compress(CLEAN.encode()),
+    "packed.csv.gz": gzip.compress(CLEAN.encode(), mtime=0),
     "blank_rows.csv": ("\n" + CLEAN.replace("None\n", "None\n\n,\n  \n") + ",\n\n").encode(),
     "titled.csv": f"sep=,\nReviews, 2020, all\n\n{CLEAN}".encode(),
     "headers.csv": CLEAN.replace("text,label", " Text ,LABEL").encode(),
@@ -30,7 +30,7 @@ SAVED_AS = {
     "indexed.csv": lambda path: pd.DataFrame(RECORDS)[["label", "text"]].to_csv(path),
     "lines.jsonl": JSON_LINES.encode(),
     "marked.jsonl": b"\xef\xbb\xbf" + JSON_LINES.replace("\n", "\r\n\r\n").encode(),
-    "packed.jsonl.gz": gzip.compress(JSON_LINES.encode()),
+    "packed.jsonl.gz": gzip.compress(JSON_LINES.encode(), mtime=0),
     "index.parquet": lambda path: pd.DataFrame(RECORDS).set_index("text").to_parquet(path),
     "bytes.parquet": lambda path: pd.DataFrame(RECORDS).map(str.encode).to_parquet(path),
     "columns.parquet": lambda path: (
@@ -117,7 +117,7 @@ def test_a_text_at_the_limit_is_read(tmp_path):
         ("a.csv", "text,label\ncafé,a\n".encode("utf-16"), "not UTF-8"),
         ("a.csv", b"text,label\n", "no rows"),
         ("a.csv", b"", "Cannot read"),
-        ("a.csv.gz", gzip.compress(CLEAN.encode())[:30], "Cannot read"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:30], "Cannot read"),
         ("a.jsonl", b'{"text": ', "Cannot read"),
         ("a.jsonl", b'[\n{"text": "a", "label": "b"}\n]', "one JSON object on each line"),
         ("a.jsonl", b'["fine", "a"]', "no columns named text"),
