@@ -1,6 +1,7 @@
 """`wilds-icon classic`: Office-Home, VisDA-2017 and Office-31, with the authors' flags."""
 
 import json
+import logging
 import sys
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from functools import partial
@@ -13,8 +14,9 @@ from wilds_icon.cli.flags import MAIN_GROUP
 from wilds_icon.data.files.classic import find_domain, missing_domain
 from wilds_icon.errors import UserError
 from wilds_icon.settings.adapt import AdaptConfig, Selection
-from wilds_icon.settings.classic import CONFIDENT_PAIRS, resolve_classic
+from wilds_icon.settings.classic import CONFIDENT_PAIRS, classic_layers, resolve_classic
 from wilds_icon.settings.domains import DOMAINS
+from wilds_icon.settings.layers import describe_sources
 
 # Each flag's spellings, its type or its choices, and its help.
 FLAGS: list[tuple[str, Any, str]] = [
@@ -27,19 +29,25 @@ FLAGS: list[tuple[str, Any, str]] = [
         "test scores a finished run; analysis pictures it; default: train",
     ),
     ("--algorithm", ("ICON", "ERM", "FixMatch", "NoisyStudent"), "default: ICON"),
-    ("--recipe", ("paper", "robust"), "ICON's objective; default: paper"),
+    ("--recipe", ("paper", "robust", "modern"), "the settings to start from; default: paper"),
     ("--arch -a", str, "a torchvision ResNet, or any timm or Hugging Face name"),
     ("--pretrained", bool, "start from the model's weights"),
     ("--freeze-backbone", bool, "compute features once, and train only what follows"),
     ("--image-size", int, "the side of the crop"),
     ("--center-crop", bool, "crop S at the centre, not at random"),
+    ("--augment", str, "added to the strong view: stain_jitter or package.module:function"),
+    ("--device-views --device_views", bool, "make the views on the device"),
     ("--bottleneck-dim", int, "features between the backbone and the heads"),
     ("--epochs", int, "the model is evaluated after each"),
     ("--iters-per-epoch -i", int, "steps in an epoch"),
     ("--batch-size -b", int, "images of each domain in a step"),
     ("--gradient-accumulation-steps --gradient_accumulation_steps", int, "batches in a step"),
-    ("--optim", ("sam", "sgd"), "sam is adaptive SAM round SGD"),
-    ("--lr --learning-rate", float, "the backbone learns at a tenth of it"),
+    ("--optim", ("sam", "sgd", "adamw"), "sam is adaptive SAM round SGD"),
+    ("--lr --learning-rate", float, "learning rate of the bottleneck and the heads"),
+    ("--backbone-lr-share --backbone_lr_share", float, "the backbone's rate, as a share of --lr"),
+    ("--layer-decay --layer_decay", float, "each block's rate, as a share of the next's"),
+    ("--head-first-steps --head_first_steps", int, "steps that train the heads first"),
+    ("--lora-rank --lora_rank", int, "train the backbone through LoRA of this rank"),
     ("--lr-gamma", float, "the rate is lr (1 + gamma step)^-decay"),
     ("--lr-decay", float, "see --lr-gamma"),
     ("--momentum", float, "of SGD"),
@@ -66,7 +74,8 @@ FLAGS: list[tuple[str, Any, str]] = [
     ("--seed", int, "seed of the heads, batches and views"),
     ("--precision", ("auto", "fp32", "bf16"), "auto: bf16 where it is native"),
     ("--compile", bool, "run the backbone through torch.compile"),
-    ("--workers -j", int, "processes that load images; default: 4 with a GPU"),
+    ("--workers -j", int, "processes that load images; default: 0 on a CPU"),
+    ("--pass-batch-size --pass_batch_size", int, "images in a batch without gradients"),
     ("--print-freq -p", int, "steps between rows of terms.csv"),
     ("--log-root", str, "default: logs"),
     ("--exp-name", str, "the run's folder in --log-root; default: as in Ar2Cl"),
@@ -79,6 +88,7 @@ MAIN_FLAGS = (
     "--source", "--target", "--all", "--phase", "--algorithm", "--arch", "--seed", "--log-root",
     "--resume",
 )  # fmt: skip
+logger = logging.getLogger(__name__)
 
 
 def add_classic_flags(parser: ArgumentParser) -> None:
@@ -103,6 +113,7 @@ def classic(phase: str = "train", **given: Any) -> None:
     if flags.get("dry_run"):
         settings = {name: config.to_flags() for name, config in configs.items()}
         print(json.dumps(settings if every else settings[""], indent=2))
+        logger.info("%s", describe_sources(classic_layers(given), given))
         return
     if phase == "train" and not Path(flags["root"]).is_dir():
         first = next(iter(configs.values()))

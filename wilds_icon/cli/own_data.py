@@ -9,8 +9,9 @@ from typing import Any
 
 from wilds_icon.cli.flags import add_method_flags, add_output, add_run_flags, claim_output
 from wilds_icon.errors import RUN_ADVICE, require_path
-from wilds_icon.runs.adapt_settings import idle_flags, resolve_adapt
+from wilds_icon.runs.adapt_settings import adapt_layers, idle_flags, resolve_adapt
 from wilds_icon.settings.adapt import AdaptConfig
+from wilds_icon.settings.layers import describe_sources
 
 MAIN_FLAGS = (
     "source", "target", "log_dir", "freeze_backbone", "model", "text_column", "label_column",
@@ -30,6 +31,7 @@ def adapt(**flags: Any) -> None:
         logger.info("Note: in this run, %s will have no effect.", ", ".join(idle))
     if config.dry_run:
         print(json.dumps(config.to_flags(), indent=2))
+        logger.info("%s", describe_sources(adapt_layers(flags), flags))
         return
     require_path(config.source)
     require_path(config.target)

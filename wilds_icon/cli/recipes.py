@@ -6,12 +6,13 @@ from itertools import product
 from typing import Any
 
 from wilds_icon.settings.former import as_words
-from wilds_icon.settings.layers import dataset_recipes, former_values, merge
+from wilds_icon.settings.layers import command_recipe, dataset_recipes, former_values, merge
 from wilds_icon.settings.resolve import recipe_layers
 
 LEGEND = (
     "Sources: paper (the ICON paper), released (its authors' commands and code), wilds (WILDS "
-    "2.0's defaults), ours.\nA term with no weight here is off. A flag beats any of these values."
+    "2.0's defaults), published (later papers, which docs/modern.md names), ours.\nA term "
+    "with no weight here is off. A flag beats any of these values."
 )
 
 
@@ -32,6 +33,9 @@ def _section(dataset: str, algorithm: str) -> str:
         if changed := [row for row in _rows(chosen) if row not in default]:
             case = f"--recipe {name}" + f" --pretrained_model_path {weights}" * bool(weights)
             lines += [f"With {case}:", *changed, *_former(chosen)]
+    if dataset in command_recipe("modern").choices["dataset"]:
+        changed = [row for row in _rows(flags | {"recipe": "modern"}) if row not in default]
+        lines += ["With --recipe modern:", *changed]
     return "\n".join(lines)
 
 

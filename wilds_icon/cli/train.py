@@ -14,9 +14,15 @@ from wilds_icon.errors import UserError, missing_checkpoint, suggestion
 from wilds_icon.plugin.checkout import Checkout, debuggers_optional, find_checkout
 from wilds_icon.plugin.seams import require_seams
 from wilds_icon.settings.former import as_words, kept_values
-from wilds_icon.settings.layers import dataset_recipes
+from wilds_icon.settings.layers import dataset_recipes, describe_sources
 from wilds_icon.settings.limits import idle_flags
-from wilds_icon.settings.resolve import names_other_model, notices, resolve
+from wilds_icon.settings.resolve import (
+    canonical,
+    names_other_model,
+    notices,
+    recipe_layers,
+    resolve,
+)
 from wilds_icon.settings.train import TrainConfig, uses_objective
 from wilds_icon.storage.folder import stored_flags
 
@@ -83,6 +89,9 @@ def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
         logger.info("Note: in this run, %s will have no effect.", ", ".join(idle))
     if config.dry_run:
         print(json.dumps(config.to_flags(), indent=2, default=str))
+        if ours:
+            layers = recipe_layers(flags, config.to_flags())
+            logger.info("%s", describe_sources(layers, canonical(given)))
         return
 
     _require_weights(config)

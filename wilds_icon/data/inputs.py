@@ -28,12 +28,17 @@ class RawInputs:
 
     `contents` has what `decode` takes for each row, such as a path. With `one_by_one` each sample
     is augmented from its own seed. Otherwise the whole batch is augmented from the first.
+
+    `augment` changes an image, given its content too, on its way to the strong view. With
+    `augment_alone`, that view is otherwise the weak one.
     """
 
     contents: Any
     decode: Callable[[Any], Any]
     views: Views
     one_by_one: bool = False
+    augment: Callable[[Any, Any], Any] | None = None
+    augment_alone: bool = False
 
     def __len__(self) -> int:
         return len(self.contents)
@@ -46,8 +51,14 @@ class RawInputs:
 
     def _augmented(self, rows: Any, views: Sequence[View], seed: int) -> list[Any]:
         seed_cpu(int(seed))
-        decoded = [self.decode(self.contents[row]) for row in rows]
-        return [self.views(decoded, view) for view in views]
+        contents = [self.contents[row] for row in rows]
+        decoded = [self.decode(content) for content in contents]
+        return [self._view(contents, decoded, view) for view in views]
+
+    def _view(self, contents: Sequence[Any], decoded: Sequence[Any], view: View) -> Any:
+        if view == "strong" and self.augment is not None:
+            decoded = list(map(self.augment, contents, (x.convert("RGB") for x in decoded)))
+        return self.views(decoded, "weak" if view == "strong" and self.augment_alone else view)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """A `Shift` is all the data that training sees, whether it came from WILDS or from files."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -42,6 +42,29 @@ class Batch(NamedTuple):
     metadata: Tensor | None = None
 
 
+@runtime_checkable
+class TwoStageInputs(Protocol):
+    """Inputs of which a loader only `load`s a batch. Its views are made where they are used."""
+
+    def load(self, rows: np.ndarray, views: Sequence[View], seeds: np.ndarray) -> Any: ...
+
+    def finish(self, loaded: Any) -> list[Tensor]: ...
+
+
+class _FinishingLoader(DataLoader[Batch]):
+    finish: Callable[[Any], list[Tensor]]
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        for batch in super().__iter__():
+            yield batch._replace(views=_named(batch.views["views"], self.finish(batch.views)))
+
+
+def _named(views: Sequence[View], made: Sequence[Any]) -> dict[View | int, Any]:
+    """Frozen features have several strong views, of which the later ones go by their places."""
+    names = [i if view in views[:i] else view for i, view in enumerate(views)]
+    return dict(zip(names, made, strict=True))
+
+
 @dataclass(frozen=True)
 class Split(Dataset[Batch]):
     """Some samples, with their labels and WILDS' metadata if they have any.
@@ -59,10 +82,10 @@ class Split(Dataset[Batch]):
         return len(self.inputs)
 
     def __getitem__(self, order: Order) -> Batch:
-        made = self.inputs.batch(order.own, order.views, order.seeds)
-        # Frozen features have several strong views, of which the later ones go by their places.
-        names = [i if view in order.views[:i] else view for i, view in enumerate(order.views)]
-        views = dict(zip(names, made, strict=True))
+        if isinstance(self.inputs, TwoStageInputs):
+            views = self.inputs.load(order.own, order.views, order.seeds)
+        else:
+            views = _named(order.views, self.inputs.batch(order.own, order.views, order.seeds))
         labels, metadata = (take(table, order.rows) for table in (self.labels, self.metadata))
         return Batch(views, torch.from_numpy(order.rows), labels_to_send(labels), metadata)
 
@@ -71,7 +94,8 @@ class Split(Dataset[Batch]):
         kwargs = dict(self.loader_kwargs)
         if not torch.cuda.is_available():
             kwargs["pin_memory"] = False
-        return DataLoader(
+        finish = self.inputs.finish if isinstance(self.inputs, TwoStageInputs) else None
+        loader: Any = (_FinishingLoader if finish else DataLoader)(
             dataset_to_send(self, kwargs),
             batch_size=None,
             sampler=orders,
@@ -79,6 +103,8 @@ class Split(Dataset[Batch]):
             worker_init_fn=spare_worker,
             **kwargs,
         )
+        loader.finish = finish
+        return loader
 
     def in_order(
         self,

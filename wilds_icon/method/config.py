@@ -33,6 +33,9 @@ class IconConfig:
     topk: int = option("samples pair up if their k largest features coincide", 5, low=1)
     umap_dim: int = option("rank a UMAP embedding of this size; 0 ranks the features", 0, low=0)
     umap_samples: int = option("UMAP is fitted to at most this many samples", 50_000, low=2)
+    umap_components: int = option(
+        "of more samples, UMAP reads so many principal components; 0: all, slowly", 128, low=0
+    )
     clusters: int | None = option("outputs of the cluster heads; none: one a class", None, low=2)
     cluster_backbone_epoch: int | None = option(
         "epoch from which `cluster` also trains the backbone; none: never", 0, low=0

@@ -10,14 +10,18 @@ from torch import Tensor
 
 from wilds_icon.data.shift import Batch
 from wilds_icon.devices import to_device
-from wilds_icon.errors import as_user_error
+from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.training.learner import Learner
 
 
 class ICON(SingleModelAlgorithm):
     """WILDS steps the optimiser, the schedule and its logs. The `Learner` gives the loss."""
 
-    def __init__(self, config: Namespace, learner: Learner, grouper: Any) -> None:
+    def __init__(
+        self, config: Namespace, learner: Learner, grouper: Any, optimizer: Any = None
+    ) -> None:
+        if optimizer is not None:  # WILDS builds one only for an algorithm that has none
+            self.optimizer = optimizer
         with as_user_error("Cannot build the optimiser or its schedule from these flags"):
             super().__init__(
                 config=config,
@@ -26,6 +30,11 @@ class ICON(SingleModelAlgorithm):
                 loss=initialize_loss(config.loss_function, config),
                 metric=algo_log_metrics[config.algo_log_metric],
                 n_train_steps=learner.schedule_steps,
+            )
+        if optimizer is not None and self.optimizer is not optimizer:
+            raise UserError(
+                "This checkout builds its own optimiser, so it cannot honour --layer_decay or "
+                "--backbone_lr_share. Set both to 1, or use --loop builtin."
             )
         self.learner = learner
 

@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.settings.train import OWN_FLAGS
+from wilds_icon.settings.tuning import AUGMENTATIONS
 
 
 class _Resolved(Exception):
@@ -21,6 +22,8 @@ def command_line(flags: Mapping[str, Any], extras: Sequence[str]) -> list[str]:
     for name, value in {"root_dir": "data", "log_dir": "./logs", **flags}.items():
         if name in OWN_FLAGS or name.startswith("icon_") or value is None:
             continue
+        if name == "additional_train_transform" and value in AUGMENTATIONS:
+            continue  # WILDS' parser knows only its own
         if isinstance(value, dict):
             # WILDS' parser cannot read every value. The typed ones are put back afterwards.
             words += [f"--{name}", *(f"{k}={v}" for k, v in value.items() if "=" not in str(v))]

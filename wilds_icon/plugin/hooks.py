@@ -42,6 +42,7 @@ from wilds_icon.stopwatch import lap, timed
 from wilds_icon.storage.train_folder import RunFolder, locate
 from wilds_icon.training.learner import Learner
 from wilds_icon.training.monitor import diverged, require_finite
+from wilds_icon.training.optimization import wilds_optimizer
 
 
 class _Settings(Namespace):
@@ -80,7 +81,8 @@ def build_icon(config: TrainConfig, namespace: Namespace, subsets: Subsets) -> I
     views = checkout_views(namespace, subsets.splits["train"].dataset)
     build_model = partial(build_parts, namespace)
     learner = build_learner(config, subsets, views, build_model, namespace.device)
-    return ICON(namespace, learner, subsets.grouper)
+    optimizer = wilds_optimizer(config, learner.network) if config.has_graded_rates else None
+    return ICON(namespace, learner, subsets.grouper, optimizer)
 
 
 class Hooks:

@@ -15,7 +15,8 @@ from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.plugin.arguments import checkout_flags, command_line
 from wilds_icon.repairs import repair_examples
 from wilds_icon.runs.train_assembly import check_learner
-from wilds_icon.settings.resolve import resolve, with_hub_model
+from wilds_icon.settings.limits import check_checkout_algorithm
+from wilds_icon.settings.resolve import resolve, with_hub_model, with_recipes_model
 from wilds_icon.settings.train import TrainConfig
 from wilds_icon.training.hardware import default_device
 from wilds_icon.training.learner import Learner
@@ -36,6 +37,9 @@ class WildsLoop:
     def configure(self, flags: Mapping[str, Any]) -> TrainConfig:
         require_choice("dataset", flags["dataset"], self.run_expt.wilds.supported_datasets)
         require_choice("algorithm", flags["algorithm"], self.run_expt.supported.algorithms)
+        if flags["algorithm"] != "ICON":
+            check_checkout_algorithm(flags)
+        flags = with_recipes_model(flags)
         self.additions.set_embedded_defaults(flags)
         is_hub_model = self.additions.admit_hub_model(flags)
         argv = command_line(flags, self.extras)

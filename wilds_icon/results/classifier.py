@@ -3,14 +3,17 @@
 import json
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from joblib import cpu_count
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import nn
 
+from wilds_icon import processes
 from wilds_icon.data.modalities import modality_named
 from wilds_icon.data.modalities.base import Description, Modality
 from wilds_icon.data.shift import Split
@@ -19,7 +22,8 @@ from wilds_icon.storage.folder import MODEL_FILE
 
 # Format 2 added the models of `train`, which have no bottleneck. The others are still written as 1.
 FORMAT = 2
-GPU_WORKERS = 4
+# With a GPU: the most workers of a loader, and the samples in a batch without gradients.
+GPU_WORKERS, GPU_PASS_SIZE = 8, 128
 
 
 def bottleneck(inputs: int, outputs: int) -> nn.Sequential:
@@ -51,8 +55,11 @@ class Classifier(nn.Sequential):
     ) -> Split:
         """Load samples as this model takes them. On a CPU, workers would only take its cores."""
         inputs = self.modality.inputs(contents, self.description, random_crop=random_crop)
-        workers = GPU_WORKERS * torch.cuda.is_available() if workers is None else workers
-        return Split(inputs, loader_kwargs={"num_workers": workers, "pin_memory": True})
+        has_gpu = torch.cuda.is_available()
+        if workers is None:  # the loaders of S and of T share the cores
+            workers = min(max(cpu_count() // (2 * processes.count()), 1), GPU_WORKERS) * has_gpu
+        split = Split(inputs, loader_kwargs={"num_workers": workers, "pin_memory": True})
+        return replace(split, pass_size=GPU_PASS_SIZE) if has_gpu else split
 
     def metadata(self) -> dict[str, str]:
         """The description for a file that holds only strings: each value as JSON."""

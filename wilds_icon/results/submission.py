@@ -19,6 +19,7 @@ from torch import Tensor
 from wilds_icon.data.wilds.datasets import open_dataset
 from wilds_icon.data.wilds.shift import truth_of
 from wilds_icon.errors import UserError, as_user_error
+from wilds_icon.results.marks import marks
 from wilds_icon.results.replicates import faults
 from wilds_icon.settings.layers import dataset_recipes
 from wilds_icon.storage.files import replacing
@@ -36,6 +37,7 @@ class Entry:
     algorithm: str
     files: dict[str, Path] = field(default_factory=dict)
     scores: dict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
+    marks: dict[str, str] = field(default_factory=dict)
 
 
 def collect(
@@ -51,7 +53,7 @@ def collect(
         if found := faults(dataset, official or runs):
             problems += found
             continue
-        entry = Entry(dataset, official[0].config.algorithm)
+        entry = Entry(dataset, official[0].config.algorithm, marks=marks(official[0].config))
         opened: dict[str | None, Any] = {}
         for run in official:
             fold = run.config.dataset_kwargs.get("fold")
@@ -167,4 +169,7 @@ def describe(entry: Entry) -> str:
             )
             line += f"   the authors' figures: {', '.join(published)}"
         lines.append(line)
+    if entry.marks:
+        lines.append("The leaderboard's marks, to declare with it:")
+    lines += [f"  {mark}: {answer}" for mark, answer in entry.marks.items()]
     return "\n".join(lines)

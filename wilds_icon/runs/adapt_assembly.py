@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from wilds_icon.data.augment.aimed import aimed_augmentation, fingerprint
+from wilds_icon.data.device_views import BatchViews, DeviceInputs
 from wilds_icon.data.draws import CyclingDraw
 from wilds_icon.data.files.samples import Unlabelled
-from wilds_icon.data.inputs import FrozenInputs
+from wilds_icon.data.inputs import FrozenInputs, RawInputs
 from wilds_icon.data.modalities.base import Description
 from wilds_icon.data.own_data import OwnData
 from wilds_icon.data.shift import TARGET, Shift, Split
@@ -18,6 +20,7 @@ from wilds_icon.errors import UserError
 from wilds_icon.method.alignment import Aligner, Alignment, align
 from wilds_icon.method.heads import Heads
 from wilds_icon.models.hub import feature_width
+from wilds_icon.models.lora import add_adapters
 from wilds_icon.models.network import Network
 from wilds_icon.results.classifier import Classifier, bottleneck
 from wilds_icon.seeds import seed_stage
@@ -35,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 def build_classifier(config: AdaptConfig, data: OwnData) -> Classifier:
     """Build the classifier that a run starts from. A backbone that cannot take S is refused."""
+    aimed_augmentation(config.augment, config.augment_kwargs)  # or refuse it
     seed_stage(config.seed)
     backbone, description = data.modality.load_backbone(config)
     description = {"classes": data.classes, **description, "input": data.modality.name}
@@ -63,15 +67,31 @@ def build_split(
 ) -> Split:
     """Return a domain's samples or, with a frozen backbone, their features."""
     split = model.split_of(domain.contents, config.workers, random_crop=not centred)
+    split = replace(split, pass_size=config.pass_batch_size or split.pass_size)
+    augment = aimed_augmentation(config.augment, config.augment_kwargs)
+    if augment is not None or config.device_views:
+        assert isinstance(split.inputs, RawInputs)
+        inputs = replace(split.inputs, augment=augment)
+        if config.device_views:
+            inputs = _on_device(inputs, model.description["crop"], centred=centred)
+        split = replace(split, inputs=inputs)
     if not config.freeze_backbone:
         return split
     count, device = 0 if config.icon.single_view else config.strong_views, default_device()
     preprocessing = [model.description.get(key) for key in ("crop", "mean", "std", "tokenizer")]
     key, bfloat16 = [domain.digest, preprocessing, centred], uses_bfloat16(config.precision, device)
+    if augment is not None or config.device_views:
+        key += [augment and fingerprint(augment), config.device_views]
     backbone, shown = model.to(device)[0], config.progress_bar
     return Split(
         frozen_inputs(backbone, split, count, cache, key, bfloat16=bfloat16, progress_bar=shown)
     )
+
+
+def _on_device(inputs: RawInputs, side: int, *, centred: bool) -> DeviceInputs:
+    views = BatchViews(side=side, n_operations=2, random_crop=not centred, colour_jitter=True)
+    device = default_device()
+    return DeviceInputs(**vars(inputs), square=inputs.decode, batch_views=views, device=device)
 
 
 def build_shift(config: AdaptConfig, source: Split, labels: np.ndarray, target: Split) -> Shift:
@@ -97,6 +117,8 @@ def build_learner(
     if not frozen and device.type == "cpu" and config.dataset == "custom":
         logger.info("Note: fine-tuning on a CPU is slow. --freeze_backbone takes minutes.")
     seed_stage(config.seed, 0, 0)
+    if config.lora_rank:
+        add_adapters(backbone, config.lora_rank)
     network = Network(
         nn.Identity() if frozen else backbone,
         Heads(head, config.icon.clusters or head.out_features, config.icon.dropout),
@@ -126,6 +148,7 @@ def build_learner(
         seed=config.seed,
         n_epochs=config.n_epochs,
         accumulation=accumulation,
+        head_first_steps=0 if frozen else config.head_first_steps,
         log_every=config.log_every,
         progress_bar=config.progress_bar and not frozen,
     )

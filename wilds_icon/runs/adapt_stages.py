@@ -17,6 +17,7 @@ from wilds_icon.errors import DivergedError
 from wilds_icon.judging.scoring import metrics
 from wilds_icon.judging.verdict import Start, judge
 from wilds_icon.method.alignment import Aligner
+from wilds_icon.models.lora import merge_adapters
 from wilds_icon.results.classifier import Classifier
 from wilds_icon.results.predict import named, write_predictions
 from wilds_icon.runs.adapt_assembly import build_classifier, build_learner, build_shift, build_split
@@ -116,6 +117,7 @@ class Stage:
             raise DivergedError(f"{error} Try a lower --lr.") from error
 
         store.load_best()
+        merge_adapters(self.learner.network.backbone)
         network, source, held_out = (
             self.learner.network,
             self.shift.source,

@@ -71,7 +71,7 @@ class AdaptStore:
         learner.pseudo_labels = state.get("pseudo_labels")
         epoch, steps = len(self.history), state["steps_done"]
         done = (steps - epoch * learner.steps_per_epoch) * learner.plan.accumulation
-        if done or state["embeddings"]:
+        if done or state["embeddings"] or state.get("heads_trained"):
             learner.continue_epoch(epoch, state | {"batches": done})
         logger.info("Resuming from epoch %d, step %d.", epoch, steps)
         processes.on_main(self._write_epochs)
@@ -126,6 +126,7 @@ class AdaptStore:
             "monitor": progress["monitor"],
             "steps_done": progress["steps"],
             "embeddings": progress["embeddings"] if learner.position.under_way else [],
+            "heads_trained": learner.position.under_way and learner.plan.head_first_steps > 0,
             "history": self.history,
             "predictions": self.predictions,
             "best": self.best,

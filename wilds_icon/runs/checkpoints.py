@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from wilds_icon.errors import UserError
 from wilds_icon.method.alignment import Aligner
+from wilds_icon.models.lora import has_adapters, merged
 from wilds_icon.models.network import Network
 from wilds_icon.models.weights import (
     classifier_shape,
@@ -54,13 +55,13 @@ def save_training(
 ) -> None:
     """Save the plain classifier as `algorithm`, as WILDS' ERM does, and all the rest as `icon`.
 
-    Any alignment is folded into that classifier. `epoch` is the last whole one. With `outputs`,
-    the learner is part of the way through the next.
+    Any alignment and any LoRA adapters are folded into that classifier. `epoch` is the last whole
+    one. With `outputs`, the learner is part of the way through the next.
     """
     network, classifier = learner.network, copy.deepcopy(learner.network.heads.classifier)
     if isinstance(network.aligner, Aligner):
         network.aligner.alignment.fold_into(classifier)
-    weights = export_weights(config.model, network.backbone, classifier)
+    weights = export_weights(config.model, merged(network.backbone), classifier)
     state = {
         "heads": network.heads.state_dict(),
         "aligner": network.aligner.state_dict(),
@@ -69,6 +70,8 @@ def save_training(
         "optimizer": optimizer.state_dict(),
         "scheduler": scheduler and scheduler.state_dict(),
     }
+    if has_adapters(network.backbone):
+        state["backbone"] = network.backbone.state_dict()
     if outputs is not None:
         state["progress"] = learner.progress() | {"outputs": outputs}
     write_checkpoint(path, weights, epoch, best, icon=state)
@@ -83,13 +86,14 @@ def restore_training(
 ) -> Restored:
     """Load a checkpoint. Evaluation takes only its weights."""
     checkpoint, network, outputs = read_checkpoint(path), learner.network, None
-    load_weights(path, config.model, network.backbone, network.heads.classifier)
     epoch, best = epoch_and_best(checkpoint, config)
-    if not config.eval_only:
+    if config.eval_only:
+        load_weights(path, config.model, network.backbone, network.heads.classifier)
+    else:
         if "icon" not in checkpoint:
             raise UserError(f"{path} holds only weights, which is too little for --resume.")
         state = checkpoint["icon"]
-        load_heads(network, state)
+        load_trained(path, config, network, state)
         learner.objective.load_state_dict(state["objective"])
         learner.pseudo_labels = state["pseudo_labels"]
         optimizer.load_state_dict(state["optimizer"])
@@ -99,6 +103,17 @@ def restore_training(
             learner.continue_epoch(epoch + 1, progress)
             outputs = progress["outputs"]
     return Restored(epoch, best, outputs)
+
+
+def load_trained(
+    path: Path, config: TrainConfig, network: Network, state: Mapping[str, Any]
+) -> None:
+    """Load the network as it trains, from a checkpoint whose `icon` is `state`."""
+    if "backbone" in state:
+        network.backbone.load_state_dict(state["backbone"])
+    else:
+        load_weights(path, config.model, network.backbone, network.heads.classifier)
+    load_heads(network, state)
 
 
 def load_heads(network: Network, state: Mapping[str, Any]) -> None:

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from wilds_icon.errors import UserError
-from wilds_icon.settings.train import TrainConfig, has_single_view
+from wilds_icon.settings.layers import dataset_recipes
+from wilds_icon.settings.limits import BUILTIN_MODELS
+from wilds_icon.settings.train import PLAIN_TUNING, TrainConfig, has_single_view
 from wilds_icon.storage.train_folder import RunFolder
 
 # The flags that the teacher takes over where the user gave them. All else is WILDS' default.
@@ -27,6 +29,18 @@ def trains_teacher(config: TrainConfig) -> bool:
     return config.needs_teacher and config.teacher_model_path is None
 
 
+def teaches_in_builtin_loop(student: TrainConfig) -> bool:
+    """Say whether the built-in loop trains the teacher.
+
+    Where it can, it does so for WILDS' loop too, if WILDS' ERM cannot be tuned as the student is.
+    """
+    tuning = {name: getattr(student, name) for name in PLAIN_TUNING} | {"pass_batch_size": None}
+    is_tuned = tuning != PLAIN_TUNING or student.recipe == "modern" or student.replaces_randaugment
+    has_model = student.has_hub_model or student.model in BUILTIN_MODELS
+    can_train = has_model and student.dataset in dataset_recipes()
+    return student.loop == "builtin" or (is_tuned and can_train)
+
+
 def teacher_flags(flags: Mapping[str, Any], student: TrainConfig) -> dict[str, Any]:
     """The flags of the teacher's run: ERM on the strong view, in LOG_DIR/teacher."""
     teacher = {name: flags[name] for name in INHERITED if name in flags}
@@ -43,8 +57,13 @@ def teacher_flags(flags: Mapping[str, Any], student: TrainConfig) -> dict[str, A
         teacher["additional_train_transform"] = "randaugment"
     if student.teacher_n_epochs is not None:
         teacher["n_epochs"] = student.teacher_n_epochs
-    if student.loop == "builtin":  # WILDS' own ERM has none of these
-        teacher |= {name: getattr(student, name) for name in OUR_LOOPS}
+    if teaches_in_builtin_loop(student):  # WILDS' own ERM has none of these
+        teacher |= {name: getattr(student, name) for name in OUR_LOOPS} | {"loop": "builtin"}
+        teacher |= {name: flags[name] for name in PLAIN_TUNING if name in flags}
+        if student.replaces_randaugment:
+            teacher["additional_train_transform"] = student.additional_train_transform
+        if student.recipe == "modern":
+            teacher["recipe"] = "modern"
     return teacher
 
 

@@ -20,10 +20,11 @@ from wilds_icon.method.heads import Heads
 from wilds_icon.method.task import Task
 from wilds_icon.models.backbones import freeze
 from wilds_icon.models.detector import Detector
+from wilds_icon.models.lora import add_adapters, merge_adapters
 from wilds_icon.models.network import Network
 from wilds_icon.models.text import TextBackbone
 from wilds_icon.models.weights import load_weights, read_checkpoint
-from wilds_icon.runs.checkpoints import load_heads, require_classifier
+from wilds_icon.runs.checkpoints import load_trained, require_classifier
 from wilds_icon.seeds import seed_stage
 from wilds_icon.settings.train import TrainConfig
 from wilds_icon.storage.train_folder import RunFolder
@@ -47,7 +48,7 @@ def build_learner(
 ) -> Learner:
     """Build the learner that either loop drives. This writes nothing."""
     assert config.icon is not None
-    shift = wilds_shift(config, subsets, views)
+    shift = wilds_shift(config, subsets, views, device)
     network = _build_network(config, shift.task, build_model, device)
     start = None if config.load_featurizer_only else config.pretrained_model_path
     starts_from_teacher = start is not None and start == config.teacher_model_path
@@ -61,6 +62,7 @@ def build_learner(
         # T's shares may not be those of `test`, as on camelyon17. Estimated from the features, a
         # part of that difference is taken for a shift, and moves the classifier's boundary.
         predicted_shares_from=0 if starts_from_teacher else 1,
+        head_first_steps=0 if starts_from_teacher else config.head_first_steps,
         log_every=config.log_every,
         progress_bar=config.progress_bar,
     )
@@ -79,7 +81,7 @@ def load_teacher(config: TrainConfig, network: Network) -> Network:
     path, teacher = config.teacher_model_path, copy.deepcopy(network)
     assert path is not None
     teacher.aligner = nn.Identity()  # it was fitted to the student's features
-    parts = teacher.backbone, teacher.heads.classifier
+    parts = merge_adapters(teacher.backbone), teacher.heads.classifier
     load_weights(path, config.model, *parts, classifier_required=True)
     return teacher
 
@@ -88,8 +90,7 @@ def _load_best(config: TrainConfig, network: Network) -> None:
     path = RunFolder(config).checkpoint("best")
     best = read_checkpoint(path)
     logger.info("Going back to the weights of epoch %d, the best so far.", best["epoch"])
-    load_weights(path, config.model, network.backbone, network.heads.classifier)
-    load_heads(network, best["icon"])
+    load_trained(path, config, network, best["icon"])
 
 
 def check_learner(config: TrainConfig, learner: Learner) -> None:
@@ -129,6 +130,8 @@ def _build_network(
         load_weights(config.pretrained_model_path, config.model, backbone, head)
     if config.freeze_backbone:
         freeze(backbone)
+    if config.lora_rank and not config.eval_only:
+        add_adapters(backbone, config.lora_rank)
     heads = Heads(classifier, icon.clusters or task.n_clusters, icon.dropout)
     kind = Detector if isinstance(task, Detection) else Network
     network = kind(backbone, heads, autocast=uses_bfloat16(config.precision, device))

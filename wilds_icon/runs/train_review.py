@@ -16,6 +16,7 @@ from wilds_icon.data.shift import TARGET
 from wilds_icon.judging.scoring import class_accuracies
 from wilds_icon.judging.verdict import Verdict, judge
 from wilds_icon.method.alignment import sampled_rows
+from wilds_icon.models.lora import merge_adapters
 from wilds_icon.models.weights import load_weights
 from wilds_icon.runs.evidence import gather_evidence, pictured_rows, starting_features
 from wilds_icon.settings.train import TrainConfig
@@ -44,7 +45,7 @@ def review(config: TrainConfig, learner: Learner) -> Verdict | None:
         start = starting_features(learner)._replace(rows=np.arange(len(rows)))
         _, plain = classify_all(learner.teacher(), target, rows, aligned=False)
 
-    load_weights(best, config.model, network.backbone, network.heads.classifier)
+    load_weights(best, config.model, merge_adapters(network.backbone), network.heads.classifier)
     features, probabilities = classify_all(network, target, rows, aligned=False)
     pictured, _ = classify_all(
         network, shift.source, pictured_rows(len(shift.source)), aligned=False

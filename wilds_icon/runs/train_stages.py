@@ -19,6 +19,7 @@ from wilds_icon.results.summary import (
     write_summary,
 )
 from wilds_icon.runs import teacher as teachers
+from wilds_icon.runs.builtin_loop import BuiltinLoop
 from wilds_icon.runs.checkpoints import position
 from wilds_icon.runs.train_review import review
 from wilds_icon.settings.train import TrainConfig
@@ -53,6 +54,12 @@ class Loop(Protocol):
         """Train, or with `--eval_only` evaluate, and write WILDS' files."""
 
 
+def teachers_loop(loop: Loop, student: TrainConfig) -> Loop:
+    """Return the loop that trains the teacher of a student who is in this one."""
+    is_other = student.loop == "wilds" and teachers.teaches_in_builtin_loop(student)
+    return BuiltinLoop() if is_other else loop
+
+
 def run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None:
     claim_device(config)
     with locked(Path(config.log_dir)):
@@ -69,14 +76,14 @@ def train_stages(
     folder = RunFolder(config)
     _check(folder)
     require_tracker(config.to_flags())
-    teacher, teacher_is_ready = None, False
+    teacher, teacher_is_ready, teaching = None, False, teachers_loop(loop, config)
     if teachers.trains_teacher(config):
         if folder.evaluates_given_file:
             raise UserError(
                 f"The checkout's {config.algorithm} loads a teacher even to evaluate. Give "
                 f"--teacher_model_path."
             )
-        teacher = loop.configure(teachers.teacher_flags(flags, config))
+        teacher = teaching.configure(teachers.teacher_flags(flags, config))
         teacher_is_ready = teachers.teacher_is_ready(teacher)
         if not teacher_is_ready:
             _check(RunFolder(teacher))
@@ -98,7 +105,7 @@ def train_stages(
         else:
             logger.info("Training the teacher: ERM for %d epochs.", teacher.n_epochs)
             with timed("teacher"):
-                result = _train(loop, RunFolder(teacher), teacher, datasets, is_teacher=True)
+                result = _train(teaching, RunFolder(teacher), teacher, datasets, is_teacher=True)
             logger.info("%s", result)
         student = teachers.with_trained_teacher(config, teacher)
         teacher_scores = read_summary(RunFolder(teacher).path)["metrics"]["val"]

@@ -19,7 +19,7 @@ from wilds_icon.errors import UserError
 from wilds_icon.runs import teacher as teachers
 from wilds_icon.runs.forecast import Size, forecast_bytes, forecast_seconds, repeats
 from wilds_icon.runs.memory import PeakMemory, watching_memory
-from wilds_icon.runs.train_stages import Loop, train_stages
+from wilds_icon.runs.train_stages import Loop, teachers_loop, train_stages
 from wilds_icon.settings.train import TrainConfig
 from wilds_icon.storage.scratch import scratch_folder
 from wilds_icon.storage.train_folder import RunFolder
@@ -80,7 +80,7 @@ def run_trial(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None
 def _teacher_of(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> TrainConfig | None:
     if not teachers.trains_teacher(config):
         return None
-    return loop.configure(teachers.teacher_flags(flags, config))
+    return teachers_loop(loop, config).configure(teachers.teacher_flags(flags, config))
 
 
 def _cut(datasets: Datasets, config: TrainConfig, teacher: TrainConfig | None) -> dict[str, Size]:

@@ -9,12 +9,13 @@ from wilds_icon.errors import UserError, suggestion
 from wilds_icon.method.config import IconConfig
 from wilds_icon.options import check_options, option, options
 from wilds_icon.settings.limits import check_baseline
+from wilds_icon.settings.tuning import Tuning
 
 Selection = Literal["last", "source_val", "ami"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdaptConfig:
+class AdaptConfig(Tuning):
     """Each option is the flag of `adapt` with the same name. `other` has those of `classic`."""
 
     icon: IconConfig
@@ -25,7 +26,9 @@ class AdaptConfig:
     target: str = option("T: a folder of images, or a table of texts")
     log_dir: str = option("the run's folder")
     algorithm: Literal["ICON", "ERM", "FixMatch", "NoisyStudent"] = option("ERM ignores T", "ICON")
-    recipe: Literal["robust", "paper"] = option("paper: Office-Home's objective", "paper")
+    recipe: Literal["robust", "paper", "modern"] = option(
+        "paper: Office-Home's objective; modern: robust's, and careful fine-tuning", "paper"
+    )
     verdict: bool = option("also train on S alone, and judge whether adapting helped", False)
     fall_back: bool = option("where adapting seems to have hurt, give that model", True)
     text_column: str = option("the tables' column of texts", "text")
@@ -63,7 +66,7 @@ class AdaptConfig:
     seed: int = option("seed of the heads, batches and views", 0, low=0, high=2**32 - 1)
     precision: Literal["auto", "fp32", "bf16"] = option("auto: bf16 where it is native", "auto")
     compile: bool = option("run the backbone through torch.compile", False)
-    workers: int | None = option("processes that load images; default: 4 with a GPU", None, low=0)
+    workers: int | None = option("processes that load images; default: 0 on a CPU", None, low=0)
     log_every: int = option("steps between rows of terms.csv", 50, low=1)
     use_wandb: bool = option("also log to Weights & Biases", False)
     progress_bar: bool = option("default: on in a terminal", False)
@@ -77,6 +80,11 @@ class AdaptConfig:
         if self.recipe == "robust" and self.algorithm != "ICON":
             raise UserError(f"--recipe chooses ICON's settings. Leave it out for {self.algorithm}.")
         check_baseline(self.algorithm, self.icon)
+        self.check_tuning(freeze_backbone=self.freeze_backbone)
+        if self.icon.single_view:
+            self.refuse_image_flags("images")
+        if self.augment == "copy_paste":
+            raise UserError("--augment copy_paste needs iwildcam's cameras, and so `train`.")
         if self.resume and self.overwrite:
             raise UserError("--resume keeps a run and --overwrite replaces it. Give only one.")
         if self.select == "source_val" and not self.source_val:
@@ -97,17 +105,19 @@ class AdaptConfig:
 
         It keeps the settings that ERM reads. The `source` term is on from the start in any case.
         """
+        modern = self.recipe == "modern"
         icon = IconConfig(
             weights={"source": self.icon.weights.get("source") or 1},
             source_view=self.icon.source_view,
             single_view=self.icon.single_view,
             dropout=self.icon.dropout,
+            both_views=self.icon.both_views and (modern or self.augment is not None),
         )
         return replace(
             self,
             icon=icon,
             algorithm="ERM",
-            recipe="paper",
+            recipe="modern" if modern else "paper",
             align=False,
             verdict=False,
             use_wandb=False,

@@ -8,7 +8,8 @@ from typing import Any
 from wilds_icon.errors import UserError, require_choice
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.settings.domains import DOMAINS
-from wilds_icon.settings.layers import command_recipe
+from wilds_icon.settings.layers import Layer, command_recipe, merge, modern_layers
+from wilds_icon.settings.tuning import UNTUNED
 
 # The authors' flags that have another name in `adapt`.
 RENAMED = {
@@ -28,7 +29,7 @@ SAME = (
     "momentum", "weight_decay", "rho", "bottleneck_dim", "center_crop", "per_class_eval", "workers",
     "seed", "image_size", "pretrained", "source_val", "select", "precision", "freeze_backbone",
     "resume", "overwrite", "dry_run", "progress_bar", "compile", "checkpoint_minutes",
-    "gradient_accumulation_steps",
+    "gradient_accumulation_steps", "backbone_lr_share", "align", *UNTUNED,
 )  # fmt: skip
 PAPER_ONLY = (
     "w_st", "threshold", "w_transfer", "temperature", "alpha", "w_inv", "inv_start_epoch", "topk",
@@ -70,25 +71,36 @@ def resolve_classic(given: Mapping[str, Any]) -> AdaptConfig:
         "log_root": "logs",
         "exp_name": f"{given['source']}2{given['target']}",
     }
-    authors_flags = {**defaults, **command_recipe("classic").values(given), **given}
+    values = merge(layer.values for layer in classic_layers(given))
+    objective = {name: values.pop(name) for name in list(values) if name.startswith("icon_")}
+    authors_flags = {**defaults, **values, **given}
     authors_flags["dim_reduction"] = authors_flags["dim_reduction"] or "none"
     adapt_flags = {name: authors_flags[name] for name in SAME if name in authors_flags}
     adapt_flags |= {new: authors_flags[old] for old, new in RENAMED.items()} | _terms(authors_flags)
-    if authors_flags.get("recipe") == "robust":
-        if unread := [name for name in PAPER_ONLY if name in given]:
-            raise UserError(
-                f"--recipe robust has no use for --{unread[0].replace('_', '-')}. Leave it out."
-            )
-        adapt_flags |= command_recipe("robust").values({})
-    adapt_flags |= {
+    recipe, unread = given.get("recipe", "paper"), [name for name in PAPER_ONLY if name in given]
+    if unread and recipe != "paper" and authors_flags["algorithm"] == "ICON":
+        raise UserError(
+            f"--recipe {recipe} has no use for --{unread[0].replace('_', '-')}. Leave it out."
+        )
+    if given.get("augment"):  # which is in the strong view alone
+        objective["icon_both_views"] = True
+    adapt_flags |= objective | {
         "model": authors_flags["arch"] + ".tv_in1k" * (authors_flags["arch"] in TORCHVISION),
         "log_dir": str(Path(authors_flags["log_root"], authors_flags["exp_name"])),
-        "backbone_lr_share": 0.1,
     }
     try:
         return AdaptConfig.from_flags(adapt_flags, dataset=dataset, other=authors_flags)
     except UserError as error:
         raise UserError(_in_their_words(str(error))) from error
+
+
+def classic_layers(given: Mapping[str, Any]) -> list[Layer]:
+    """Return the layers that these flags choose, in order."""
+    facts = {"algorithm": "ICON", **given, "command": "classic", "input": "image"}
+    layers = command_recipe("classic").applying(facts)
+    if facts.get("recipe") == "robust":
+        layers += command_recipe("robust").applying(facts)
+    return layers + (modern_layers(facts) if facts.get("recipe") == "modern" else [])
 
 
 def _terms(flags: Mapping[str, Any]) -> dict[str, Any]:

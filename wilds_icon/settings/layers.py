@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 FOLDER = Path(__file__).parent / "recipes"
@@ -96,8 +97,26 @@ def algorithm_presets() -> Recipe:
 
 @cache
 def command_recipe(command: str) -> Recipe:
-    """The recipe of `adapt` or of `classic`, or the layer `robust`."""
+    """The recipe of `adapt` or of `classic`, or the layers of `robust` or of `modern`."""
     return _read(FOLDER / f"{command}.toml")
+
+
+def modern_layers(facts: Mapping[str, Any]) -> list[Layer]:
+    """Return the layers of `--recipe modern`. ICON's objective starts from that of `robust`."""
+    facts = {**facts, "lora": bool(facts.get("lora_rank"))}
+    robust = command_recipe("robust").applying(facts) if facts["algorithm"] == "ICON" else []
+    return robust + command_recipe("modern").applying(facts)
+
+
+def describe_sources(layers: Iterable[Layer], given: Iterable[str]) -> str:
+    """Say where each of a run's values comes from. `given` names the user's flags."""
+    sources = {name: layer.source for layer in layers for name in layer.values}
+    sources |= dict.fromkeys(given, "your flags")
+    lines = ["The source of each value (any other is its flag's default):"]
+    for source in dict.fromkeys(sources.values()):
+        names = ", ".join(sorted(name for name in sources if sources[name] == source))
+        lines.append(fill(names, 100, initial_indent=f"  {source}: ", subsequent_indent="    "))
+    return "\n".join(lines)
 
 
 @cache

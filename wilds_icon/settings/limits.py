@@ -5,7 +5,8 @@ from typing import Any
 
 from wilds_icon.errors import UserError, require_choice
 from wilds_icon.method.config import IconConfig
-from wilds_icon.settings.train import SOURCE_VIEWS, TrainConfig
+from wilds_icon.settings.train import PLAIN_TUNING, SOURCE_VIEWS, TrainConfig
+from wilds_icon.settings.tuning import AUGMENTATIONS
 
 ALGORITHMS = ("ICON", "ERM", "FixMatch", "PseudoLabel", "NoisyStudent")
 BUILTIN_MODELS = (
@@ -27,6 +28,15 @@ FIXED_FOR_OBJECTIVE = (
     "unlabeled_n_groups_per_batch",
 )  # fmt: skip
 FIXED_FOR_BUILTIN = ("algo_log_metric", "process_outputs_function")
+# Values that a checkout's own algorithms cannot honour.
+ONLY_FOR_OBJECTIVE: Mapping[str, tuple[Any, ...]] = {
+    "precision": ("bf16",),
+    "compile": (True,),
+    "align": (True,),
+    "verdict": (True,),
+    "recipe": ("released", "robust", "modern"),
+    "additional_train_transform": AUGMENTATIONS,
+}
 # The losses of the four kinds of task, under WILDS' names.
 LOSSES = ("cross_entropy", "mse", "multitask_bce", "fasterrcnn_criterion")
 PAIR_FLAGS = (
@@ -62,7 +72,7 @@ def check_objective_run(flags: Mapping[str, Any], defaults: Mapping[str, Any]) -
             raise UserError(f"--{name} drop_last would leave rows without labels. Leave it out.")
         if not flags.get(name, {}).get("in_order", True):
             raise UserError(f"--{name} in_order would part rows from their labels. Leave it out.")
-    if flags["algorithm"] != "ICON" and flags.get("recipe", "paper") != "paper":
+    if flags["algorithm"] != "ICON" and flags.get("recipe") in ("released", "robust"):
         raise UserError(f"--recipe chooses ICON's settings. Leave it out for {flags['algorithm']}.")
 
 
@@ -75,14 +85,11 @@ def check_task(checkout: Mapping[str, Any]) -> None:
 def check_checkout_algorithm(flags: Mapping[str, Any]) -> None:
     """Refuse our flags that mean nothing to one of the checkout's own algorithms."""
     for name, value in flags.items():
-        if name.startswith(("icon_", "schedule_epochs")) or (name, value) in [
-            ("precision", "bf16"),
-            ("compile", True),
-            ("align", True),
-            ("verdict", True),
-            ("recipe", "released"),
-            ("recipe", "robust"),
-        ]:
+        if (
+            name.startswith(("icon_", "schedule_epochs"))
+            or value in ONLY_FOR_OBJECTIVE.get(name, ())
+            or value != PLAIN_TUNING.get(name, value)
+        ):
             raise UserError(
                 f"The checkout's own {flags['algorithm']} cannot honour --{name} {value}. "
                 f"Leave the flag out, or use --algorithm ICON or --loop builtin."
@@ -108,7 +115,7 @@ def check_config(config: TrainConfig) -> None:
             f"leave it out and launch several processes with torchrun."
         )
     if config.additional_train_transform:
-        choices = [*SOURCE_VIEWS, "none"]
+        choices = [*SOURCE_VIEWS, *AUGMENTATIONS, "none"]
         require_choice("additional_train_transform", config.additional_train_transform, choices)
     elif not (icon.is_baseline or icon.single_view):
         raise UserError("ICON needs --additional_train_transform weak or randaugment.")
@@ -123,6 +130,7 @@ def check_config(config: TrainConfig) -> None:
     ):
         raise UserError("--icon_relabel_from best needs the best checkpoint. Leave --save_best on.")
     check_baseline(config.algorithm, icon)
+    _check_tuning(config, icon)
     if config.scheduler == "ReduceLROnPlateau" and config.scheduler_metric_name is None:
         raise UserError("--scheduler ReduceLROnPlateau needs --scheduler_metric_name.")
     if config.loop == "builtin":
@@ -134,6 +142,37 @@ def check_config(config: TrainConfig) -> None:
             require_choice("model", config.model, BUILTIN_MODELS, advice)
             if (config.transform == "bert") != ("bert" in config.model):
                 raise UserError(f"--model {config.model} cannot read {config.dataset}'s inputs.")
+
+
+def _check_tuning(config: TrainConfig, icon: IconConfig) -> None:
+    if config.other.get("loss_function") != "cross_entropy":
+        for name in ("head_first_steps", "lora_rank", "layer_decay", "backbone_lr_share"):
+            if getattr(config, name) != PLAIN_TUNING[name]:
+                raise UserError(
+                    f"--{name} needs one class for each sample, which {config.dataset} does not "
+                    f"have. Leave it out."
+                )
+    if icon.single_view or config.transform != "image_base":
+        reason = "RGB images to classify, under --transform image_base"
+        config.refuse_image_flags(reason)
+        if config.replaces_randaugment:
+            raise UserError(f"{config.additional_train_transform} needs {reason}. Leave it out.")
+    if config.device_views and config.square_side is None:
+        raise UserError("--device_views needs a square, such as --target_resolution 224 224.")
+    if config.augment not in (None, config.augmentation):
+        raise UserError(
+            f"--additional_train_transform {config.additional_train_transform} and --augment "
+            f"{config.augment} are two augmentations. Give --augment none."
+        )
+    if config.augment and "strong" not in (*icon.source_views, *icon.target_views):
+        raise UserError(
+            "--augment is part of the strong view, which this run does not read. Give "
+            "--additional_train_transform randaugment, or --augment none."
+        )
+    if config.augmentation == "copy_paste" and config.dataset != "iwildcam":
+        raise UserError("copy_paste needs iwildcam's cameras and empty frames. Leave it out.")
+    if config.augmentation == "copy_paste" and "masks" not in config.augment_kwargs:
+        raise UserError("copy_paste needs the animals' masks. Give --augment_kwargs masks=FOLDER.")
 
 
 def check_model(config: TrainConfig) -> None:
@@ -183,6 +222,10 @@ def idle_flags(flags: Mapping[str, Any], config: TrainConfig) -> list[str]:
         idle += [name for name in flags if name.startswith("unlabeled_")]
     if config.loop == "wilds" or not config.save_last:
         idle += ["checkpoint_minutes"]
+    if config.augmentation is None:
+        idle += ["augment_kwargs"]
+    if config.replaces_randaugment:
+        idle += ["randaugment_n"]
     if config.scheduler in (None, "FixMatchLR"):
         idle += ["scheduler_kwargs"]
     if config.icon is not None and config.icon.single_view:

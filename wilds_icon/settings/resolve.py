@@ -13,6 +13,7 @@ from wilds_icon.settings.layers import (
     dataset_recipes,
     former_values,
     merge,
+    modern_layers,
     other_datasets,
 )
 from wilds_icon.settings.train import ALIASES, TrainConfig, uses_objective
@@ -39,6 +40,7 @@ def resolve(flags: Mapping[str, Any], checkout: Mapping[str, Any] | None = None)
         limits.check_model(config)
         return config
 
+    flags = with_recipes_model(flags)
     if checkout is None and names_other_model(flags):
         flags = with_hub_model(flags)
     layers = recipe_layers(flags, checkout)
@@ -57,6 +59,13 @@ def resolve(flags: Mapping[str, Any], checkout: Mapping[str, Any] | None = None)
     limits.check_config(config)
     limits.check_model(config)
     return config
+
+
+def with_recipes_model(flags: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Fill in the backbone of `--recipe modern`, which a checkout must know before it parses."""
+    if flags.get("recipe") != "modern":
+        return flags
+    return {"model": merge(layer.values for layer in recipe_layers(flags))["model"], **flags}
 
 
 def names_other_model(flags: Mapping[str, Any]) -> bool:
@@ -81,6 +90,8 @@ def recipe_layers(
     """The layers that apply to a run of our objective, in order, with `icon_*` spellings."""
     if flags.get("recipe") == "robust":
         return _robust_layers(recipe_layers({**flags, "recipe": "paper"}, checkout), flags)
+    if flags.get("recipe") == "modern":
+        return _modern_layers(flags)
     if checkout is not None and flags["dataset"] not in dataset_recipes():
         return _layers_of_another_dataset(flags, checkout)
     advice = "A WILDS checkout has more, with --wilds_dir."
@@ -104,6 +115,15 @@ def _robust_layers(paper: list[Layer], flags: Mapping[str, Any]) -> list[Layer]:
     former = Layer(former_values({**flags, "recipe": "paper"}), "ours")
     quiet = [replace(layer, notice=None) for layer in paper]
     return [*quiet, former, *command_recipe("robust").applying({"command": "train"})]
+
+
+def _modern_layers(flags: Mapping[str, Any]) -> list[Layer]:
+    advice = "--recipe modern has settings for these alone."
+    require_choice("dataset", flags["dataset"], command_recipe("modern").choices["dataset"], advice)
+    paper = recipe_layers({**flags, "recipe": "paper", "pretrained_model_path": None})
+    kind = "text" if merge(layer.values for layer in paper)["transform"] == "bert" else "image"
+    modern = modern_layers({**flags, "command": "train", "input": kind})
+    return [replace(layer, notice=None) for layer in paper] + modern
 
 
 def _layers_of_another_dataset(

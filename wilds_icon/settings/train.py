@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from wilds_icon.errors import UserError
 from wilds_icon.method.config import IconConfig, View
 from wilds_icon.options import check_options, option, options
+from wilds_icon.settings.tuning import AUGMENTATIONS, UNTUNED, Tuning
 
 # WILDS' names for settings of the method. Either spelling works.
 ALIASES = {
@@ -20,9 +21,11 @@ ALIASES = {
 OWN_FLAGS = (
     "recipe", "loop", "wilds_dir", "precision", "dry_run", "overwrite", "unlabeled_frac",
     "teacher_n_epochs", "compile", "checkpoint_minutes", "trial", "schedule_epochs",
-    "align", "verdict", "freeze_backbone",
+    "align", "verdict", "freeze_backbone", "backbone_lr_share", *UNTUNED,
 )  # fmt: skip
 SOURCE_VIEWS: Mapping[str, View] = {"weak": "weak", "randaugment": "strong"}
+# The flags that change how a model of S alone is trained, each with the value at which it does not.
+PLAIN_TUNING = {**UNTUNED, "backbone_lr_share": 1.0}
 # Models with a BatchNorm over single vectors, which cannot train on one sample.
 NEED_TWO_SAMPLES = ("small_cnn", "gin-virtual")
 
@@ -38,7 +41,7 @@ def uses_objective(algorithm: str, loop: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig:
+class TrainConfig(Tuning):
     """A resolved run. `wilds_icon.settings.resolve.resolve` builds one from flags.
 
     `icon` is None where one of a checkout's own algorithms trains. `other` holds the flags that
@@ -50,7 +53,9 @@ class TrainConfig:
 
     dataset: str = option("digits, a WILDS data set, or a fork's own")
     algorithm: str = option("ICON, ERM, FixMatch, PseudoLabel, NoisyStudent or a checkout's own")
-    recipe: Literal["paper", "released", "robust"] = option("whose settings ICON takes", "paper")
+    recipe: Literal["paper", "released", "robust", "modern"] = option(
+        "whose settings ICON takes", "paper"
+    )
     loop: Literal["wilds", "builtin"] = option("default: wilds if there is a checkout", "builtin")
     wilds_dir: str | None = option("a WILDS checkout; default: WILDS_DIR, then this folder", None)
     precision: Literal["auto", "fp32", "bf16"] = option("auto: bf16 where it is native", "auto")
@@ -83,7 +88,9 @@ class TrainConfig:
 
     transform: str | None = option("the base transform", None)
     additional_train_transform: str | None = option(
-        "the view that `source` reads: weak, randaugment (the strong view) or none", None
+        "the view that `source` reads: weak, randaugment (the strong view) or none. stain_jitter "
+        "and copy_paste are the strong view, with these in RandAugment's place",
+        None,
     )
     target_resolution: tuple[int, ...] | None = option("height and width", None, low=1)
     max_token_length: int | None = option("texts are cut to this many tokens", None, low=2)
@@ -105,6 +112,7 @@ class TrainConfig:
     optimizer: str = option("SGD, Adam or AdamW")
     optimizer_kwargs: dict[str, Any] = option("arguments of the optimiser", {})
     lr: float = option("learning rate", low=0)
+    backbone_lr_share: float = option("the backbone's rate, as a share of --lr", 1.0, low=0)
     weight_decay: float = option("weight decay", low=0)
     max_grad_norm: float | None = option("clip the gradient to this norm", None, low=0)
     scheduler: str | None = option("the learning rate's schedule", None)
@@ -135,6 +143,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         check_options(self)
+        self.check_tuning(freeze_backbone=self.freeze_backbone)
         if self.resume and self.overwrite:
             raise UserError("--resume keeps a run and --overwrite replaces it. Give only one.")
         if self.load_featurizer_only and self.pretrained_model_path is None:
@@ -193,6 +202,20 @@ class TrainConfig:
         return bool(self.other.get("hub_model"))
 
     @property
+    def replaces_randaugment(self) -> bool:
+        return self.additional_train_transform in AUGMENTATIONS
+
+    @property
+    def augmentation(self) -> str | None:
+        """The name of the augmentation in the strong view, beside RandAugment or in its place."""
+        return self.additional_train_transform if self.replaces_randaugment else self.augment
+
+    @property
+    def has_graded_rates(self) -> bool:
+        """Whether parts of the network learn at different rates."""
+        return self.backbone_lr_share != 1 or self.layer_decay != 1
+
+    @property
     def square_side(self) -> int | None:
         """The side of the model's images, if `--target_resolution` makes them square."""
         height, *others = self.target_resolution or (None,)
@@ -222,7 +245,8 @@ class TrainConfig:
         other = {k: v for k, v in flags.items() if k not in names and not k.startswith("icon_")}
         if not uses_objective(flags["algorithm"], flags.get("loop", "builtin")):
             return cls(other=other, **typed)
-        view = SOURCE_VIEWS.get(flags.get("additional_train_transform") or "", "plain")
+        added = flags.get("additional_train_transform") or ""
+        view = "strong" if added in AUGMENTATIONS else SOURCE_VIEWS.get(added, "plain")
         other = {name: value for name, value in other.items() if name not in ALIASES}
         icon = IconConfig.from_flags(flags, view, has_single_view(flags))
         return cls(icon=icon, other=other, **typed)

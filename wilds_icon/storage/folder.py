@@ -8,6 +8,7 @@ from typing import Any
 
 from wilds_icon.errors import UserError
 from wilds_icon.method.terms import terms_in
+from wilds_icon.settings.train import PLAIN_TUNING
 from wilds_icon.storage.files import FORMAT
 
 TERMS_FILE, TENSORBOARD, MODEL_FILE = "terms.csv", "tensorboard", "model.safetensors"
@@ -16,11 +17,12 @@ LAUNCH_FLAGS = frozenset({
     "resume", "overwrite", "dry_run", "log_dir", "root_dir", "wilds_dir", "download", "device",
     "progress_bar", "log_every", "eval_only", "eval_epoch", "workers", "cache_dir", "print_freq",
     "compile", "checkpoint_minutes", "trial", "use_wandb", "wandb_kwargs", "wandb_api_key_path",
+    "pass_batch_size",
 })  # fmt: skip
 # What a run had in effect if it is older than the flag, and so does not record it.
 BEFORE_THE_FLAG = {
     "align": False, "verdict": False, "freeze_backbone": False, "gradient_accumulation_steps": 1,
-    "icon_balanced": False,
+    "icon_balanced": False, **PLAIN_TUNING,
 }  # fmt: skip
 # The same among the arguments of a DataLoader: they decide how fast batches come, and not which.
 LOADER_FLAGS = ("loader_kwargs", "unlabeled_loader_kwargs")

@@ -12,6 +12,7 @@ from wilds_icon import processes
 from wilds_icon.errors import UserError
 from wilds_icon.method.config import IconConfig
 from wilds_icon.stopwatch import timed
+from wilds_icon.training.quick_umap import QuickUmap
 
 CHUNK = 16_384
 
@@ -40,6 +41,8 @@ class Embedder:
         features_of: Callable[[int, np.ndarray], Tensor],
     ) -> None:
         self._dim, self._seed, self._sizes = icon.umap_dim, seed, list(sizes)
+        self._components = icon.umap_components and max(icon.umap_components, icon.umap_dim)
+        self._device = torch.device("cpu")
         self._waiting: list[list[Tensor]] = [[] for _ in sizes]
         self._placed: list[list[Tensor]] = [[] for _ in sizes]
         self._reducer: Any = None
@@ -54,7 +57,14 @@ class Embedder:
                 sample = torch.cat(
                     [features_of(i, mask.nonzero()[0]) for i, mask in parts if mask.any()]
                 )
-            self._reducer = processes.on_main(lambda: self._fit(sample))
+            self._reducer = processes.on_main(lambda: self._fit_sample(sample))
+
+    @_keeping_threads()
+    def _fit_sample(self, sample: Tensor) -> Any:
+        if not self._components or sample.shape[1] < self._dim:
+            return self._fit(sample)
+        with timed("UMAP", "fitted"):
+            return QuickUmap(sample, self._dim, self._components, self._seed)
 
     @_keeping_threads()
     def _fit(self, features: Tensor) -> Any:
@@ -65,7 +75,7 @@ class Embedder:
             return reducer.fit(features.numpy())
 
     def add(self, domain: int, features: Tensor) -> None:
-        waiting = self._waiting[domain]
+        waiting, self._device = self._waiting[domain], features.device
         waiting.append(features.cpu())
         if self._reducer is not None and len(waiting) * len(waiting[0]) >= CHUNK:
             self._place(domain)
@@ -74,8 +84,11 @@ class Embedder:
     def _place(self, domain: int) -> None:
         if waiting := self._waiting[domain]:
             with timed("UMAP", "placed"):
-                placed = self._reducer.transform(torch.cat(waiting).numpy())
-            self._placed[domain].append(torch.from_numpy(placed))
+                if isinstance(self._reducer, QuickUmap):
+                    placed = self._reducer.transform(torch.cat(waiting), self._device)
+                else:
+                    placed = torch.from_numpy(self._reducer.transform(torch.cat(waiting).numpy()))
+            self._placed[domain].append(placed)
             waiting.clear()
 
     def finish(self) -> list[Tensor]:

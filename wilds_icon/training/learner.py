@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from wilds_icon import processes
 from wilds_icon.data.collation import take
 from wilds_icon.data.draws import Draw
 from wilds_icon.data.shift import SOURCE, TARGET, Batch, Order, Shift
 from wilds_icon.devices import to_device
 from wilds_icon.method.alignment import Aligner, align, sampled_rows
-from wilds_icon.method.config import IconConfig
+from wilds_icon.method.config import IconConfig, View
 from wilds_icon.method.objective import Domain, Loss, Objective
 from wilds_icon.models.detector import Detector
 from wilds_icon.models.network import Network
@@ -25,9 +26,11 @@ from wilds_icon.stopwatch import timed
 from wilds_icon.tasks.detection import Detection
 from wilds_icon.training.domains import region_domains, sample_domains
 from wilds_icon.training.embedding import Embedder
+from wilds_icon.training.head_first import Kept, train_heads
 from wilds_icon.training.monitor import Monitor, require_finite
 from wilds_icon.training.passes import apply_to_all, label_all, visit_all
 
+HEAD_FIRST = (0, 0, 0, 0)  # a stage that no batch has, for its seed
 logger = logging.getLogger(__name__)
 
 
@@ -43,6 +46,7 @@ class Plan:
     schedule_epochs: int | None = None  # the ramps are sized for at most so many
     # From this step on, aligning takes T's class shares from the classifier, not from the features.
     predicted_shares_from: float = math.inf
+    head_first_steps: int = 0
     log_every: int = 50
     progress_bar: bool = False
 
@@ -115,7 +119,7 @@ class Learner:
         return words if self.plan.progress_bar else None
 
     def start_epoch(self, epoch: int) -> bool:
-        """Refresh T's labels and the embedding where the recipe says so, and say whether it did."""
+        """Do what the recipe puts before this epoch's steps, and say whether that was long."""
         icon, network = self.icon, self.network
         if epoch == 0:
             logger.info(
@@ -123,6 +127,8 @@ class Learner:
                 self.plan.name, len(self.shift.source), len(self.shift.target or ()), self.n_steps,
                 self.device, "bf16" if network.autocast else "fp32",
             )  # fmt: skip
+        head_first = epoch == 0 and self.plan.head_first_steps > 0
+        if epoch == 0 and not head_first:
             self._realign()
         self.position = Position(epoch)
         due = epoch == 0 or (icon.relabel_every and epoch % icon.relabel_every == 0)
@@ -133,8 +139,10 @@ class Learner:
             self._relabel(labeller)
         if embeds:
             self._embed(relabel=labeller is network)
+        if head_first:
+            self._train_heads()
         self.position.under_way = True
-        return embeds or labeller is not None
+        return embeds or head_first or labeller is not None
 
     def step(self, source: Batch, target: Batch | None) -> Loss:
         """Compute the loss on the epoch's next batches, log it, and move on."""
@@ -242,12 +250,46 @@ class Learner:
                 add_all(TARGET)
         self.embeddings = embedder.finish()
 
-    def sampled_features(self, domain: int, rows: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    def sampled_features(
+        self, domain: int, rows: np.ndarray, view: View = "plain"
+    ) -> tuple[Tensor, np.ndarray]:
         """Return the backbone's features of a few thousand of these rows, and which they are."""
         split, network = self.shift.domain(domain), self.network
         labels = np.zeros(len(rows)) if split.labels is None else split.labels[rows].numpy()
         rows, title = rows[sampled_rows(labels)], self.title("Features")
-        return apply_to_all(network, network.features, split.in_order(rows), title), rows
+        return apply_to_all(network, network.features, split.in_order(rows, [view]), title), rows
+
+    def _kept(self, domain: int) -> Kept:
+        """Return a sample of a domain's features, in the plain view and any strong one."""
+        shift, is_source = self.shift, domain == SOURCE
+        among = shift.training_rows if is_source else np.arange(len(shift.domain(domain)))
+        plain, rows = self.sampled_features(domain, among)
+        features = [plain]
+        if "strong" in (self.icon.source_views if is_source else self.icon.target_views):
+            features.append(self.sampled_features(domain, among, "strong")[0])
+        require_finite("outputs", features, self.position.epoch)
+        labels = take(shift.source.labels if is_source else self.pseudo_labels, rows)
+        embedding = self.embeddings[domain][rows] if self.embeddings else None
+        return Kept(torch.stack(features), labels, embedding)
+
+    @timed("head first")
+    def _train_heads(self) -> None:
+        network, plan = self.network, self.plan
+        logger.info("Training the heads first, for %d steps.", plan.head_first_steps)
+        domains = [self._kept(SOURCE), *([self._kept(TARGET)] if self.icon.target_views else [])]
+        if isinstance(network.aligner, Aligner):
+            source, target = domains[SOURCE], domains[-1]
+            assert source.labels is not None
+            alignment = align(source.features[:1], source.labels, target.features[:1])
+            network.aligner.load_state_dict(alignment._asdict())
+        trained = nn.ModuleList([network.bottleneck, network.heads])
+
+        def train() -> dict[str, Tensor]:
+            seed_stage(plan.seed, *HEAD_FIRST)
+            train_heads(network, self.icon, self.shift.task, domains, plan.head_first_steps)
+            return to_device(trained.state_dict(), "cpu")
+
+        trained.load_state_dict(processes.on_main(train))
 
     @torch.no_grad()
     def _predicted_shares(self, features: Tensor) -> Tensor:

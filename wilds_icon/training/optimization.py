@@ -12,6 +12,7 @@ from wilds_icon.errors import as_user_error
 from wilds_icon.models.network import Network
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.settings.train import TrainConfig
+from wilds_icon.training.rates import graded_groups
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ def adapt_optimization(config: AdaptConfig, network: Network, n_steps: int) -> O
         {"params": list(network.backbone.parameters()), "lr": config.lr * config.backbone_lr_share},
         {"params": [*network.bottleneck.parameters(), *network.heads.parameters()]},
     ]
+    if config.layer_decay != 1:
+        groups = graded_groups(network, config.lr, config.backbone_lr_share, config.layer_decay)
     common: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
     optimizer: Optimizer
     if config.optimizer == "adamw":
@@ -76,7 +79,7 @@ def adapt_optimization(config: AdaptConfig, network: Network, n_steps: int) -> O
 
 def wilds_optimization(config: TrainConfig, network: nn.Module, n_steps: int) -> Optimization:
     """Build the optimiser and the schedule that WILDS' names mean, with WILDS' defaults."""
-    optimizer = _wilds_optimizer(config, network)
+    optimizer = wilds_optimizer(config, network)
     with as_user_error(
         f"Cannot build --scheduler {config.scheduler} with these --scheduler_kwargs"
     ):
@@ -84,7 +87,7 @@ def wilds_optimization(config: TrainConfig, network: nn.Module, n_steps: int) ->
     return Optimization(optimizer, scheduler, config.max_grad_norm)
 
 
-def _wilds_optimizer(config: TrainConfig, network: nn.Module) -> Optimizer:
+def wilds_optimizer(config: TrainConfig, network: nn.Module) -> Optimizer:
     # WILDS' AdamW is the one that transformers had.
     defaults = {"eps": 1e-6} if config.optimizer == "AdamW" else {}
     can_fuse = not config.optimizer_kwargs.keys() & {"foreach", "dampening"}
@@ -120,6 +123,8 @@ def _start_late_momentum(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _parameters(config: TrainConfig, network: nn.Module) -> list[Any]:
+    if config.has_graded_rates and isinstance(network, Network):
+        return graded_groups(network, config.lr, config.backbone_lr_share, config.layer_decay)
     named = {name: x for name, x in network.named_parameters() if x.requires_grad}
     if config.optimizer != "AdamW" or "bert" not in config.model:
         return list(named.values())

@@ -22,8 +22,9 @@ def resized_side(crop: int) -> int:
     return round(crop * 256 / 224)
 
 
-def open_square(side: int, path: Path) -> Image.Image:
-    return open_image(path).resize((side, side), Image.Resampling.BILINEAR)
+def open_square(side: int, path: Path, *, exact: bool = True) -> Image.Image:
+    image = open_image(path, None if exact else side)
+    return image.resize((side, side), Image.Resampling.BILINEAR)
 
 
 class PhotoViews:

@@ -16,9 +16,14 @@ THREADS, CHUNK = 4, 1024
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
-def open_image(path: Path) -> Image.Image:
-    """Open an image as 8-bit RGB, turned as its EXIF says, on white where it is transparent."""
+def open_image(path: Path, least_side: int | None = None) -> Image.Image:
+    """Open an image as 8-bit RGB, turned as its EXIF says, on white where it is transparent.
+
+    With `least_side`, a large JPEG is decoded at a fraction of its size, which is faster.
+    """
     with Image.open(path) as file:
+        if least_side is not None:
+            file.draft(None, (least_side, least_side))
         image = ImageOps.exif_transpose(file)
     if image.mode.startswith("I") or image.mode == "F":
         pixels = np.asarray(image, dtype=np.float32)

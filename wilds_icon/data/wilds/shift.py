@@ -1,18 +1,25 @@
 """Makes a `Shift` of a WILDS data set's subsets, and draws its batches as WILDS does."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from wilds.common.data_loaders import get_train_loader
 
 from wilds_icon import processes
+from wilds_icon.data.augment.aimed import aimed_augmentation
 from wilds_icon.data.collation import take
+from wilds_icon.data.device_views import BatchViews, DeviceInputs
 from wilds_icon.data.draws import WildsDraw
 from wilds_icon.data.inputs import RawInputs, Views
 from wilds_icon.data.shift import Shift, Split
 from wilds_icon.data.wilds.datasets import Subsets
+from wilds_icon.data.wilds.views import open_square
 from wilds_icon.errors import UserError
 from wilds_icon.method.config import IconConfig
 from wilds_icon.method.task import Task
+from wilds_icon.models.hub import IMAGENET_MEAN, IMAGENET_STD
 from wilds_icon.settings.train import TrainConfig
 from wilds_icon.tasks.classification import Classification
 from wilds_icon.tasks.detection import Detection
@@ -20,16 +27,30 @@ from wilds_icon.tasks.multitask import MultiTask
 from wilds_icon.tasks.regression import Regression
 
 NEED_CLASSES = ("entropy", "eqinv_contrast", "eqinv_variance", "neighbours")
+# Without gradients, a GPU has room for so many times the samples of a training batch.
+GPU_PASS_FACTOR = 4
 
 
-def wilds_shift(config: TrainConfig, subsets: Subsets, views: Views) -> Shift:
+def wilds_shift(
+    config: TrainConfig, subsets: Subsets, views: Views, device: torch.device | None = None
+) -> Shift:
     """Build the shift. It reads each subset's rows and raw inputs, and never its transform."""
     assert config.icon is not None
+    source, device = subsets.splits["train"], device or torch.device("cpu")
+    augment = aimed_augmentation(config.augmentation, config.augment_kwargs, source)
+    pass_size = config.pass_batch_size
+    if pass_size is None and device.type == "cuda" and not source.dataset.is_detection:
+        pass_size = GPU_PASS_FACTOR * max(config.batch_size, config.unlabeled_batch_size or 0)
 
     def split(subset: Any, size: int, kwargs: dict[str, Any], *truth: Any) -> Split:
         inputs = RawInputs(subset.indices, subset.dataset.get_input, views)
+        inputs = replace(inputs, augment_alone=config.replaces_randaugment)
+        if subset is source or config.augmentation != "copy_paste":  # only S has masks
+            inputs = replace(inputs, augment=augment)
+        if config.device_views:
+            inputs = _on_device(inputs, config, source.dataset.original_resolution, device)
         labels, metadata = truth or (None, None)
-        return Split(inputs, labels, metadata, -(-size // processes.count()), kwargs)
+        return Split(inputs, labels, metadata, -(-(pass_size or size) // processes.count()), kwargs)
 
     splits = {
         name: split(subset, config.batch_size, config.loader_kwargs, *truth_of(subset))
@@ -39,8 +60,23 @@ def wilds_shift(config: TrainConfig, subsets: Subsets, views: Views) -> Shift:
     if subsets.target is not None:
         size = config.unlabeled_batch_size or 0
         target = split(subsets.target, size, config.unlabeled_loader_kwargs)
-    task = task_of(subsets.splits["train"].dataset, config.icon)
-    return Shift(task, splits["train"], target, splits)
+    return Shift(task_of(source.dataset, config.icon), splits["train"], target, splits)
+
+
+def _on_device(
+    inputs: RawInputs, config: TrainConfig, original: tuple[int, int] | None, device: torch.device
+) -> DeviceInputs:
+    """Make `image_base`'s views on the device. Images that must be enlarged are sent small."""
+    side = config.square_side
+    assert side is not None
+    crop = min(original) if original and len(set(original)) > 1 else None
+    views = BatchViews(
+        side=side,
+        n_operations=0 if config.replaces_randaugment else config.randaugment_n or 0,
+        normalisation=(IMAGENET_MEAN, IMAGENET_STD),
+    )
+    square = partial(open_square, inputs.decode, min([side, *(original or ())]), crop)
+    return DeviceInputs(**vars(inputs), square=square, batch_views=views, device=device)
 
 
 def truth_of(subset: Any) -> tuple[Any, Any]:

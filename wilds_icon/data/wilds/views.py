@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from PIL import Image
 from torchvision import transforms
 
 from wilds_icon.data.augment.digits import DigitViews
@@ -48,6 +49,19 @@ def image_views(config: TrainConfig, original_resolution: Size) -> Views:
     finish = [transforms.ToTensor(), transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD)]
     steps: dict[View, list[Any]] = {"plain": plain, "weak": weak, "strong": strong}
     return SampleViews({view: transforms.Compose(steps[view] + finish) for view in steps})
+
+
+def open_square(
+    decode: Callable[[int], Image.Image], side: int, crop: int | None, row: int, *, exact: bool
+) -> Image.Image:
+    """Open an image as `image_base` shapes it: its centre if there is a `crop`, and resized."""
+    image = decode(row)
+    if crop is not None:
+        image = transforms.CenterCrop(crop)(image)
+    elif not exact:
+        image.draft(None, (side, side))
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    return image.resize((side, side), Image.Resampling.BILINEAR)
 
 
 def _poverty_views(config: TrainConfig, original_resolution: Size) -> Views:
