@@ -8,6 +8,9 @@ from fake_cuda import CUDA, fake_cuda
 from small import small_detector
 
 from wilds_icon import processes
+from wilds_icon.data.augment.batched import OPERATIONS
+from wilds_icon.data.augment.stains import StainJitter
+from wilds_icon.data.device_views import DRAWS, BatchViews
 from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.method.config import TERMS
 from wilds_icon.models import backbones
@@ -98,3 +101,21 @@ def test_a_module_that_stays_on_the_cpu_is_caught(steps):
         pytest.raises(RuntimeError, match="same device"),
     ):
         steps("classes")
+
+
+@pytest.mark.parametrize("random_crop", [False, True])
+def test_the_devices_views_keep_every_tensor_on_it(random_crop):
+    views = BatchViews(
+        side=12,
+        n_operations=1,
+        random_crop=random_crop,
+        colour_jitter=True,
+        normalisation=((0.5,) * 3, (0.2,) * 3),
+    )
+    count = len(OPERATIONS)
+    draws = torch.rand(count, views.n_draws)
+    draws[:, sum(DRAWS)] = (torch.arange(count) + 0.5) / count  # each operation once
+    with fake_cuda():
+        squares = torch.zeros(count, 3, 8, 8, dtype=torch.uint8).to(CUDA)
+        made = views(squares, "strong", draws, StainJitter())
+    assert (made.device, made.shape) == (CUDA, (count, 3, 12, 12))

@@ -326,3 +326,9 @@ def test_wilds_own_scorer_agrees(cli, loop, wilds_dir, miniature, dataset, monke
         assert float(deviation[1:-1]) / scale == pytest.approx(
             theirs[split][f"{metric}_std"], abs=1e-4
         )
+
+
+def test_submit_names_the_marks_to_declare(cli, runs):
+    out = cli("submit", runs, "--out submission").ok().out
+    assert "a non-standard model: yes: small_cnn, where WILDS has resnet50" in out
+    assert "unlabelled data from the test domain: no" in out

@@ -35,7 +35,7 @@ def linear_umap(monkeypatch):
 def test_umap_sees_a_bounded_number_of_rows_and_keeps_their_order(linear_umap, monkeypatch, limit):
     monkeypatch.setattr(embedding, "CHUNK", 40)
     features = torch.randn(33, 12), torch.randn(207, 12)
-    icon = IconConfig(umap_dim=8, umap_samples=limit)
+    icon = IconConfig(umap_dim=8, umap_samples=limit, umap_components=0)
     embedder = Embedder(icon, 0, [33, 207], lambda domain, rows: features[domain][rows])
     for domain, whole in enumerate(features):
         for batch in whole.split(10):
@@ -82,3 +82,23 @@ def test_a_compiled_backbone_trains_the_same_model(cli, folders):
 def test_a_gpu_trains_with_autocast_fused_optimisers_and_compile(cli, flags):
     assert "on cuda" in cli(ICON, "--frac 0.5 --n_epochs 3", flags).ok().err
     assert summary("logs")["metrics"]["id_val"]["acc_avg"] > 0.7
+
+
+@pytest.mark.slow
+def test_rows_beyond_the_sample_are_placed_among_their_own_kind():
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.arange(900) % 6
+    features = 2 * torch.randn(6, 200, generator=generator)[labels]
+    features += torch.randn(900, 200, generator=generator)
+
+    def embed():
+        icon = IconConfig(umap_dim=8, umap_samples=200)
+        embedder = Embedder(icon, 0, [300, 600], lambda i, rows: features[rows + 300 * i])
+        embedder.add(0, features[:300])
+        embedder.add(1, features[300:])
+        return torch.cat(embedder.finish())
+
+    found = embed()
+    centres = torch.stack([found[labels == label].mean(0) for label in range(6)])
+    assert torch.equal(torch.cdist(found, centres).argmin(1), labels)
+    assert torch.equal(embed(), found)

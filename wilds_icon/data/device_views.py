@@ -86,8 +86,9 @@ class DeviceInputs(RawInputs):
         """Return the squares and their draws. An augmentation of PIL images adds its own copies."""
         contents = [self.contents[row] for row in rows]
         squares = [self.square(content, exact="plain" in views) for content in contents]
-        shape = len(views), self.batch_views.n_draws
-        draws = np.stack([np.random.default_rng(x).random(shape, np.float32) for x in seeds], 1)
+        shape = len(views), 1 if self.one_by_one else len(rows), self.batch_views.n_draws
+        generators = map(np.random.default_rng, seeds if self.one_by_one else seeds[:1])
+        draws = np.concatenate([x.random(shape, np.float32) for x in generators], axis=1)
         copies = {}
         if self.augment is not None and not isinstance(self.augment, StainJitter):
             for i in (i for i, view in enumerate(views) if view == "strong"):

@@ -68,6 +68,12 @@ class Network(nn.Module):
         with self.casting():
             return self.backbone(self.laid_out(inputs)).float()
 
+    def rough_features(self, inputs: Any) -> Tensor:
+        """The features without gradients, in the precision of training even if `exact`."""
+        if self.exact:
+            return infer(self.backbone, inputs, bfloat16=self.autocast)
+        return self.features(inputs)
+
     def ranked(self, features: Tensor) -> Tensor:
         """Turn the backbone's features into those that the rank statistics read."""
         return self.bottleneck(features) if self.ranks_bottleneck else features

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from wilds_icon import processes
 from wilds_icon.data.collation import take
 from wilds_icon.data.draws import Draw
 from wilds_icon.data.shift import SOURCE, TARGET, Batch, Order, Shift
@@ -26,11 +25,10 @@ from wilds_icon.stopwatch import timed
 from wilds_icon.tasks.detection import Detection
 from wilds_icon.training.domains import region_domains, sample_domains
 from wilds_icon.training.embedding import Embedder
-from wilds_icon.training.head_first import Kept, train_heads
+from wilds_icon.training.head_first import train_head_first
 from wilds_icon.training.monitor import Monitor, require_finite
 from wilds_icon.training.passes import apply_to_all, label_all, visit_all
 
-HEAD_FIRST = (0, 0, 0, 0)  # a stage that no batch has, for its seed
 logger = logging.getLogger(__name__)
 
 
@@ -140,7 +138,7 @@ class Learner:
         if embeds:
             self._embed(relabel=labeller is network)
         if head_first:
-            self._train_heads()
+            train_head_first(self)
         self.position.under_way = True
         return embeds or head_first or labeller is not None
 
@@ -159,7 +157,7 @@ class Learner:
         """Compute the loss on the epoch's batches with this number."""
         epoch = self.position.epoch
         seed_stage(self.plan.seed, *self.draw.stage(epoch, number))  # for dropout
-        domains, detections = self._domains(source, target)
+        domains, detections = self.domains(source, target)
         steps = epoch * self.steps_per_epoch + number // self.plan.accumulation
         progress = steps / self.schedule_steps
         loss: Loss = self.objective(self.network.heads, *domains, epoch=epoch, progress=progress)
@@ -184,7 +182,7 @@ class Learner:
         self.embeddings = [table for table in progress["embeddings"] if table is not None]
         self.monitor.load_state_dict(progress["monitor"], self.device)
 
-    def _domains(self, source: Batch, target: Batch | None) -> tuple[list[Domain], Any]:
+    def domains(self, source: Batch, target: Batch | None) -> tuple[list[Domain], Any]:
         """Return the objective's inputs and, from a detector, its detections on S."""
         batches, network, task = [source], self.network, self.shift.task
         if target is not None:
@@ -257,39 +255,8 @@ class Learner:
         split, network = self.shift.domain(domain), self.network
         labels = np.zeros(len(rows)) if split.labels is None else split.labels[rows].numpy()
         rows, title = rows[sampled_rows(labels)], self.title("Features")
-        return apply_to_all(network, network.features, split.in_order(rows, [view]), title), rows
-
-    def _kept(self, domain: int) -> Kept:
-        """Return a sample of a domain's features, in the plain view and any strong one."""
-        shift, is_source = self.shift, domain == SOURCE
-        among = shift.training_rows if is_source else np.arange(len(shift.domain(domain)))
-        plain, rows = self.sampled_features(domain, among)
-        features = [plain]
-        if "strong" in (self.icon.source_views if is_source else self.icon.target_views):
-            features.append(self.sampled_features(domain, among, "strong")[0])
-        require_finite("outputs", features, self.position.epoch)
-        labels = take(shift.source.labels if is_source else self.pseudo_labels, rows)
-        embedding = self.embeddings[domain][rows] if self.embeddings else None
-        return Kept(torch.stack(features), labels, embedding)
-
-    @timed("head first")
-    def _train_heads(self) -> None:
-        network, plan = self.network, self.plan
-        logger.info("Training the heads first, for %d steps.", plan.head_first_steps)
-        domains = [self._kept(SOURCE), *([self._kept(TARGET)] if self.icon.target_views else [])]
-        if isinstance(network.aligner, Aligner):
-            source, target = domains[SOURCE], domains[-1]
-            assert source.labels is not None
-            alignment = align(source.features[:1], source.labels, target.features[:1])
-            network.aligner.load_state_dict(alignment._asdict())
-        trained = nn.ModuleList([network.bottleneck, network.heads])
-
-        def train() -> dict[str, Tensor]:
-            seed_stage(plan.seed, *HEAD_FIRST)
-            train_heads(network, self.icon, self.shift.task, domains, plan.head_first_steps)
-            return to_device(trained.state_dict(), "cpu")
-
-        trained.load_state_dict(processes.on_main(train))
+        batches = split.in_order(rows, [view])
+        return apply_to_all(network, network.rough_features, batches, title), rows
 
     @torch.no_grad()
     def _predicted_shares(self, features: Tensor) -> Tensor:

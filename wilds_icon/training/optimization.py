@@ -91,7 +91,8 @@ def wilds_optimizer(config: TrainConfig, network: nn.Module) -> Optimizer:
     # WILDS' AdamW is the one that transformers had.
     defaults = {"eps": 1e-6} if config.optimizer == "AdamW" else {}
     can_fuse = not config.optimizer_kwargs.keys() & {"foreach", "dampening"}
-    if can_fuse and next(network.parameters()).is_cuda:
+    device = next(network.parameters()).device.type
+    if can_fuse and (device == "cuda" or (device == "cpu" and config.has_graded_rates)):
         defaults["fused"] = True
     with as_user_error(
         f"Cannot build --optimizer {config.optimizer} with these --optimizer_kwargs"
