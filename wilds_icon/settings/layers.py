@@ -113,7 +113,7 @@ def describe_sources(layers: Iterable[Layer], given: Iterable[str]) -> str:
     sources = {name: layer.source for layer in layers for name in layer.values}
     sources |= dict.fromkeys(given, "your flags")
     lines = ["The source of each value (any other is its flag's default):"]
-    for source in dict.fromkeys(sources.values()):
+    for source in sorted(set(sources.values())):
         names = ", ".join(sorted(name for name in sources if sources[name] == source))
         lines.append(fill(names, 100, initial_indent=f"  {source}: ", subsequent_indent="    "))
     return "\n".join(lines)
