@@ -5,10 +5,10 @@ reads it. `start` needs a checkout of the release that it compares with, as --re
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -25,12 +25,6 @@ FILES = {
     "iwildcam": ((796, 448), "jpg"),
     "classic": ((640, 480), "jpg"),
 }
-STOP_AT_FIRST_STEP = """
-import os, runpy
-from torch.optim.optimizer import register_optimizer_step_post_hook as after_each_step
-after_each_step(lambda *_: os._exit(0))
-runpy.run_module("wilds_icon", run_name="__main__")
-"""
 
 
 def write_images(work: Path, name: str) -> list[Path]:
@@ -176,8 +170,8 @@ def umap(given: argparse.Namespace) -> Rows:
     features = (hidden @ torch.randn(64, 2048) / 8).add_(torch.randn(count, 2048)).relu_()
     for components in given.components:
         embed(features[:4300, :256].contiguous(), 4200, components)
-        time = seconds(partial(embed, features, fitted, components))
-        yield f"UMAP at {given.share} of the rows, {components} components: seconds", f"{time:.0f}"
+        taken = seconds(partial(embed, features, fitted, components))
+        yield f"UMAP at {given.share} of the rows, {components} components: seconds", f"{taken:.0f}"
 
 
 def precision(given: argparse.Namespace) -> Rows:
@@ -205,19 +199,16 @@ def precision(given: argparse.Namespace) -> Rows:
 
 def start(given: argparse.Namespace) -> Rows:
     def first_step(checkout: Path) -> None:
-        words = [
-            "train",
-            "--algorithm",
-            "ICON",
-            "--dataset",
-            "digits",
-            "--loop",
-            "builtin",
-            "--overwrite",
-        ]
-        command = [sys.executable, "-c", STOP_AT_FIRST_STEP, *words]
-        folder, paths = tempfile.mkdtemp(dir=given.work), {"PYTHONPATH": str(checkout.resolve())}
-        subprocess.run(command, cwd=folder, env=os.environ | paths, check=True, capture_output=True)
+        """Run until the first step's terms are logged."""
+        folder = Path(tempfile.mkdtemp(dir=given.work))
+        flags = f"--algorithm ICON --dataset digits --loop builtin --log_every 1 --log_dir {folder}"
+        command = [sys.executable, "-m", "wilds_icon", "train", *flags.split()]
+        with subprocess.Popen(command, cwd=checkout, stderr=subprocess.DEVNULL) as run:
+            while not (folder / "terms.csv").exists():
+                if run.poll() is not None:
+                    sys.exit(f"The run in {checkout} ended before its first step.")
+                time.sleep(0.01)
+            run.kill()
 
     now, then = (partial(first_step, x) for x in (Path(__file__).parent.parent, given.released))
     yield "To the first step on digits, against the release", ratio(now, then, given.repeats)

@@ -29,8 +29,7 @@ NOISY_STUDENT = (
 COLUMNS = {
     "ERM": "--algorithm ERM --head_first_steps 0",
     "ICON": ICON,
-    "ns": f"{ICON} {NOISY_STUDENT}",
-    "ns_only": f"{ICON} {NOISY_STUDENT} --align False --icon_neighbours_weight 0",
+    "with Noisy Student": f"{ICON} {NOISY_STUDENT}",
 }
 
 
@@ -51,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, metavar="DATA", help="see stand_ins.py")
     parser.add_argument("work", type=Path, metavar="WORK")
-    parser.add_argument("--stand_ins", nargs="+", default=["uci", "mnistm-skewed"])
+    parser.add_argument("--stand_ins", nargs="+", default=["uci", "scale3-skewed"])
     parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=["ERM", "ICON"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     given = parser.parse_args()

@@ -100,7 +100,8 @@ def test_a_baseline_cannot_be_turned_into_another_method(cli):
 
 def test_flags_without_effect_are_pointed_out(cli):
     idle = "--teacher_n_epochs 2 --unlabeled_frac 0.5 --scheduler_kwargs a=1 --icon_topk 3"
-    note = cli(DIGITS, "--dry_run --algorithm ERM", idle).ok().err.splitlines()[-1]
+    lines = cli(DIGITS, "--dry_run --algorithm ERM", idle).ok().err.splitlines()
+    (note,) = [line for line in lines if "no effect" in line]
     assert all(flag in note for flag in idle.split()[::2])
     assert "no effect" not in cli(DIGITS, "--dry_run --unlabeled_frac 0.5 --icon_topk 3").ok().err
 

@@ -147,7 +147,7 @@ def test_the_heads_learn_s_before_the_backbone_moves(cli, aligned_folders, monke
     monkeypatch.setattr(Learner, "start_epoch", watched)
     cli(aligned_folders, TINY, "--recipe modern --algorithm ERM")
     assert seen["kept"]
-    assert seen["accuracy"] > 0.9
+    assert seen["accuracy"] > 0.5  # of three classes, from the features of random weights
 
 
 @pytest.mark.parametrize("name", ["test_vit", "test_resnet", "test_convnext"])

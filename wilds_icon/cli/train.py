@@ -1,10 +1,11 @@
 """`wilds-icon train`: choose a loop and resolve the flags. Heavy imports wait until needed."""
 
+import gc
 import json
 import logging
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -95,11 +96,26 @@ def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
         return
 
     _require_weights(config)
-    loop = host.loop
-    from wilds_icon.runs.train_stages import run_stages
-    from wilds_icon.runs.trial import run_trial
+    with _importing():
+        loop = host.loop
+        from wilds_icon.runs.train_stages import run_stages
+        from wilds_icon.runs.trial import run_trial
 
     (run_trial if config.trial else run_stages)(loop, flags, config)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Spare the first heavy imports the garbage collector, which would scan them many times."""
+    is_first = "torch" not in sys.modules and gc.isenabled()
+    if is_first:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if is_first:
+            gc.freeze()
+            gc.enable()
 
 
 def _require_weights(config: TrainConfig) -> None:

@@ -1,6 +1,7 @@
 """Builds the classifier, the `Shift` and the `Learner` of an `adapt` or `classic` run."""
 
 import logging
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -142,13 +143,15 @@ def build_learner(
     a_pass = max(len(rows), len(target)) // (config.batch_size * accumulation)
     steps = config.steps_per_epoch or max(a_pass, LEAST_STEPS[frozen])
     draw = CyclingDraw(shift, config.icon, config.seed, steps * accumulation, config.batch_size)
+    head_first_steps = 0 if frozen else config.head_first_steps
     plan = Plan(
         name=config.algorithm,
         icon=config.icon,
         seed=config.seed,
         n_epochs=config.n_epochs,
         accumulation=accumulation,
-        head_first_steps=0 if frozen else config.head_first_steps,
+        head_first_steps=head_first_steps,
+        predicted_shares_from=0 if head_first_steps else math.inf,
         log_every=config.log_every,
         progress_bar=config.progress_bar and not frozen,
     )

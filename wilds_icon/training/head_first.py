@@ -5,6 +5,7 @@ A random head would send the backbone gradients that distort its features, which
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle, islice, repeat
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -50,16 +51,22 @@ def train_head_first(learner: "Learner") -> None:
     logger.info("Training the heads first, for %d steps.", plan.head_first_steps)
     _settle_statistics(learner)
     domains = [_kept(learner, x) for x in ([SOURCE, TARGET] if icon.target_views else [SOURCE])]
-    if isinstance(network.aligner, Aligner):
-        source, target = domains[SOURCE], domains[-1]
-        assert source.labels is not None
-        alignment = align(source.features[:1], source.labels, target.features[:1])
-        network.aligner.load_state_dict(alignment._asdict())
-    trained = nn.ModuleList([network.bottleneck, network.heads])
+    trained = nn.ModuleList([network.bottleneck, network.heads, network.aligner])
 
     def train() -> dict[str, Tensor]:
         seed_stage(plan.seed, *STAGE)
-        train_heads(network, icon, learner.shift.task, domains, plan.head_first_steps)
+        task, n_steps = learner.shift.task, plan.head_first_steps
+        if isinstance(network.aligner, Aligner):
+            # Aligning needs T's class shares, which a classifier of S alone estimates best.
+            source, target, alone = domains[SOURCE], domains[-1], n_steps // 3
+            assert source.labels is not None
+            of_source = replace(icon, weights={"source": 1.0}, start_epochs={})
+            train_heads(network, of_source, task, [source], alone)
+            shares = learner.predicted_shares(target.features[0]) if alone else None
+            alignment = align(source.features[:1], source.labels, target.features[:1], shares)
+            network.aligner.load_state_dict(alignment._asdict())
+            n_steps -= alone
+        train_heads(network, icon, task, domains, n_steps)
         return to_device(trained.state_dict(), "cpu")
 
     trained.load_state_dict(processes.on_main(train))

@@ -259,9 +259,11 @@ class Learner:
         return apply_to_all(network, network.rough_features, batches, title), rows
 
     @torch.no_grad()
-    def _predicted_shares(self, features: Tensor) -> Tensor:
+    def predicted_shares(self, features: Tensor) -> Tensor:
         """Return the share of each class among the classifier's answers, before any alignment."""
-        logits = self.network.heads.classifier(features.to(self.device)).cpu()
+        bottleneck, was_training = self.network.bottleneck, self.network.training
+        logits = self.network.heads.classifier(bottleneck.eval()(features.to(self.device))).cpu()
+        bottleneck.train(was_training)
         return logits.argmax(1).bincount(minlength=logits.shape[1]) / len(logits)
 
     def _realign(self) -> None:
@@ -272,6 +274,6 @@ class Learner:
             target, _ = self.sampled_features(TARGET, np.arange(len(shift.domain(TARGET))))
             require_finite("outputs", [source, target], self.position.epoch)
             trusted = self.steps_done >= self.plan.predicted_shares_from
-            shares = self._predicted_shares(target) if trusted else None
+            shares = self.predicted_shares(target) if trusted else None
             alignment = align(source[None], shift.source.labels[rows], target[None], shares)
             aligner.load_state_dict(alignment._asdict())
