@@ -16,6 +16,7 @@ from torch import nn
 from wilds_icon.method.heads import Heads
 from wilds_icon.models import lora
 from wilds_icon.models.network import Network
+from wilds_icon.runs.teacher import teacher_flags
 from wilds_icon.settings.resolve import resolve
 from wilds_icon.training.learner import Learner
 from wilds_icon.training.rates import graded_groups
@@ -96,6 +97,11 @@ def test_a_dry_run_gives_the_source_of_each_value(cli, folders):
         ("-d digits --additional_train_transform stain_jitter", "stain_jitter needs RGB images"),
         ("-d fmow --augment copy_paste", "iwildcam"),
         ("-d iwildcam --augment copy_paste", "masks=FOLDER"),
+        (
+            "-d iwildcam --algorithm FixMatch --additional_train_transform weak "
+            "--augment copy_paste",
+            "which this run does not read",
+        ),
         ("-d fmow --lora_rank 4 --freeze_backbone", "Leave out --freeze_backbone"),
         ("-d fmow --algorithm ERM --augment stain_jitter", "which this run does not read"),
     ],
@@ -150,7 +156,7 @@ def test_the_heads_learn_s_before_the_backbone_moves(cli, aligned_folders, monke
     assert seen["accuracy"] > 0.5  # of three classes, from the features of random weights
 
 
-@pytest.mark.parametrize("name", ["test_vit", "test_resnet", "test_convnext"])
+@pytest.mark.parametrize("name", ["test_vit", "test_resnet", "test_convnext", "test_nfnet"])
 def test_merged_adapters_give_the_same_features_under_the_backbones_own_keys(name):
     torch.manual_seed(0)
     backbone, images = timm.create_model(name, num_classes=0).eval(), torch.randn(2, 3, 160, 160)
@@ -211,6 +217,20 @@ def test_train_with_lora_resumes_bit_for_bit_and_keeps_plain_checkpoints(cli, tr
     cli(*run, "--eval_only").ok()
     assert predictions.read_text() == trained
     cli("export logs --out model.safetensors").ok()
+
+
+def test_heads_train_first_where_s_has_one_view_and_t_two(cli, folders):
+    flags = "--algorithm FixMatch --head_first_steps 5 --n_epochs 1 --steps_per_epoch 1"
+    assert "heads first" in cli(folders, TINY, flags, "--verdict False").ok().err
+
+
+def test_one_of_wilds_models_is_pretrained_too_and_its_teacher_has_the_students_rate():
+    flags = {"algorithm": "ICON", "dataset": "camelyon17", "recipe": "modern", "lr": 0.01}
+    flags["model"] = "densenet121"
+    student = resolve(flags)
+    teacher = resolve(teacher_flags(flags, student))
+    assert student.model_kwargs == teacher.model_kwargs == {"pretrained": True}
+    assert teacher.lr == 0.01
 
 
 def test_classic_trains_the_recipe(cli, folders, tmp_path):

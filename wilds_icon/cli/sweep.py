@@ -25,7 +25,7 @@ from wilds_icon.storage.folder import differences, stored_flags
 TRAIN = (sys.executable, "-P", "-m", "wilds_icon", "train")
 PLACEHOLDER = "{replicate}"
 MOST_TRIALS = 1000
-ONLY_VAL = ("--evaluate_all_splits", "False", "--eval_splits", "val")
+ONLY_VAL = ("--evaluate_all_splits", "False")
 
 
 def add_sweep_flags(parser: ArgumentParser) -> None:
@@ -135,6 +135,8 @@ class Runner:
 
 def _search(runner: Runner, first: Job, count: int, words: Sequence[str]) -> bool:
     """Train the first replicate with each draw. Only `val` is scored, and it chooses."""
+    if "eval_splits" in runner.given:
+        raise UserError("A search scores `val` alone. Leave out --eval_splits.")
     recipe = runner.config(first)
     ranges, metric = search_ranges(recipe, runner.given), recipe["val_metric"]
     values = {f"search_{i}": trial_values(recipe, ranges, i) for i in range(count)}

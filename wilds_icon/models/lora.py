@@ -16,10 +16,13 @@ def add_adapters(backbone: nn.Module, rank: int) -> None:
     names = [
         re.escape(name)
         for name, layer in encoder.named_modules()
-        if type(layer) is nn.Linear or (isinstance(layer, nn.Conv2d) and layer.groups == 1)
+        if type(layer) is nn.Linear or (type(layer) is nn.Conv2d and layer.groups == 1)
     ]
     if not names:
         raise UserError("--lora_rank needs a backbone with linear layers or convolutions.")
+    for layer in encoder.modules():
+        if hasattr(layer, "qkv_bias_separate"):  # or timm would read the weight past its adapter
+            layer.qkv_bias_separate = True
     settings = LoraConfig(r=rank, lora_alpha=rank, target_modules="|".join(names))
     inject_adapter_in_model(settings, encoder)
 

@@ -62,6 +62,9 @@ def teacher_flags(flags: Mapping[str, Any], student: TrainConfig) -> dict[str, A
         teacher |= {name: flags[name] for name in PLAIN_TUNING if name in flags}
         if student.replaces_randaugment:
             teacher["additional_train_transform"] = student.additional_train_transform
+        if student.has_graded_rates:  # whose shares are of the student's rate
+            teacher |= {name: flags[name] for name in OPTIMISER if name in flags}
+            teacher |= {"lr": student.lr, "optimizer": student.optimizer}
         if student.recipe == "modern":
             teacher["recipe"] = "modern"
     return teacher

@@ -164,7 +164,8 @@ def _check_tuning(config: TrainConfig, icon: IconConfig) -> None:
             f"--additional_train_transform {config.additional_train_transform} and --augment "
             f"{config.augment} are two augmentations. Give --augment none."
         )
-    if config.augment and "strong" not in (*icon.source_views, *icon.target_views):
+    augmented = (*icon.source_views, *(() if config.augment == "copy_paste" else icon.target_views))
+    if config.augment and "strong" not in augmented:
         raise UserError(
             "--augment is part of the strong view, which this run does not read. Give "
             "--additional_train_transform randaugment, or --augment none."
@@ -224,6 +225,11 @@ def idle_flags(flags: Mapping[str, Any], config: TrainConfig) -> list[str]:
         idle += ["checkpoint_minutes"]
     if config.augmentation is None:
         idle += ["augment_kwargs"]
+    if config.freeze_backbone:
+        idle += ["layer_decay", "backbone_lr_share"]
+    if config.needs_teacher and config.algorithm == "ICON" and config.teacher_model_path:
+        starts_elsewhere = config.pretrained_model_path not in (None, config.teacher_model_path)
+        idle += [] if starts_elsewhere else ["head_first_steps"]
     if config.replaces_randaugment:
         idle += ["randaugment_n"]
     if config.scheduler in (None, "FixMatchLR"):

@@ -12,6 +12,8 @@ from wilds_icon.settings.layers import command_recipe
 def search_ranges(config: Mapping[str, Any], given: Collection[str]) -> dict[str, list[float]]:
     """Return the least and the greatest value of each flag. Those that were `given` stay fixed."""
     multiples = command_recipe("search").values(config)
+    if config.get("freeze_backbone"):
+        multiples.pop("backbone_lr_share", None)
     if not multiples.keys() - set(given):
         flags = " and ".join(f"--{name}" for name in multiples)
         raise UserError(f"The search chooses {flags}, so there is nothing left to search.")

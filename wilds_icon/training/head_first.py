@@ -119,6 +119,7 @@ def _batches(network: Network, domains: Sequence[Kept]) -> list[Domain]:
     """Draw a batch of each domain. As in later steps, the bottleneck takes S and T together."""
     drawn = [torch.randperm(kept.features.shape[1])[:BATCH_SIZE] for kept in domains]
     wide = [kept.features[:, rows] for kept, rows in zip(domains, drawn, strict=True)]
+    wide = [x.expand(max(map(len, wide)), -1, -1) for x in wide]  # S may have only one view
     if len(wide) > TARGET:
         wide[TARGET] = torch.stack([network.aligner(view) for view in wide[TARGET]])
     views = [network.bottleneck(view).split([*map(len, drawn)]) for view in torch.cat(wide, 1)]

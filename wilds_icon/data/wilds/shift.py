@@ -39,7 +39,9 @@ def wilds_shift(
     source, device = subsets.splits["train"], device or torch.device("cpu")
     augment = aimed_augmentation(config.augmentation, config.augment_kwargs, source)
     pass_size = config.pass_batch_size
-    if pass_size is None and device.type == "cuda" and not source.dataset.is_detection:
+    # Large batches of float images would fill the shared memory in which workers hand them over.
+    is_light = config.device_views or config.transform == "bert"
+    if pass_size is None and device.type == "cuda" and is_light:
         pass_size = GPU_PASS_FACTOR * max(config.batch_size, config.unlabeled_batch_size or 0)
 
     def split(subset: Any, size: int, kwargs: dict[str, Any], *truth: Any) -> Split:
