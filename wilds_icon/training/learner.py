@@ -139,6 +139,7 @@ class Learner:
             self._embed(relabel=labeller is network)
         if head_first:
             train_head_first(self)
+            self._realign()
         self.position.under_way = True
         return embeds or head_first or labeller is not None
 
@@ -259,7 +260,7 @@ class Learner:
         return apply_to_all(network, network.rough_features, batches, title), rows
 
     @torch.no_grad()
-    def predicted_shares(self, features: Tensor) -> Tensor:
+    def _predicted_shares(self, features: Tensor) -> Tensor:
         """Return the share of each class among the classifier's answers, before any alignment."""
         bottleneck, was_training = self.network.bottleneck, self.network.training
         logits = self.network.heads.classifier(bottleneck.eval()(features.to(self.device))).cpu()
@@ -274,6 +275,6 @@ class Learner:
             target, _ = self.sampled_features(TARGET, np.arange(len(shift.domain(TARGET))))
             require_finite("outputs", [source, target], self.position.epoch)
             trusted = self.steps_done >= self.plan.predicted_shares_from
-            shares = self.predicted_shares(target) if trusted else None
+            shares = self._predicted_shares(target) if trusted else None
             alignment = align(source[None], shift.source.labels[rows], target[None], shares)
             aligner.load_state_dict(alignment._asdict())
