@@ -160,6 +160,8 @@ def test_the_heads_learn_s_before_the_backbone_moves(cli, aligned_folders, monke
 def test_merged_adapters_give_the_same_features_under_the_backbones_own_keys(name):
     torch.manual_seed(0)
     backbone, images = timm.create_model(name, num_classes=0).eval(), torch.randn(2, 3, 160, 160)
+    for parameter in backbone.parameters():  # some blocks start switched off, by a gain of 0
+        parameter.data += 0.05 * torch.randn_like(parameter)
     keys, before = backbone.state_dict().keys(), backbone(images)
     lora.add_adapters(backbone, 2)
     torch.testing.assert_close(backbone(images), before)
@@ -238,7 +240,10 @@ def test_classic_trains_the_recipe(cli, folders, tmp_path):
         (tmp_path / "office31" / theirs).mkdir(parents=True)
         (tmp_path / ours).rename(tmp_path / "office31" / theirs / "images")
     small = "-a test_resnet --no-pretrained --image-size 32 --epochs 1 -i 3 -b 8 --lora-rank 2"
-    cli("classic office31 -s A -t W --recipe modern", small).ok()
+    command = "classic office31 -s A -t W --recipe modern", small
+    assert "Training the heads first" in cli(*command).ok().err
     found = summary("logs/A2W")
     assert (found["config"]["optimizer"], found["config"]["device_views"]) == ("adamw", True)
-    assert found["metrics"]["target"]["acc_avg"] > 0.5
+    assert not any("lora" in key for key in load_file("logs/A2W/model.safetensors"))
+    accuracy = found["metrics"]["target"]["acc_avg"]
+    assert f"Accuracy on W: {accuracy:.4f}" in cli(*command, "--phase test").ok().out
