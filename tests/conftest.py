@@ -15,8 +15,7 @@ from wilds_icon.cli.main import main
 from wilds_icon.plugin.checkout import find_checkout
 
 REPO = Path(__file__).parent.parent
-# Read once and then removed, so that only a test that asks for the checkout gets the WILDS loop.
-WILDS_DIR = os.environ.pop("WILDS_DIR", None)
+WILDS_DIR = os.environ.get("WILDS_DIR")
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and so have its children
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
@@ -31,6 +30,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a WILDS checkout: set WILDS_DIR")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hidden_checkout():
+    """Only a test that asks for the checkout gets the WILDS loop.
+
+    The variable stays until now, so that pytest's workers inherit it.
+    """
+    os.environ.pop("WILDS_DIR", None)
 
 
 @pytest.fixture(autouse=True)
