@@ -319,7 +319,9 @@ def test_wilds_own_scorer_agrees(cli, loop, wilds_dir, miniature, dataset, monke
     assert theirs.keys() == set(SPLITS)
     ours = [summary(path.parent)["metrics"] for path in Path("runs").glob("*/summary.json")]
     scale = 1 if dataset == "poverty" else 100
-    for split, metric, mean, deviation in printed[1:-1]:
+    table = [row for row in printed if row and row[0] in SPLITS]
+    assert {row[0] for row in table} == set(SPLITS)
+    for split, metric, mean, deviation in table:
         expected = theirs[split][metric]
         assert np.mean([run[split][metric] for run in ours]) == pytest.approx(expected, abs=1e-4)
         assert float(mean) / scale == pytest.approx(expected, abs=1e-4)
