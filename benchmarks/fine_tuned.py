@@ -28,7 +28,7 @@ PLACES = {
 }
 SHIFTS = (
     "jiangxi-cellavision", "cellavision-jiangxi", "amazon-webcam", "webcam-amazon",
-    "scale1-scale3", "scale4-scale1", "books-kitchen", "kitchen-books",
+    "scale1-scale3", "books-kitchen",
 )  # fmt: skip
 PAPER_TERMS = {
     "icon_cluster_weight": 1.0,
