@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -72,10 +72,15 @@ def classic_learner(work: Path, **flags: Any) -> Any:
     return assembly.build_learner(config, model, shift)[0]
 
 
+@cache
+def first_order(learner: Any, domain: int) -> Any:
+    """It is kept, since drawing it shuffles a whole epoch, which is no part of a step."""
+    return next(learner.draw.orders(domain, 0, 0, None))
+
+
 def load_step(learner: Any) -> list[Any]:
     """Do the loaders' work for one step."""
-    orders = (next(learner.draw.orders(domain, 0, 0, None)) for domain in (0, 1))
-    return [learner.shift.domain(domain)[order].views for domain, order in enumerate(orders)]
+    return [learner.shift.domain(domain)[first_order(learner, domain)].views for domain in (0, 1)]
 
 
 def whole_step(learner: Any) -> None:
@@ -122,7 +127,7 @@ def _wilds_step(additions: Any, namespace: Any, learner: Any) -> None:
     )
     for domain, views in enumerate(("randaugment", "fixmatch")):
         transform = additions.initialize_transform("image_base", namespace, shape, True, views)
-        rows = next(learner.draw.orders(domain, 0, 0, None)).rows
+        rows = first_order(learner, domain).rows
         decode = learner.shift.domain(domain).inputs.decode
         torch.utils.data.default_collate([transform(decode(row)) for row in rows])
 

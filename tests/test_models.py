@@ -8,7 +8,9 @@ from torch import nn
 from wilds_icon.cli.main import build_parser
 from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.errors import UserError
+from wilds_icon.method.heads import Heads
 from wilds_icon.models.backbones import build_backbone
+from wilds_icon.models.network import Network
 from wilds_icon.models.text import DISTILBERT
 from wilds_icon.models.weights import export_weights, load_weights
 from wilds_icon.runs.builtin_loop import BuiltinLoop
@@ -177,3 +179,17 @@ def test_an_unknown_models_classifier_is_its_one_other_layer_and_never_a_guess(t
     torch.save({"algorithm": weights | nn.Linear(4, 2).state_dict(prefix="model.aux.")}, path)
     with pytest.raises(UserError, match=r"model\.aux\.weight"):
         load_weights(path, "theirs", backbone, classifier)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_cpu_takes_large_images_a_few_at_a_time_unless_it_trains(exact):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 4, 8, 8), nn.BatchNorm2d(4), nn.AdaptiveMaxPool2d(1), nn.Flatten()
+    backbone, images, sizes = nn.Sequential(*layers), torch.randn(5, 3, 448, 448), []
+    network = Network(backbone, Heads(nn.Linear(4, 2), 2), exact=exact).eval()
+    whole = backbone(images)
+    backbone.register_forward_hook(lambda _, __, output: sizes.append(len(output)))
+    with torch.no_grad():
+        torch.testing.assert_close(network.features(images), whole)
+        network.train().features(images)  # BatchNorm must see the whole batch
+    assert sizes == [2, 2, 1, 5]

@@ -11,15 +11,19 @@ from wilds_icon.method.heads import Heads
 CPU_PIXELS = 8 * 224 * 224
 
 
+def _in_parts(inputs: Any) -> list[Any]:
+    """Split a batch of images on a CPU into parts of `CPU_PIXELS`. Any other stays whole."""
+    if isinstance(inputs, Tensor) and inputs.dim() == 4 and inputs.is_cpu:
+        return list(inputs.split(max(CPU_PIXELS // inputs[0, 0].numel(), 1)))
+    return [inputs]
+
+
 def infer(module: nn.Module, inputs: Tensor, *, bfloat16: bool = False) -> Tensor:
     """Apply a module where no backward pass follows, in the layout that is then fastest."""
-    parts = [inputs]
     if inputs.dim() == 4 and (bfloat16 or inputs.is_cpu):
         inputs = inputs.contiguous(memory_format=torch.channels_last)
-        size = max(CPU_PIXELS // inputs[0, 0].numel(), 1) if inputs.is_cpu else len(inputs)
-        parts = list(inputs.split(size))
     with torch.autocast(inputs.device.type, torch.bfloat16, enabled=bfloat16):
-        return torch.cat([module(part) for part in parts]).float()
+        return torch.cat([module(part) for part in _in_parts(inputs)]).float()
 
 
 class Network(nn.Module):
@@ -65,8 +69,11 @@ class Network(nn.Module):
         """The backbone's features of a batch of images, tokens or graphs, in float32."""
         if self.exact and not self.training:
             return infer(self.backbone, inputs)
+        inputs = self.laid_out(inputs)
         with self.casting():
-            return self.backbone(self.laid_out(inputs)).float()
+            if self.training or torch.is_grad_enabled():
+                return self.backbone(inputs).float()
+            return torch.cat([self.backbone(part) for part in _in_parts(inputs)]).float()
 
     def rough_features(self, inputs: Any) -> Tensor:
         """The features without gradients, in the precision of training even if `exact`."""
