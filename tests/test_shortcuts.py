@@ -5,10 +5,12 @@ import pytest
 import torch
 from own_files import TINY
 from safetensors.torch import load_file
+from sklearn.datasets import load_digits
 from test_resume import assert_same_run
 from test_training import ICON, SHORT, STATEFUL, summary
 
 from wilds_icon.method.config import IconConfig
+from wilds_icon.method.pairs import rank_pairs
 from wilds_icon.training import embedding, learner
 from wilds_icon.training.embedding import Embedder
 
@@ -43,6 +45,21 @@ def test_umap_sees_a_bounded_number_of_rows_and_keeps_their_order(linear_umap, m
     torch.testing.assert_close(embedder.finish(), [it[:, :8] for it in features])
     assert linear_umap[0] == ("fit", min(limit, 240))
     assert np.max([rows for _, rows in linear_umap[1:]], initial=0) == (40 if limit == 50 else 0)
+
+
+@pytest.mark.slow
+def test_the_quick_umap_pairs_digits_of_one_class():
+    """A random pair is right in 10% of cases, and one from UMAP with a PCA start in about 66%."""
+    pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
+    pixels, icon = pixels.float(), IconConfig(umap_dim=50, umap_samples=500)
+    others, right = ~torch.eye(len(labels), dtype=torch.bool), []
+    for seed in range(6):
+        embedder = Embedder(icon, seed, [len(pixels)], lambda _, rows: pixels[rows])
+        embedder.add(0, pixels)
+        same = (rank_pairs(embedder.finish()[0], 5) == 1) & others
+        assert same.float().mean() > 0.02
+        right.append((labels[:, None] == labels)[same].float().mean())
+    assert np.mean(right) > 0.75
 
 
 def test_relabelling_and_umap_share_a_pass(cli, linear_umap, monkeypatch):

@@ -26,8 +26,10 @@ class QuickUmap:
         self.sample = centred @ self.axes
         distances, places = self._nearest(self.sample)
         known = places.int().numpy(), distances.numpy()
+        # From principal components, many rows end with the same largest coordinates, and the rank
+        # statistics then pair them wrongly. A random start also beat the spectral one at that.
         reducer = UMAP(
-            places.shape[1], dim, random_state=seed, n_jobs=1, init="pca", precomputed_knn=known
+            places.shape[1], dim, random_state=seed, n_jobs=1, init="random", precomputed_knn=known
         )
         with warnings.catch_warnings():  # that it cannot place other rows, which `transform` does
             warnings.filterwarnings("ignore", "precomputed_knn")
