@@ -1,4 +1,4 @@
-"""Scores `train --recipe modern` on camelyon17's stand-ins, for docs/modern.md.
+"""Scores `train --recipe modern` on camelyon17's stand-ins.
 
 ERM goes on from the same teacher as ICON, for the same steps. Finished runs are kept in WORK and
 skipped.
