@@ -22,8 +22,8 @@ IMAGES = {"model": "facebook/dinov2-small", "image_size": 70}
 TEXTS = {"model": "sentence-transformers/all-MiniLM-L6-v2", "max_token_length": 64}
 PLACES = {
     **{name: f"wbc/{name}" for name in ("jiangxi", "cellavision")},
-    **{name: f"office31/{name}/images" for name in ("amazon", "webcam", "dslr")},
-    **{f"scale{number}": f"aerial/scale{number}" for number in range(1, 5)},
+    **{name: f"office31/{name}/images" for name in ("amazon", "webcam")},
+    **{name: f"aerial/{name}" for name in ("scale1", "scale3")},
     **{name: f"reviews/{name}.csv.gz" for name in ("books", "kitchen")},
 }
 SHIFTS = (
