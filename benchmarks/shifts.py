@@ -21,17 +21,23 @@ from wilds_icon.runs.adapt_assembly import build_classifier, build_split
 from wilds_icon.runs.adapt_settings import resolve_adapt
 
 DIGITS = 2000
+SCALES = ("scale1", "scale2", "scale3", "scale4")
+LANGUAGES = ("english", "german", "hindi", "swahili", "thai", "yoruba")
 FLAGS: dict[str, dict[str, Any]] = {
     "office31": {"model": "facebook/dinov2-small", "image_size": 112},
     "wbc": {"model": "facebook/dinov2-small", "image_size": 112},
     "digits": {"model": "resnet18.a1_in1k", "image_size": 64},
     "reviews": {"max_token_length": 128},
+    "aerial": {"model": "facebook/dinov2-small", "image_size": 112},
+    "topics": {"model": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"},
 }
 FAMILIES = {
     **dict.fromkeys(["amazon", "webcam", "dslr"], "office31"),
     **dict.fromkeys(["jiangxi", "cellavision"], "wbc"),
     **dict.fromkeys(["mnist", "uci", "usps", "mnistm"], "digits"),
     **dict.fromkeys(["books", "kitchen"], "reviews"),
+    **dict.fromkeys(SCALES, "aerial"),
+    **dict.fromkeys(LANGUAGES, "topics"),
 }
 
 
@@ -152,16 +158,14 @@ def place_of(name: str, data: Path, work: Path) -> Path:
     """A domain's folder or table. Digits are first written as class folders."""
     family = FAMILIES[name]
     if family != "digits":
-        return data / family / (f"{name}.csv.gz" if family == "reviews" else name)
+        return data / family / (f"{name}.csv.gz" if family in ("reviews", "topics") else name)
     folder = work / "digits" / name
     if not folder.exists():
         images, labels = _digits(name, data)
         aside = folder.with_suffix(".partial")
         for row in np.random.default_rng(0).permutation(len(labels))[:DIGITS]:
             (aside / str(labels[row])).mkdir(parents=True, exist_ok=True)
-            # The margin is what `adapt` crops away.
-            image = np.pad(images[row], [(1, 1), (1, 1), (0, 0)][: images[row].ndim], "edge")
-            Image.fromarray(image).save(aside / str(labels[row]) / f"{row}.png")
+            Image.fromarray(images[row]).save(aside / str(labels[row]) / f"{row}.png")
         aside.rename(folder)
     return folder
 

@@ -81,6 +81,8 @@ def build_split(
     count, device = 0 if config.icon.single_view else config.strong_views, default_device()
     preprocessing = [model.description.get(key) for key in ("crop", "mean", "std", "tokenizer")]
     key, bfloat16 = [domain.digest, preprocessing, centred], uses_bfloat16(config.precision, device)
+    if "resize" in model.description:
+        key.append(model.description["resize"])
     if augment is not None or config.device_views:
         key += [augment and fingerprint(augment), config.device_views]
     backbone, shown = model.to(device)[0], config.progress_bar

@@ -9,13 +9,14 @@ from wilds_icon.errors import UserError, suggestion
 from wilds_icon.method.config import IconConfig
 from wilds_icon.options import check_options, option, options
 from wilds_icon.settings.limits import check_baseline
+from wilds_icon.settings.reading import Reading, as_options
 from wilds_icon.settings.tuning import Tuning
 
 Selection = Literal["last", "source_val", "ami"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdaptConfig(Tuning):
+class AdaptConfig(Tuning, Reading):
     """Each option is the flag of `adapt` with the same name. `other` has those of `classic`."""
 
     icon: IconConfig
@@ -31,9 +32,8 @@ class AdaptConfig(Tuning):
     )
     verdict: bool = option("also train on S alone, and judge whether adapting helped", False)
     fall_back: bool = option("where adapting seems to have hurt, give that model", True)
-    text_column: str = option("the tables' column of texts", "text")
-    label_column: str = option("the tables' column of labels", "label")
     source_val: float = option("the share of S that is held out", 0.1, low=0, high=0.5)
+    stratify: bool = option("hold out the same share of each class", False)
 
     model: str = option("a timm or Hugging Face name, or a model's folder")
     pretrained: bool = option("False: start from random weights", True)
@@ -42,6 +42,9 @@ class AdaptConfig(Tuning):
     strong_views: int = option("with a frozen backbone: strong views of each image", 1, low=1)
     cache_dir: str | None = option("where frozen features are kept; default: the run", None)
     image_size: int = option("the side of the crop that the model sees", 224, low=8, high=4096)
+    crop_share: float = option(
+        "the share of an image's sides that is seen; 1: all of it", 0.875, low=0.1, high=1
+    )
     center_crop: bool = option("False: S is cropped at random, at any scale", True)
     max_token_length: int = option("texts are cut to this many tokens", 256, low=4)
     bottleneck_dim: int = option("features between the backbone and the heads", low=2)
@@ -77,6 +80,7 @@ class AdaptConfig(Tuning):
 
     def __post_init__(self) -> None:
         check_options(self)
+        self.check_reading()
         if self.recipe == "robust" and self.algorithm != "ICON":
             raise UserError(f"--recipe chooses ICON's settings. Leave it out for {self.algorithm}.")
         check_baseline(self.algorithm, self.icon)
@@ -137,4 +141,4 @@ class AdaptConfig(Tuning):
         known = [*names, *icon.to_flags()]
         if unknown := [name for name in flags if name not in known]:
             raise UserError(f"There is no setting {unknown[0]}.{suggestion(unknown[0], known)}")
-        return cls(icon=icon, **{name: flags[name] for name in names & flags.keys()}, **more)
+        return cls(icon=icon, **as_options(cls, flags), **more)

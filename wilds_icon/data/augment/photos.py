@@ -18,10 +18,6 @@ from wilds_icon.method.config import View
 FILL = (124, 116, 104)  # ImageNet's mean
 
 
-def resized_side(crop: int) -> int:
-    return round(crop * 256 / 224)
-
-
 def open_square(side: int, path: Path, *, exact: bool = True) -> Image.Image:
     image = open_image(path, None if exact else side)
     return image.resize((side, side), Image.Resampling.BILINEAR)

@@ -25,6 +25,25 @@ class Sample(NamedTuple):
     names: tuple[str, ...] = ()
 
 
+class Listing(NamedTuple):
+    """A domain's samples as they were read, in the user's order.
+
+    `contents` has an entry for each sample; for a table of features it is a DataFrame. `names` has
+    each sample's label as text, or nothing: the folders that may be its class, likeliest first; or
+    its cell in the label column; or, with `label_columns`, its cell in each of those.
+    """
+
+    ids: list[str | int]
+    contents: Any
+    names: list[tuple[str, ...]]
+    groups: list[str] | None = None
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample]) -> "Listing":
+        ids, contents, names = ([sample[i] for sample in samples] for i in range(3))
+        return cls(ids, contents, names)
+
+
 class Unlabelled(NamedTuple):
     """Contents in an order that depends on their content alone, with a hash of it all.
 

@@ -50,12 +50,11 @@ class Images(Modality):
             return 0, hashlib.file_digest(file, "sha256").digest()
 
     def load_backbone(self, config: AdaptConfig) -> tuple["nn.Module", Description]:
-        from wilds_icon.data.augment.photos import resized_side
         from wilds_icon.models.hub import load_backbone
 
         size = config.image_size
         backbone, found = load_backbone(config.model, pretrained=config.pretrained, image_size=size)
-        return backbone, found | {"resize": resized_side(size)}
+        return backbone, found | {"resize": round(size / config.crop_share)}
 
     def inputs(
         self, contents: Sequence[Path], description: Description, *, random_crop: bool = False
