@@ -3,9 +3,10 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from wilds_icon.data.files.class_folders import find_class_depth
 from wilds_icon.data.files.samples import Sample, listed
 from wilds_icon.errors import UserError
 
@@ -15,7 +16,6 @@ IMAGE_SUFFIXES = frozenset({
     ".jp2", ".ppm", ".pgm", ".heic", ".heif", ".dcm",
 })  # fmt: skip
 CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin")
-SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 logger = logging.getLogger(__name__)
 
 
@@ -25,51 +25,79 @@ def entries(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names) if name.lower() not in CLUTTER]
 
 
-def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """List the files below a folder. Symbolic links are followed, except round in a circle."""
+def _files(
+    folder: Path, without: Collection[Path], above: tuple[Path, ...] = (), omit: Path | None = None
+) -> Iterator[tuple[Path, Path | None]]:
+    """List the files below a folder, each with the path on its way that is in `without`, if any.
+
+    Symbolic links are followed, except round in a circle.
+    """
     inside = (*above, folder.resolve())
     for path in entries(folder):
+        real = Path(os.path.realpath(path)) if path.is_symlink() else inside[-1] / path.name
+        omitted = omit or (path if real in without else None)
         if not path.is_dir():
-            yield path
-        elif path.resolve() not in inside:
-            yield from _files(path, inside)
+            yield path, omitted
+        elif real not in inside:
+            yield from _files(path, without, inside, omitted)
 
 
-def find_images(folder: Path) -> list[Sample]:
-    """Every image in and below a folder. Any folder on its path may be its class."""
-    samples, others = [], Counter[str]()
-    for path in _files(folder):
-        if path.suffix.lower() in IMAGE_SUFFIXES:
+def find_images(folder: Path, without: Sequence[Path] = ()) -> list[Sample]:
+    """List every image in and below a folder. Any folder on its path may be its class.
+
+    The folders and files in `without` are left out where they lie strictly inside this one.
+    """
+    unwanted = {real for real in map(Path.resolve, without) if real not in folder.resolve().parents}
+    samples, others, left_out = [], Counter[str](), Counter[Path]()
+    for path, omitted in _files(folder, unwanted):
+        is_image = path.suffix.lower() in IMAGE_SUFFIXES
+        if omitted:
+            left_out.update([omitted] * is_image)
+        elif is_image:
             relative = path.relative_to(folder)
             samples.append(Sample(relative.as_posix(), path, relative.parts[:-1]))
         else:
             others[path.suffix or path.name] += 1
     passed_over = listed(f"{count} {suffix}" for suffix, count in others.most_common())
+    if left_out and not samples:
+        raise UserError(
+            f"All the images in {folder} lie in {listed(left_out)}, which has another use in this "
+            f"run. Give the labelled data, the new data and the run a folder each."
+        )
     if not samples:
         raise UserError(
             f"There are no images in {folder}" + f", only {passed_over}" * bool(others) + "."
+        )
+    if left_out:
+        logger.info(
+            "Note: %s is read without %s (images: %d), which has another use in this run.",
+            *(folder, listed(left_out), left_out.total()),
         )
     if others:
         logger.info("Note: these files in %s are not images: %s.", folder, passed_over)
     return samples
 
 
-def find_labelled_images(folder: Path) -> list[Sample]:
-    """Find the images in class folders, which may lie in a wrapper such as `images/`."""
-    samples, depth = find_images(folder), 0
-    while len({sample.names[: depth + 1] for sample in samples}) == 1:
-        if min(len(sample.names) for sample in samples) <= depth + 1:
-            break
-        depth += 1
+def find_labelled_images(
+    folder: Path,
+    *,
+    level: int | None = None,
+    without: Sequence[Path] = (),
+    known: Collection[str] = (),
+) -> list[Sample]:
+    """Find the images in class folders, which may lie in a wrapper such as `images/`.
+
+    `level` is 1 for FOLDER/CLASS and 2 for FOLDER/SITE/CLASS; without it, it is worked out.
+    `known` has the names of the new data's folders, which can settle that.
+    """
+    samples = find_images(folder, without)
+    trails = [sample.names for sample in samples]
+    depth = find_class_depth(folder, trails, known) if level is None else level - 1
     if loose := [sample.id for sample in samples if len(sample.names) <= depth]:
+        example = folder.joinpath(*(depth * ["site"] if level else trails[0][:depth]), "cat/1.jpg")
+        flag = f"With --class_level {level}, the" if level else "The"
         raise UserError(
-            f"S needs a folder for each class, as in {folder / 'cat' / '1.jpg'}. These images are "
-            f"in none: {listed(loose)}."
-        )
-    found = sorted({sample.names[depth] for sample in samples})
-    if {name.lower() for name in found} <= SPLITS:
-        raise UserError(
-            f"{folder} holds the splits {listed(found)}, which are no classes. Name the folder "
-            f"that has a folder for each class, such as that of the training split."
+            f"{flag} labelled data needs a folder for each class, as in {example}. These images "
+            f"are in none: {listed(loose)}."
         )
     return [sample._replace(names=(sample.names[depth],)) for sample in samples]
