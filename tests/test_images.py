@@ -123,7 +123,7 @@ def test_every_unreadable_image_of_both_domains_is_named(tmp_path):
     assert all(name in str(error.value) for name in (cut.name, "empty", "phone", "gone"))
 
 
-@pytest.mark.parametrize("pixel", [np.float32(3000), np.float32("nan"), np.int32(-1000)])
+@pytest.mark.parametrize("pixel", [np.float32(3000), np.float32("inf"), np.int32(-1000)])
 def test_an_image_whose_white_is_unknown_is_named(tmp_path, pixel):
     Image.fromarray(np.full((4, 4), pixel)).save(tmp_path / "scan.tif")
     (fault,) = check_images([tmp_path / "scan.tif"])
