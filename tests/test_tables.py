@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from own_files import write_table
 
 from wilds_icon.data.files.samples import class_numbers, classes_of
-from wilds_icon.data.files.tables import read_texts
+from wilds_icon.data.files.tables import find_column, read_table, read_texts, texts_of
 from wilds_icon.errors import UserError
 
 ROWS = [("NA", "None"), ("007", "007"), ('two\nlines; "quoted", café', "null"), ("null", "7")]
@@ -31,6 +31,12 @@ SAVED_AS = {
     "lines.jsonl": JSON_LINES.encode(),
     "marked.jsonl": b"\xef\xbb\xbf" + JSON_LINES.replace("\n", "\r\n\r\n").encode(),
     "packed.jsonl.gz": gzip.compress(JSON_LINES.encode(), mtime=0),
+    "lines.json": JSON_LINES.encode(),
+    "array.json": json.dumps(RECORDS, indent=2).encode(),
+    "array.jsonl": json.dumps(RECORDS).encode(),
+    "array.json.gz": gzip.compress(json.dumps(RECORDS).encode(), mtime=0),
+    "joined.csv": CLEAN.replace("null,7", "\ufeffText,label\nnull,7").encode(),
+    "sheet.xlsx": lambda path: pd.DataFrame(RECORDS).to_excel(path, startrow=2, startcol=1),
     "index.parquet": lambda path: pd.DataFrame(RECORDS).set_index("text").to_parquet(path),
     "bytes.parquet": lambda path: pd.DataFrame(RECORDS).map(str.encode).to_parquet(path),
     "columns.parquet": lambda path: (
@@ -75,6 +81,28 @@ def test_a_tsv_with_no_quoting_keeps_its_quotes_and_its_rows(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("row", ["{}\t{}\n", "{1}\t{0}\n"])
+def test_two_stray_quotes_in_a_tsv_swallow_no_rows(tmp_path, row):
+    rows = [('"Sturdy, they said', "a"), ("fine", "b"), ('It measures 12"', "c")]
+    lines = "".join(row.format(*cells) for cells in [("text", "label"), *rows])
+    samples = read(saved(tmp_path / "a.tsv", lines.encode()))
+    assert [(sample.content, *sample.names) for sample in samples] == rows
+
+
+def test_a_nul_does_not_end_a_text(tmp_path):
+    assert read(saved(tmp_path / "a.csv", b"text,label\na\0b,c\n")) == [(0, "a\0b", ("c",))]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "UTF8"])
+def test_a_named_encoding_is_read(tmp_path, encoding):
+    path = saved(tmp_path / "a.csv", "ID;label\n007;café\n".encode(encoding))
+    table = read_table(path, ["id", "label"], encoding)
+    assert texts_of(find_column(table, "id", path, "--id")) == ["007"]
+    assert texts_of(table["label"]) == ["café"]
+    with pytest.raises(UserError, match="--encoding klingon is unknown"):
+        read_table(path, [], "klingon")
+
+
 def test_t_needs_no_labels_and_may_have_some(tmp_path):
     only_text = saved(tmp_path / "a.csv", b'text\nfine; good\n"so, so"\n')
     assert read(only_text, labelled=False) == [(0, "fine; good", ()), (1, "so, so", ())]
@@ -113,16 +141,17 @@ def test_a_text_at_the_limit_is_read(tmp_path):
         ("a.csv", b"text,label\nfine,a\npoor,\n", r"\(from 0\) have no label: 1"),
         ("a.csv", b"text,label\nfine, really,a\n", "must stand in quotes"),
         ("a.csv", b'text,label\n"never closed,a\npoor,b\n', "must stand in quotes"),
-        ("a.csv", "text,label\ncafé,a\n".encode("cp1252"), "not UTF-8"),
+        ("a.csv", "text,label\ncafé,a\n".encode("cp1252"), "not UTF-8.*--encoding"),
         ("a.csv", "text,label\ncafé,a\n".encode("utf-16"), "not UTF-8"),
         ("a.csv", b"text,label\n", "no rows"),
         ("a.csv", b"", "Cannot read"),
         ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:30], "Cannot read"),
         ("a.jsonl", b'{"text": ', "Cannot read"),
-        ("a.jsonl", b'[\n{"text": "a", "label": "b"}\n]', "one JSON object on each line"),
+        ("a.json", b'{"text": {"0": "a"}, "label": {"0": "b"}}', 'orient="records"'),
         ("a.jsonl", b'["fine", "a"]', "no columns named text"),
         ("a.parquet", b"text,label\n", "Cannot read"),
-        ("a.xlsx", b"PK", "Save it as CSV"),
+        ("a.xlsx", b"PK", "Cannot read"),
+        ("a.xls", b"PK", "Save it as CSV"),
         ("a.csv", lambda path: write_table(path, [("x" * 1_000_001, "y")]), "1,000,000 characters"),
     ],
 )

@@ -1,131 +1,85 @@
-"""Reads texts and their labels from CSV, TSV, JSON Lines or Parquet."""
+"""Reads a table in any of its formats: CSV, TSV, Excel, JSON, Parquet or NumPy's."""
 
-import csv
-import logging
-import zlib
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
+from wilds_icon.data.files.arrays import read_arrays
+from wilds_icon.data.files.cells import find_column, texts_of
+from wilds_icon.data.files.opening import refusing_damage, suffix_of
+from wilds_icon.data.files.records import read_json, read_parquet
 from wilds_icon.data.files.samples import Sample, class_key, listed
-from wilds_icon.errors import UserError, as_user_error
+from wilds_icon.data.files.separated import peek_separated, read_separated
+from wilds_icon.data.files.sheets import read_sheet
+from wilds_icon.data.files.table_limits import check_size
+from wilds_icon.errors import UserError
+from wilds_icon.settings.reading import Reading
 
-MAX_CHARACTERS = 1_000_000
-SEPARATORS = (",", "\t", ";", "|")
-RECORDS = (".jsonl", ".ndjson", ".parquet")
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *RECORDS)
-CELLS = {"header": None, "dtype": str, "na_filter": False, "encoding": "utf-8-sig"}
-TITLE_ROWS = 10
-logger = logging.getLogger(__name__)
+__all__ = ["SUFFIXES", "find_column", "read_table", "read_texts", "texts_of"]
 
-
-def read_texts(
-    path: Path, text_column: str, label_column: str | None, *, labelled: bool
-) -> list[Sample]:
-    """A sample for each row that is not blank. Unless `labelled`, labels may be missing."""
-    table = _read(path, text_column)
-    if labelled or _suffix(path) not in RECORDS:  # an empty record of T keeps its number
-        table = table[table.map(str.strip).ne("").any(axis=1)]
-    texts = _column(table, text_column, path, "--text_column")
-    labels = [""] * len(texts)
-    if label_column and (labelled or class_key(label_column) in map(class_key, table.columns)):
-        labels = _column(table, label_column, path, "--label_column")
-    if not any(map(str.strip, texts)):
-        raise UserError(f"{path} has no rows with a text in the column {text_column}.")
-    if rows := [row for row, text in enumerate(texts) if len(text) > MAX_CHARACTERS]:
-        raise UserError(
-            f"The limit for a text is {MAX_CHARACTERS:,} characters. In {path}, these data rows "
-            f"(from 0) are longer: {listed(rows)}."
-        )
-    if labelled and (rows := [row for row, label in enumerate(labels) if not label.strip()]):
-        raise UserError(f"In {path}, these data rows (from 0) have no label: {listed(rows)}.")
-    return [
-        Sample(row, "\n".join(text.strip().splitlines()), (label,) if label.strip() else ())
-        for row, (text, label) in enumerate(zip(texts, labels, strict=True))
-    ]
+SEPARATED = (".csv", ".tsv", ".tab", ".txt")
+JSON = (".json", ".jsonl", ".ndjson")
+RECORDS = (*JSON, ".parquet")
+ARRAYS = (".npy", ".npz")
+SUFFIXES = (*SEPARATED, ".xlsx", *RECORDS, *ARRAYS)
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def read_table(
+    path: Path, expected: Sequence[str], encoding: str | None = None, *, peek: bool = False
+) -> pd.DataFrame:
+    """Read a table, with text for its columns' names and its rows numbered from 0.
 
-
-def _read(path: Path, text_column: str) -> pd.DataFrame:
-    suffix = _suffix(path)
+    The `expected` names help to find the header; none of them need be there. The cells of a CSV
+    are text, and other formats keep their types. With `peek`, the first few rows are enough.
+    """
+    suffix = suffix_of(path)
     if suffix not in SUFFIXES:
         raise UserError(
             f"{path} is not a folder of images, nor a table that we read ({', '.join(SUFFIXES)}; "
             f"text also as .gz). Save it as CSV."
         )
-    form = " as one JSON object on each line" * (suffix in RECORDS)
-    with as_user_error(f"Cannot read {path}{form}", OSError, EOFError, zlib.error, csv.Error):
-        try:
-            if suffix == ".parquet":
-                table = pd.read_parquet(path)
-                table = table.reset_index(drop=table.index.name in (None, *table.columns))
-            elif suffix in RECORDS:
-                raw = {"dtype": False, "convert_axes": False, "precise_float": True}
-                table = pd.read_json(path, lines=True, encoding="utf-8-sig", **raw)
-            else:
-                table = _read_separated(path, text_column)
-            return table.astype(object).rename(columns=str).map(_as_text)
-        except UnicodeError as error:
-            raise UserError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
+    form = "as an array of records, or as one JSON object on each line" * (suffix in JSON)
+    with refusing_damage(path, form):
+        if suffix in SEPARATED:
+            table = (peek_separated if peek else read_separated)(path, expected, encoding)
+        elif suffix in JSON:
+            table = read_json(path, encoding, peek=peek)
+        elif suffix in ARRAYS:
+            table = read_arrays(path, Reading())
+        elif suffix == ".xlsx":
+            table = read_sheet(path, expected, peek=peek)
+        else:
+            table = read_parquet(path, peek=peek)
+    return plain_frame(table, expected, path)
 
 
-def _read_separated(path: Path, text_column: str) -> pd.DataFrame:
-    csv.field_size_limit(2**31 - 1)  # a text that is too long is refused by its row
-    above, separator = _find_header(path, text_column)
-    how = CELLS | {"sep": separator, "skiprows": above}
-    try:  # Python's engine is strict: a stray quote does not swallow the rows after it
-        rows = pd.read_csv(path, engine="python", **how)
-    except pd.errors.ParserError as error:
-        if separator != "\t":
-            raise UserError(
-                f'Cannot read {path}: {error}. A text with a "{separator}", a quote or a line '
-                f"break must stand in quotes."
-            ) from error
-        rows = pd.read_csv(path, quoting=csv.QUOTE_NONE, **how)  # as TSV is often written
-    return rows[1:].set_axis(rows.iloc[0], axis=1)
+def plain_frame(table: pd.DataFrame, expected: Sequence[str], where: object) -> pd.DataFrame:
+    """Return a frame with text for names and rows numbered from 0. `table` stays as it is.
 
-
-def _find_header(path: Path, text_column: str) -> tuple[int, str]:
-    """The number of rows above the first that names the column, and that row's separator."""
-
-    def cells(above: int, separator: str) -> list[str]:
-        row = pd.read_csv(path, sep=separator, skiprows=above, nrows=1, **CELLS)
-        return [class_key(cell) for cell in row.iloc[0]]
-
-    with suppress(pd.errors.EmptyDataError, pd.errors.ParserError):
-        for above in range(TITLE_ROWS + 1):
-            rows = {separator: cells(above, separator) for separator in SEPARATORS}
-            if fitting := [sep for sep, row in rows.items() if class_key(text_column) in row]:
-                if above:
-                    logger.info("Note: the header of %s is its row %d.", path, above + 1)
-                # With one column, a comma is part of the text.
-                return above, "\t" if fitting == list(SEPARATORS) else fitting[0]
-    return 0, max(SEPARATORS, key=lambda separator: len(cells(0, separator)))
-
-
-def _as_text(cell: Any) -> str:
-    """Turn a cell into text. JSON and Parquet make floats of whole numbers beside a gap."""
-    if pd.isna(cell) is True:
-        return ""
-    if isinstance(cell, bytes):
-        return cell.decode()
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
-
-
-def _column(table: pd.DataFrame, name: str, path: Path, flag: str) -> list[str]:
-    """The column of that very name, or else the one that differs only in case or spaces."""
-    headers = list(table.columns)
-    places = [i for i, header in enumerate(headers) if header == name] or [
-        i for i, header in enumerate(headers) if class_key(header) == class_key(name)
+    An index becomes a column only if it is named `id`, or as one of `expected`.
+    """
+    check_size(len(table), table.shape[1], where)
+    keys = {class_key(name) for name in (*expected, "id")}
+    levels = [
+        name
+        for name in table.index.names
+        if name is not None and class_key(str(name)) in keys and name not in table.columns
     ]
-    if len(places) != 1:
-        raise UserError(
-            f"{path} has {len(places) or 'no'} columns named {name}. Its header is: "
-            f"{listed(header[:40] for header in headers)}. Name one with {flag}."
-        )
-    return table.iloc[:, places[0]].tolist()
+    table = table.reset_index(levels) if levels else table.copy(deep=False)
+    table.index = pd.RangeIndex(len(table))
+    table.columns = [str(name) for name in table.columns.tolist()]
+    return table
+
+
+def read_texts(
+    path: Path, text_column: str, label_column: str | None, *, labelled: bool
+) -> list[Sample]:
+    """Return a sample for each row that is not blank. Unless `labelled`, labels may be missing."""
+    from wilds_icon.data.files.table_listing import list_table  # which imports this module
+
+    reading = Reading(text_column=text_column, label_column=label_column or "")
+    ids, texts, names, _ = list_table(path, "text", reading, labelled=labelled)
+    if labelled and (rows := [row for row, labels in enumerate(names) if not labels]):
+        raise UserError(f"In {path}, these data rows (from 0) have no label: {listed(rows)}.")
+    return [Sample(*sample) for sample in zip(ids, texts, names, strict=True)]

@@ -1,0 +1,255 @@
+"""Lists a table's samples: its texts, images or features, with their ids, labels and groups."""
+
+import logging
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from wilds_icon.data.files.arrays import read_arrays, shapes_of
+from wilds_icon.data.files.cells import (
+    LISTS,
+    are_image_paths,
+    find_column,
+    is_index,
+    places_of,
+    texts_of,
+)
+from wilds_icon.data.files.headers import FIRST_ROWS, check_edge_rows, without_blank_rows
+from wilds_icon.data.files.opening import refusing_damage, suffix_of
+from wilds_icon.data.files.samples import Listing, listed
+from wilds_icon.data.files.table_labels import labels_beside, labels_in
+from wilds_icon.data.files.table_limits import check_size
+from wilds_icon.data.files.tables import ARRAYS, RECORDS, plain_frame, read_table
+from wilds_icon.errors import UserError
+from wilds_icon.settings.reading import Reading
+
+Kind = Literal["text", "image", "table"]
+MAX_CHARACTERS = 1_000_000
+FRAME = "the DataFrame"
+logger = logging.getLogger(__name__)
+
+
+def kind_of_table(table: Path | pd.DataFrame, reading: Reading) -> Kind:
+    """Say what a table's samples are, from the flags, its header and its first rows."""
+    if isinstance(table, pd.DataFrame):
+        first = plain_frame(table.head(FIRST_ROWS), _expected(reading), FRAME)
+    elif suffix_of(table) in ARRAYS:
+        with refusing_damage(table):
+            shapes_of(table)
+        return "image" if reading.image_column else "table"
+    else:
+        first = read_table(table, _expected(reading), reading.encoding, peek=True)
+    if reading.image_column:
+        return "image"
+    if reading.feature_columns:
+        return "table"
+    if places := places_of(first.columns.tolist(), reading.text_column):
+        return "image" if _lists_images(first, places[0]) else "text"
+    if reading.text_column != Reading().text_column:
+        return "text"
+    places = _other_places(first, reading)
+    return "image" if len(places) == 1 and _lists_images(first, places[0]) else "table"
+
+
+def list_table(
+    table: Path | pd.DataFrame,
+    kind: Kind,
+    reading: Reading,
+    *,
+    labelled: bool,
+    name: str | None = None,
+) -> Listing:
+    """List a table's rows in their order. `name` is what messages call a DataFrame.
+
+    If `labelled`, the columns of labels and groups must be there; if not, the `id_column` must.
+    A row whose label is empty is listed without one.
+    """
+    if isinstance(table, pd.DataFrame):
+        where, folder = name or FRAME, Path()
+        frame = plain_frame(table, _expected(reading), where)
+    else:
+        where, folder = str(table), table.parent
+        frame = _read(table, reading, labelled=labelled)
+        if suffix_of(table) in ARRAYS:
+            if "group" in frame and not reading.group_column:
+                reading = replace(reading, group_column="group")
+        elif kind == "table" and suffix_of(table) not in RECORDS:
+            check_edge_rows(frame, where)
+    if not len(frame):
+        raise UserError(f"{where} has no rows.")
+
+    ids: list[str | int] = list(range(len(frame)))
+    contents: list[str] | list[Path] | pd.DataFrame
+    if kind == "text":
+        contents = _texts(frame, reading, where)
+    elif kind == "image":
+        written = _image_paths(frame, reading, where)
+        ids, contents = list(written), [folder / path.replace("\\", "/") for path in written]
+    else:
+        contents = _features(frame, reading, where)
+
+    found = _cells(frame, reading.id_column, where, "--id_column", required=not labelled)
+    if found is None and kind != "text":
+        found = _cells(frame, "id", where, "--id_column", required=False)
+    if labelled and reading.source_labels:
+        names = labels_beside(Path(reading.source_labels), len(frame), reading, where)
+    else:
+        names = labels_in(frame, reading, where, required=labelled)
+    groups = _cells(frame, reading.group_column, where, "--group_column", required=labelled)
+    return Listing(ids if found is None else list(found), contents, names, groups)
+
+
+def _roles(reading: Reading) -> list[str]:
+    """Name the columns that say something about a sample, and are no part of it."""
+    names = [reading.label_column, *reading.label_columns, reading.id_column, reading.group_column]
+    return [name for name in names if name]
+
+
+def _expected(reading: Reading) -> list[str]:
+    contents = reading.feature_columns or [reading.image_column or reading.text_column]
+    return [*contents, *_roles(reading)]
+
+
+def _read(path: Path, reading: Reading, *, labelled: bool) -> pd.DataFrame:
+    own_labels = labelled and not reading.source_labels
+    if suffix_of(path) not in ARRAYS:
+        table = read_table(path, _expected(reading), reading.encoding)
+        # An empty record of the new data keeps its number.
+        return without_blank_rows(table) if own_labels and suffix_of(path) in RECORDS else table
+    with refusing_damage(path):
+        table = read_arrays(path, reading)
+    if own_labels and not set(reading.label_columns or [reading.label_column]) <= set(table):
+        raise UserError(
+            f"{path} has no labels. Give them with --source_labels FILE, or save both in an .npz, "
+            f"as in np.savez(X=X, y=y)."
+        )
+    return table
+
+
+def _cells(
+    table: pd.DataFrame, name: str | None, where: str, flag: str, *, required: bool
+) -> list[str] | None:
+    if not name or not (required or places_of(table.columns.tolist(), name)):
+        return None
+    return [text.strip() for text in texts_of(find_column(table, name, where, flag))]
+
+
+def _other_places(table: pd.DataFrame, reading: Reading) -> list[int]:
+    """Find the columns that are not labels, ids, groups or an index."""
+    headers = table.columns.tolist()
+    names = [*_roles(reading), "id"]
+    taken = {place for name in names for place in places_of(headers, name)}
+    return [i for i, header in enumerate(headers) if i not in taken and not is_index(header)]
+
+
+def _lists_images(table: pd.DataFrame, place: int) -> bool:
+    return are_image_paths(texts_of(table.iloc[:FIRST_ROWS, place]))
+
+
+def _texts(table: pd.DataFrame, reading: Reading, where: str) -> list[str]:
+    texts = texts_of(find_column(table, reading.text_column, where, "--text_column"))
+    if not any(map(str.strip, texts)):
+        raise UserError(f"{where} has no rows with a text in the column {reading.text_column}.")
+    if rows := [row for row, text in enumerate(texts) if len(text) > MAX_CHARACTERS]:
+        raise UserError(
+            f"The limit for a text is {MAX_CHARACTERS:,} characters. In {where}, these data rows "
+            f"(from 0) are longer: {listed(rows)}."
+        )
+    return ["\n".join(text.strip().splitlines()) for text in texts]
+
+
+def _image_paths(table: pd.DataFrame, reading: Reading, where: str) -> list[str]:
+    """Return the paths as they are written. With no flag, their column is found by its cells."""
+    name = reading.image_column
+    if not name:
+        places = places_of(table.columns.tolist(), reading.text_column)
+        places = [i for i in places if _lists_images(table, i)] or [
+            i for i in range(table.shape[1]) if _lists_images(table, i)
+        ]
+        places = [i for i in _other_places(table, reading) if i in places] or places
+        if len(places) != 1:
+            raise UserError(
+                f"{where} has {len(places) or 'no'} columns of images' paths. Its header is: "
+                f"{listed(table.columns)}. Name one with --image_column."
+            )
+        name = table.columns[places[0]]
+    column = find_column(table, name, where, "--image_column")
+    if any(isinstance(cell, dict | np.ndarray) for cell in column.head(FIRST_ROWS)):
+        raise UserError(
+            f"The column {name} of {where} holds no paths. Save the images as files, and list "
+            f"their paths."
+        )
+    paths = [text.strip() for text in texts_of(column)]
+    if rows := [row for row, path in enumerate(paths) if not path]:
+        raise UserError(
+            f"In {where}, these data rows (from 0) have no path in the column {name}: "
+            f"{listed(rows)}. Fill them in, or remove them."
+        )
+    return paths
+
+
+def _features(table: pd.DataFrame, reading: Reading, where: str) -> pd.DataFrame:
+    """Pick the feature columns, and give each entry of an embedding a column of its own."""
+    if reading.feature_columns:
+        places = _chosen_places(table, reading, where)
+    else:
+        places = _other_places(table, reading)
+        for place, header in enumerate(table.columns[1:], 1):
+            if not header.strip() and any(map(str.strip, texts_of(table.iloc[:, place]))):
+                logger.info(
+                    "Note: column %d of %s has no name, so it is not read.", place + 1, where
+                )
+    if not places:
+        raise UserError(
+            f"{where} has no columns of features. Its header is: {listed(table.columns)}."
+        )
+    run = places == list(range(places[0], places[-1] + 1))  # a slice copies nothing
+    features = table.iloc[:, slice(places[0], places[-1] + 1) if run else places]
+    features.columns = [header.strip() for header in features.columns]
+    if repeated := [name for name, count in Counter(features.columns).items() if count > 1]:
+        raise UserError(f"{where} has several columns named {listed(repeated)}. Rename them.")
+    for name in features.columns[[pd.api.types.is_object_dtype(kind) for kind in features.dtypes]]:
+        if any(isinstance(cell, LISTS) for cell in features[name].dropna().head(1)):
+            place = features.columns.get_loc(name)
+            parts = features.iloc[:, :place], features.iloc[:, place + 1 :]
+            features = pd.concat([parts[0], _expanded(features[name], where), parts[1]], axis=1)
+            check_size(len(features), features.shape[1], where)
+    return features
+
+
+def _chosen_places(table: pd.DataFrame, reading: Reading, where: str) -> list[int]:
+    headers = table.columns.tolist()
+    labels = reading.label_columns or [reading.label_column]
+    forbidden = {place for name in labels for place in places_of(headers, name)}
+    places = {}
+    for name in reading.feature_columns:
+        find_column(table, name, where, "--feature_columns")
+        (place,) = places_of(headers, name)
+        if place in forbidden:
+            raise UserError(f"{name} is the label in {where}. Take it out of --feature_columns.")
+        places[place] = name
+    return list(places)
+
+
+def _expanded(column: pd.Series, where: str) -> pd.DataFrame:
+    """Turn a column of lists into NAME_0, NAME_1 and so on. A missing list is missing in each."""
+    lists = column.dropna()
+    width = len(lists.iloc[0])
+    check_size(len(column), width, where)
+    uneven = [
+        row for row, cell in lists.items() if not isinstance(cell, LISTS) or len(cell) != width
+    ]
+    if uneven or any(isinstance(item, LISTS) for item in lists.iloc[0]):
+        raise UserError(
+            f"In {where}, the column {column.name} is not made of flat lists of one length: see "
+            f"data row {(uneven or lists.index)[0]} (from 0). Correct it, or choose the other "
+            f"columns with --feature_columns."
+        )
+    names = [f"{column.name}_{place}" for place in range(width)]
+    rows = lists.tolist()
+    entries = np.stack(rows) if isinstance(rows[0], np.ndarray) else rows
+    return pd.DataFrame(entries, index=lists.index, columns=names).reindex(column.index)
