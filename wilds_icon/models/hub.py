@@ -33,7 +33,7 @@ class ImageBackbone(nn.Module):
     def __init__(self, model: nn.Module, description: Description) -> None:
         super().__init__()
         self.model, self.gives_features = model, description["library"] != "transformers"
-        self.undoes = False
+        self.undoes, self.is_headless = False, "head_layer" in description
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(description[name]).view(-1, 1, 1), False)
         resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
@@ -56,6 +56,8 @@ class ImageBackbone(nn.Module):
             images = (images - self.mean) / self.std
         if self.gives_features:
             return self.model(images)
+        if self.is_headless:
+            return self.model(pixel_values=images, return_dict=True, **self.kwargs).logits
         # Not transformers' pooler, whose weights a classifier's checkpoint lacks.
         states = self.model(pixel_values=images, **self.kwargs).last_hidden_state
         if states.dim() == 4:
@@ -76,6 +78,22 @@ class MeanOfTokens(nn.Module):
         return (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
+class HeadlessText(nn.Module):
+    """Features of texts from a sequence classifier whose last layer has been taken off.
+
+    Padding gets the model's own token, since models such as GPT-2 find a text's end by it.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.padding = model, getattr(model.config, "pad_token_id", None) or 0
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        numbers, mask = tokens.unbind(2)
+        numbers = numbers.masked_fill(mask == 0, self.padding)
+        return self.model(input_ids=numbers, attention_mask=mask, return_dict=True).logits
+
+
 def load_backbone(
     name: str, *, pretrained: bool, image_size: int | None = None, max_tokens: int = 512
 ) -> tuple[nn.Module, Description]:
@@ -83,14 +101,12 @@ def load_backbone(
 
     Pretrained weights that lack any tensor which the backbone reads are refused.
     """
-    with _fetching(name):
-        if (timm_name := _timm_name(name)) is None:
+    with fetching(name):
+        if (timm_name := name_in_timm(name)) is None:
             model, description = _from_transformers(name, pretrained, image_size, max_tokens)
-        elif image_size is None:
-            raise UserError(f"--model {name} reads images, and S has texts.")
         else:
-            model, description = _from_timm(timm_name, pretrained, image_size)
-    return _wrapped(model, description), description
+            model, description = from_timm(timm_name, pretrained, image_size)
+    return wrapped(model, description), description
 
 
 @torch.no_grad()
@@ -103,6 +119,11 @@ def feature_width(name: str, backbone: nn.Module, example: Tensor) -> int:
 
 def rebuild_backbone(description: Description) -> nn.Module:
     """The same backbone with random weights. Nothing is downloaded."""
+    if description["library"] == "module":
+        raise UserError(
+            "This model came from a Python module, whose code is not saved with its weights. "
+            "`wilds_icon.api.predict(..., model=module)` needs that module again."
+        )
     if description["library"] == "timm":
         import timm
 
@@ -112,13 +133,29 @@ def rebuild_backbone(description: Description) -> nn.Module:
     else:
         from transformers import AutoConfig, AutoModel
 
-        model = AutoModel.from_config(AutoConfig.for_model(**description["config"])).float()
-    return _wrapped(model, description)
+        auto = auto_classifier(description["input"]) if "head_layer" in description else AutoModel
+        model = auto.from_config(AutoConfig.for_model(**description["config"])).float()
+    if "head_layer" in description:
+        model.set_submodule(description["head_layer"], nn.Identity())
+    return wrapped(model, description)
 
 
-def _wrapped(model: nn.Module, description: Description) -> nn.Module:
+def auto_classifier(kind: str) -> Any:
+    """Return the class that builds transformers' classifiers of an "image" or a "text"."""
+    import transformers
+
+    if kind == "image":
+        return transformers.AutoModelForImageClassification
+    return transformers.AutoModelForSequenceClassification
+
+
+def wrapped(model: nn.Module, description: Description) -> nn.Module:
+    """Wrap a library's model so that it turns our batches into features."""
+    is_headless = "head_layer" in description
     if description["input"] == "image":
-        return ImageBackbone(_encoder(model, images=True), description)
+        return ImageBackbone(model if is_headless else _encoder(model, images=True), description)
+    if is_headless:
+        return HeadlessText(model)
     if description.get("pooling") == "first":
         backbone = TextBackbone(model)
         backbone.set_hidden_layer(description["hidden_layer"])
@@ -134,22 +171,22 @@ def _encoder(model: Any, *, images: bool) -> nn.Module:
     return getattr(encoder, "text_model", encoder)
 
 
-def _keys_in_use(model: nn.Module, *, images: bool) -> set[str]:
-    """Name the weights of a transformers model on which its encoder's features depend.
+def keys_in_use(model: nn.Module, part: nn.Module, unread: frozenset[str]) -> set[str]:
+    """Name the weights of a transformers model that lie in this part, and in no `unread` layer.
 
     Whole numbers, such as BatchNorm's count of batches, are never random, and are left out.
     """
-    in_encoder = set(map(id, _encoder(model, images=images).state_dict(keep_vars=True).values()))
+    in_part = set(map(id, part.state_dict(keep_vars=True).values()))
     return {
         key
         for key, tensor in model.state_dict(keep_vars=True).items()
-        if id(tensor) in in_encoder
+        if id(tensor) in in_part
         and tensor.is_floating_point()
-        and UNREAD_PARTS.isdisjoint(key.split("."))
+        and unread.isdisjoint(key.split("."))
     }
 
 
-def _refuse_missing(name: str, missing: Collection[str]) -> None:
+def refuse_missing(name: str, missing: Collection[str]) -> None:
     """Raise an error if any tensor was left with its random values."""
     if missing:
         raise UserError(
@@ -177,7 +214,7 @@ def _recording_missing_keys() -> Iterator[set[str]]:
         yield missing
 
 
-def _timm_name(name: str) -> str | None:
+def name_in_timm(name: str) -> str | None:
     """The name under which timm loads this model, unless it is one for transformers."""
     import timm
 
@@ -188,20 +225,35 @@ def _timm_name(name: str) -> str | None:
     return bare if timm.is_model(bare) or name.startswith(("hf-hub:", "hf_hub:")) else None
 
 
-def _from_timm(name: str, pretrained: bool, size: int) -> tuple[nn.Module, Description]:
+def from_timm(
+    name: str, pretrained: bool, size: int | None, *, with_head: bool = False
+) -> tuple[nn.Module, Description]:
+    """Load a timm model, with or without its classifier, and describe it."""
     import timm
 
-    arguments = _model_arguments(name) | {"num_classes": 0}
+    shown = name.removeprefix("local-dir:")
+    if size is None:
+        raise UserError(f"--model {shown} reads images, and S has texts.")
     with torch.device("meta"):
-        settings: Any = timm.create_model(name).pretrained_cfg
-    if settings.get("fixed_input_size") and settings["input_size"][-1] != size:
+        blank: Any = timm.create_model(name)
+    settings = blank.pretrained_cfg
+    arguments = _model_arguments(name) | {"num_classes": blank.num_classes if with_head else 0}
+    is_saved = ":" in name  # and so its size need not be that of its architecture
+    if settings.get("fixed_input_size") and (is_saved or settings["input_size"][-1] != size):
         arguments["img_size"] = size
     with _recording_missing_keys() as missing:
-        model = timm.create_model(name, pretrained, **arguments)  # type: ignore[arg-type]
-    _refuse_missing(name.removeprefix("local-dir:"), missing)
+        try:
+            model = timm.create_model(name, pretrained, **arguments)  # type: ignore[arg-type]
+        finally:  # where timm is strict, the first line of its own error names no tensor
+            refuse_missing(shown, missing)
+    return model, describe_timm(settings, arguments, size)
+
+
+def describe_timm(settings: Mapping[str, Any], arguments: dict[str, Any], size: int) -> Description:
+    """Describe a timm model from its `pretrained_cfg` and the arguments that built it."""
     architecture = ".".join(filter(None, [settings["architecture"], settings.get("tag")]))
     own = {"library": "timm", "architecture": architecture, "arguments": arguments}
-    return model, own | _image_input(size, settings)
+    return own | image_input(size, settings)
 
 
 def _model_arguments(name: str) -> dict[str, Any]:
@@ -219,26 +271,48 @@ def _from_transformers(
 ) -> tuple[nn.Module, Description]:
     import transformers
 
-    transformers.logging.set_verbosity_error()  # it reports each head that a backbone leaves out
-    transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if pretrained:
-        model, loading = transformers.AutoModel.from_pretrained(
-            name, config=config, output_loading_info=True
-        )
-    else:
-        model, loading = transformers.AutoModel.from_config(config), {"missing_keys": []}
-    model = model.float()
+    model, missing = load_transformers(transformers.AutoModel, name, pretrained)
     needed = "input_ids" if size is None else "pixel_values"
     if needed not in inspect.signature(model.forward).parameters:
         raise UserError(f"--model {name} does not read {'text' if size is None else 'images'}.")
-    in_use = _keys_in_use(model, images=size is not None)
-    _refuse_missing(name, in_use.intersection(loading["missing_keys"]))
-    own = {"library": "transformers", "config": json.loads(config.to_json_string(use_diff=False))}
-    if size is not None:
-        return model, own | _image_input(size, _normalisation(name))
+    in_use = keys_in_use(model, _encoder(model, images=size is not None), UNREAD_PARTS)
+    refuse_missing(name, in_use & missing)
+    inputs = (
+        text_input(name, max_tokens) if size is None else image_input(size, _normalisation(name))
+    )
+    return model, describe_transformers(model) | inputs
+
+
+def load_transformers(auto: Any, name: str, pretrained: bool) -> tuple[Any, set[str]]:
+    """Load a model in float32 through an Auto class, and name the tensors that its files lack."""
+    from transformers import AutoConfig
+
+    quieten_transformers()
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if not pretrained:
+        return auto.from_config(config).float(), set()
+    model, loading = auto.from_pretrained(name, config=config, output_loading_info=True)
+    return model.float(), set(loading["missing_keys"])
+
+
+def quieten_transformers() -> None:
+    """Turn off transformers' progress bars, and its report of each head that is left out."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def describe_transformers(model: Any) -> Description:
+    """Describe a transformers model, apart from its inputs."""
+    config = json.loads(model.config.to_json_string(use_diff=False))
+    return {"library": "transformers", "config": config}
+
+
+def text_input(name: str, max_tokens: int) -> Description:
+    """Describe the texts that the model of this name takes."""
     tokenizer, limit = tokenizer_json(name, max_tokens)
-    return model, own | {"input": "text", "max_tokens": limit, "tokenizer": tokenizer}
+    return {"input": "text", "max_tokens": limit, "tokenizer": tokenizer}
 
 
 def tokenizer_json(name: str, max_tokens: int) -> tuple[str, int]:
@@ -246,7 +320,8 @@ def tokenizer_json(name: str, max_tokens: int) -> tuple[str, int]:
     from transformers import AutoConfig, AutoTokenizer
 
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    max_tokens = min(max_tokens, getattr(config, "max_position_embeddings", max_tokens))
+    if (positions := getattr(config, "max_position_embeddings", -1)) > 0:  # XLNet's -1 is no limit
+        max_tokens = min(max_tokens, positions)
     wrapper = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Without a tokenizer's files, transformers makes one of special tokens and at most a space.
     if len(wrapper.get_vocab().keys() - set(wrapper.all_special_tokens)) <= 1:
@@ -270,13 +345,14 @@ def _normalisation(name: str) -> dict[str, Any]:
     return {key: settings[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in settings}
 
 
-def _image_input(size: int, settings: Mapping[str, Any]) -> Description:
+def image_input(size: int, settings: Mapping[str, Any]) -> Description:
+    """Describe images of this size. Unless `settings` says otherwise, the mean is ImageNet's."""
     mean, std = settings.get("mean", IMAGENET_MEAN), settings.get("std", IMAGENET_STD)
     return {"input": "image", "crop": size, "mean": mean, "std": std}
 
 
 @contextmanager
-def _fetching(name: str) -> Iterator[None]:
+def fetching(name: str) -> Iterator[None]:
     """Nothing falls back to other weights, or to random ones."""
     try:
         yield
