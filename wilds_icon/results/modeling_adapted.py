@@ -1,0 +1,116 @@
+"""A classifier that wilds-icon adapted: a backbone, perhaps a bottleneck, and a linear layer.
+
+This file is copied into an exported folder, where transformers runs it without wilds-icon.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForImageClassification,
+    AutoModelForSequenceClassification,
+    BatchFeature,
+    PretrainedConfig,
+    PreTrainedModel,
+)
+from transformers.image_processing_utils import BaseImageProcessor
+from transformers.image_transforms import to_pil_image
+from transformers.image_utils import make_list_of_images, to_numpy_array
+from transformers.modeling_outputs import ImageClassifierOutput, SequenceClassifierOutput
+
+BILINEAR = 2  # Pillow's number for this filter
+
+
+class AdaptedConfig(PretrainedConfig):
+    """The settings of an adapted classifier. Beside those of its labels, they are:
+
+    - `backbone_settings`: the backbone's own config, and `backbone_kwargs`: more for its `forward`.
+    - `pooling`: the features are the `first` token, the `mean` of all, timm's `pooled` output, or
+      the `logits` of a classifier whose last layer, `head_layer`, is left out.
+    - `feature_width`, and `bottleneck_width`, which is None without a bottleneck.
+    """
+
+    model_type = "wilds_icon_adapted"
+
+
+class AdaptedModel(PreTrainedModel):
+    """What the classifiers of images and of texts share."""
+
+    config_class = AdaptedConfig
+    auto_classifier: Any
+    tower: str  # the part that is kept of a model of both images and texts
+
+    def __init__(self, config: AdaptedConfig) -> None:
+        super().__init__(config)
+        settings = AutoConfig.for_model(**config.backbone_settings)
+        if config.pooling == "logits":
+            self.backbone = self.auto_classifier.from_config(settings)
+            self.backbone.set_submodule(config.head_layer, nn.Identity())
+        else:
+            whole = AutoModel.from_config(settings)
+            encoder = whole.get_encoder() if getattr(settings, "is_encoder_decoder", 0) else whole
+            self.backbone = getattr(encoder, self.tower, encoder)
+        width, self.bottleneck = config.feature_width, nn.Sequential()
+        if (narrow := config.bottleneck_width) is not None:
+            self.bottleneck.extend([nn.Linear(width, narrow), nn.BatchNorm1d(narrow), nn.ReLU()])
+        self.classifier = nn.Linear(narrow or width, config.num_labels)
+        self.post_init()
+
+    def classify(self, mask: Tensor | None, **inputs: Tensor) -> Tensor:
+        """Return the logits for the backbone's inputs. `mask` is 0 where a token is padding."""
+        output = self.backbone(**inputs, **self.config.backbone_kwargs, return_dict=True)
+        return self.classifier(self.bottleneck(self.pool(output, mask)))
+
+    def pool(self, output: Any, mask: Tensor | None) -> Tensor:
+        if self.config.pooling == "logits":
+            return output.logits
+        if self.config.pooling == "pooled":
+            return output.pooler_output
+        states = output.last_hidden_state
+        if states.dim() == 4:
+            return states.mean((2, 3))
+        if self.config.pooling == "first":
+            return states[:, 0]
+        if mask is None:
+            return states.mean(1)
+        return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+class AdaptedForImageClassification(AdaptedModel):
+    main_input_name, tower = "pixel_values", "vision_model"
+    auto_classifier = AutoModelForImageClassification
+
+    def forward(self, pixel_values: Tensor, **_: Any) -> ImageClassifierOutput:
+        return ImageClassifierOutput(logits=self.classify(None, pixel_values=pixel_values))
+
+
+class AdaptedForSequenceClassification(AdaptedModel):
+    main_input_name, tower = "input_ids", "text_model"
+    auto_classifier = AutoModelForSequenceClassification
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
+    ) -> SequenceClassifierOutput:
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        logits = self.classify(mask, input_ids=input_ids, attention_mask=mask)
+        return SequenceClassifierOutput(logits=logits)
+
+
+class AdaptedImageProcessor(BaseImageProcessor):
+    """Squashes an image to a square of `resize_side`, keeps the central `crop_side`, normalises."""
+
+    model_input_names = ["pixel_values"]  # noqa: RUF012
+
+    def preprocess(self, images: Any, return_tensors: str | None = "pt", **_: Any) -> BatchFeature:
+        pixels = torch.stack([self.pixels_of(image) for image in make_list_of_images(images)])
+        mean, std = (torch.tensor(x).view(3, 1, 1) for x in (self.image_mean, self.image_std))
+        return BatchFeature({"pixel_values": (pixels / 255 - mean) / std}, return_tensors)
+
+    def pixels_of(self, image: Any) -> Tensor:
+        square = to_pil_image(image).convert("RGB").resize((self.resize_side,) * 2, BILINEAR)
+        start = round((self.resize_side - self.crop_side) / 2)
+        centre = square.crop((start, start, start + self.crop_side, start + self.crop_side))
+        return torch.tensor(to_numpy_array(centre)).permute(2, 0, 1)
