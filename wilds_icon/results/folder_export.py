@@ -19,7 +19,7 @@ from wilds_icon.models.text import TextBackbone
 from wilds_icon.results.classifier import Classifier
 from wilds_icon.results.stock_models import label_settings, stock_model, timm_recipe, without_origin
 
-MODELLING = "modeling_adapted"
+MODELLING, TOKENIZER_CLASS = "modeling_adapted", "PreTrainedTokenizerFast"
 OTHER_FORMATS = "Export it as a .safetensors or .onnx file."
 
 
@@ -55,9 +55,10 @@ def _opening_line(description: Description, *, has_code: bool) -> str:
         arguments.append("trust_remote_code=True")
     if description["input"] == "text":
         arguments.append("truncation=True")
+    # Older pipelines of images misread `problem_type`, so the function is named as well.
     if description.get("task") == "multilabel":
-        arguments.append(f"top_k={len(description['classes'])}")
-    if description.get("task") == "regression":  # older pipelines apply a sigmoid to one output
+        arguments += ['function_to_apply="sigmoid"', f"top_k={len(description['classes'])}"]
+    if description.get("task") == "regression":
         arguments.append('function_to_apply="none"')
     return f"pipeline({', '.join(arguments)})"
 
@@ -122,7 +123,7 @@ def _write_tokenizer(description: Description, out: Path) -> None:
     """Write the tokenizer under a class that takes its file as it is."""
     (out / "tokenizer.json").write_text(description["tokenizer"], encoding="utf-8")
     settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
+        "tokenizer_class": TOKENIZER_CLASS,
         "model_max_length": description["max_tokens"],
         "model_input_names": ["input_ids", "attention_mask"],
     }
@@ -190,6 +191,7 @@ def _adapted_settings(model: Classifier) -> dict[str, Any]:
         "backbone_settings": own,
         "backbone_kwargs": getattr(backbone, "kwargs", {}),
         "pooling": pooling,
+        "tokenizer_class": TOKENIZER_CLASS if description["input"] == "text" else None,
         "head_layer": description.get("head_layer"),
         "feature_width": first.in_features,
         "bottleneck_width": None if first is head else first.out_features,

@@ -64,12 +64,15 @@ def timm_recipe(description: Description) -> tuple[str, dict[str, Any]]:
 
 
 def label_settings(description: Description) -> dict[str, Any]:
-    """Return the keys of a transformers config that name the outputs and say how to read them."""
+    """Return the keys of a transformers config that name the outputs and say how to read them.
+
+    A class for each sample gets no `problem_type`: with one, older pipelines apply a sigmoid.
+    """
     problems = {"multilabel": "multi_label_classification", "regression": "regression"}
     return {
         "id2label": dict(enumerate(description["classes"])),
         "label2id": {name: number for number, name in enumerate(description["classes"])},
-        "problem_type": problems.get(description.get("task", ""), "single_label_classification"),
+        "problem_type": problems.get(description.get("task", "")),
     }
 
 
