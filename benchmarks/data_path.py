@@ -58,13 +58,14 @@ def classic_learner(work: Path, **flags: Any) -> Any:
     from wilds_icon.data.modalities.images import Images
     from wilds_icon.data.own_data import prepare
     from wilds_icon.runs import adapt_assembly as assembly
+    from wilds_icon.runs.adapt_model import build_classifier
     from wilds_icon.settings.classic import resolve_classic
 
     samples = Images().read(write_images(work, "classic")[0].parent.parent, "", None, labelled=True)
     own, _ = prepare(Images(), samples, samples, work)
     given = {"data": "OfficeHome", "root": "", "source": "Ar", "target": "Cl", "pretrained": False}
     config = resolve_classic(given | {"workers": 0} | flags)
-    model = assembly.build_classifier(config, own)
+    model = build_classifier(config, own)
     source, target = (
         assembly.build_split(config, model, own.source, work, centred=x) for x in (False, True)
     )

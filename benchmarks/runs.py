@@ -14,7 +14,8 @@ from torch import nn
 
 from wilds_icon.data.inputs import FrozenInputs
 from wilds_icon.data.shift import Split
-from wilds_icon.runs.adapt_assembly import build_learner, build_shift, with_new_heads
+from wilds_icon.runs.adapt_assembly import build_learner, build_shift
+from wilds_icon.runs.adapt_model import with_new_heads
 from wilds_icon.runs.adapt_settings import resolve_adapt
 from wilds_icon.runs.adapt_store import AdaptStore
 from wilds_icon.storage.adapt_folder import AdaptFolder

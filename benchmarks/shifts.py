@@ -17,7 +17,8 @@ from torch import Tensor
 
 from wilds_icon.data.modalities import modality_of
 from wilds_icon.data.own_data import prepare
-from wilds_icon.runs.adapt_assembly import build_classifier, build_split
+from wilds_icon.runs.adapt_assembly import build_split
+from wilds_icon.runs.adapt_model import build_classifier
 from wilds_icon.runs.adapt_settings import resolve_adapt
 
 DIGITS = 2000

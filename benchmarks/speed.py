@@ -139,12 +139,8 @@ def steps(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
 def classic(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
     from wilds_icon.data.modalities.images import Images
     from wilds_icon.data.own_data import prepare
-    from wilds_icon.runs.adapt_assembly import (
-        build_classifier,
-        build_learner,
-        build_shift,
-        build_split,
-    )
+    from wilds_icon.runs.adapt_assembly import build_learner, build_shift, build_split
+    from wilds_icon.runs.adapt_model import build_classifier
     from wilds_icon.runs.adapt_store import AdaptStore
     from wilds_icon.settings.classic import resolve_classic
     from wilds_icon.storage.adapt_folder import AdaptFolder

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from hypothesis import settings
-from own_files import reviews, write_domain, write_table, write_text_model
+from own_files import measurements, reviews, write_domain, write_table, write_text_model
 
 from wilds_icon.cli.main import main
 from wilds_icon.plugin.checkout import find_checkout
@@ -196,3 +196,11 @@ def tables(tmp_path, text_model):
         "adapt --source S.csv --target T.csv --log_dir run --precision fp32 --model",
         text_model,
     ]
+
+
+@pytest.fixture
+def numbers(tmp_path):
+    """Writes tables of features, S.csv and a drifted T.csv, and returns the flags naming them."""
+    measurements().to_csv(tmp_path / "S.csv", index=False)
+    measurements(drift=5, seed=1).to_csv(tmp_path / "T.csv", index=False)
+    return "adapt --source S.csv --target T.csv --log_dir run"

@@ -4,6 +4,7 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from mini_wilds import save_image, sentence, stripes
 
 CLASSES = ("Alarm_Clock", "Bike", "Desk_Lamp")
@@ -55,3 +56,13 @@ def write_text_model(folder):
 def read_csv(path):
     with Path(path).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def measurements(count=150, drift=0.0, seed=0):
+    """A table of three classes, with four numbers and a category. `drift` shifts the numbers."""
+    rng, labels = np.random.default_rng(seed), np.arange(count) % 3
+    numbers = 10 + 3 * np.eye(3, 4)[labels] + rng.normal(0, 0.5, (count, 4))
+    table = pd.DataFrame(numbers + drift * np.array([1, 0, -0.5, 0.5]), columns=list("abcd"))
+    return table.round(3).assign(
+        site=rng.choice(["north", "south"], count), label=np.array(["ash", "elm", "oak"])[labels]
+    )

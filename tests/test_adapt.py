@@ -273,7 +273,7 @@ def test_nothing_of_worth_is_replaced_unasked(cli, folders):
     [
         ("--source nowhere", ["no folder or file", "nowhere"]),
         ("--target T.csv", ["both be folders"]),
-        ("--source T.csv --target T.csv", ["reads images"]),
+        ("--source T.csv", ["both be folders"]),
         ("--model test_resnet.no_such_tag", ["Cannot load the model"]),
         ("--model ./S", ["Cannot load the model"]),
         ("--model test_vit --image_size 9", ["test_vit"]),

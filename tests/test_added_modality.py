@@ -89,7 +89,7 @@ def test_the_example_in_the_docs_adapts(cli):
 def test_every_modality_goes_from_its_files_to_a_report(cli, request, monkeypatch, name):
     """A new modality needs a fixture here, which writes its S and T and returns their flags."""
     flags = request.getfixturevalue(
-        {"image": "folders", "text": "tables", "points": "points"}[name]
+        {"image": "folders", "text": "tables", "table": "numbers", "points": "points"}[name]
     )
     monkeypatch.setattr("wilds_icon.results.figures.domain_map", lambda _: "")
     cli(flags, FROZEN if name == "image" else "--n_epochs 1").ok()

@@ -14,9 +14,9 @@ import torch
 REPO = Path(__file__).parent.parent
 # A part imports only from the rows below its own.
 TIERS = [
-    {"__main__", "register"},
+    {"__init__", "__main__", "register"},
     {"cli"},
-    {"api"},
+    {"api", "estimators"},
     {"plugin", "pretraining", "demo"},
     {"runs"},
     {"results"},
@@ -27,7 +27,7 @@ TIERS = [
     {"settings", "processes", "repairs", "seeds", "signals", "tasks"},
     {"method"},
     {"devices", "options", "stopwatch"},
-    {"errors", "__init__"},
+    {"errors"},
 ]
 
 

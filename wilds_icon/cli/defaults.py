@@ -46,7 +46,7 @@ def train_defaults() -> dict[str, str]:
 def adapt_defaults() -> dict[str, str]:
     flags = {
         kind: resolve_adapt({"source": source, "target": "", "log_dir": ""}).to_flags()
-        for kind, source in (("images", "."), ("texts", "texts.csv"))
+        for kind, source in (("images", "."), ("texts", "texts.csv"), ("tables", "table.npy"))
     }
     return describe_defaults(flags, "source", "target", "log_dir")
 

@@ -31,7 +31,7 @@ WILDS_FLAGS: dict[str, Any] = {
     "wandb_api_key_path": str,
 }
 # Where "none" is a value like any other.
-PATHS = ("wilds_dir", "pretrained_model_path", "teacher_model_path")
+PATHS = ("wilds_dir", "pretrained_model_path", "teacher_model_path", "target_labels")
 MAIN_GROUP = "the flags that matter most"
 MAIN_TRAIN_FLAGS = (
     "dataset", "algorithm", "root_dir", "download", "log_dir", "trial", "resume", "seed", "recipe",
@@ -118,6 +118,8 @@ def _add(group: Any, name: str, kind: Any, description: str) -> None:
     else:
         convert = _or_none(kind) if optional and name not in PATHS else kind
         how = {"type": convert, "metavar": kind.__name__.upper()}
+    if name == "source":
+        how["action"] = "append"
     names = ["-d", "--dataset"] if name == "dataset" else [f"--{name}"]
     group.add_argument(*names, help=description, default=argparse.SUPPRESS, **how)
 
@@ -127,10 +129,22 @@ def add_options(group: Any, fields: Iterable[Field[Any]]) -> None:
         _add(group, item.name, item.type, item.metadata["help"])
 
 
-def add_run_flags(parser: argparse.ArgumentParser, config: Any, main: Collection[str]) -> None:
-    """Add a config's options, with those that `main` names first, in a group of their own."""
+def add_run_flags(
+    parser: argparse.ArgumentParser,
+    config: Any,
+    main: Collection[str],
+    parts: Mapping[str, Any] | None = None,
+) -> None:
+    """Add a config's options, with those that `main` names first, in a group of their own.
+
+    `parts` has the titles of more groups, and the base classes whose options go there.
+    """
     by_name = {item.name: item for item in options(config)}
-    add_options(parser.add_argument_group(MAIN_GROUP), [by_name.pop(name) for name in main])
+    groups = {MAIN_GROUP: main}
+    for title, part in (parts or {}).items():
+        groups[title] = [item.name for item in options(part) if item.name not in main]
+    for title, names in groups.items():
+        add_options(parser.add_argument_group(title), [by_name.pop(name) for name in names])
     add_options(parser.add_argument_group("the rest of the run"), by_name.values())
 
 
@@ -163,11 +177,11 @@ def add_output(parser: argparse.ArgumentParser, description: str, **how: Any) ->
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
 
 
-def claim_output(out: Path, overwrite: bool) -> None:
+def claim_output(out: Path, overwrite: bool, flag: str = "--out") -> None:
     if out.is_dir():
-        raise UserError(f"--out {out} is a folder. Name a file.")
+        raise UserError(f"{flag} {out} is a folder. Name a file.")
     if out.exists() and not overwrite:
-        raise UserError(f"{out} exists. Choose another --out, or add --overwrite.")
+        raise UserError(f"{out} exists. Choose another {flag}, or add --overwrite.")
 
 
 def flag_names() -> Sequence[str]:

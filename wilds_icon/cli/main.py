@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from wilds_icon import __version__
-from wilds_icon.cli import defaults, own_data
+from wilds_icon.cli import defaults, own_data, results
 from wilds_icon.cli.classic import add_classic_flags, classic
 from wilds_icon.cli.demo import add_demo_flags, demo
 from wilds_icon.cli.doctor import doctor
@@ -23,9 +23,10 @@ from wilds_icon.signals import handling, stop
 USER_ERROR, INTERRUPTED = 2, 130
 COMMANDS: dict[str, Callable[..., None]] = {
     "adapt": own_data.adapt,
-    "predict": own_data.predict,
-    "export": own_data.export,
-    "report": own_data.report,
+    "predict": results.predict,
+    "suggest": results.suggest,
+    "export": results.export,
+    "report": results.report,
     "classic": classic,
     "demo": demo,
     "submit": submit,
@@ -50,12 +51,13 @@ def build_parser() -> Parser:
             name, help=about, usage=usage, description=description, recipe_defaults=recipe_defaults
         )
 
-    about = "adapt from your own labelled images or texts to unlabelled ones"
+    about = "adapt from your own labelled images, texts or tables to unlabelled ones"
     usage = "%(prog)s --source S --target T --log_dir DIR [--freeze_backbone] [FLAG ...]"
     own_data.add_adapt_flags(training_command("adapt", about, usage, defaults.adapt_defaults))
-    own_data.add_predict_flags(commands.add_parser("predict", help="classify new data with a run"))
-    own_data.add_export_flags(commands.add_parser("export", help="write a run's classifier alone"))
-    own_data.add_report_flags(commands.add_parser("report", help="describe runs on one HTML page"))
+    results.add_predict_flags(commands.add_parser("predict", help="classify new data with a run"))
+    results.add_suggest_flags(commands.add_parser("suggest", help="choose new samples to label"))
+    results.add_export_flags(commands.add_parser("export", help="write a run's classifier alone"))
+    results.add_report_flags(commands.add_parser("report", help="describe runs on one HTML page"))
 
     about = "train on Office-Home, VisDA-2017 or Office-31"
     usage = "%(prog)s DIR -d OfficeHome -s Ar -t Cl [FLAG ...]"

@@ -21,13 +21,18 @@ from wilds_icon.method.config import IconConfig, View
 from wilds_icon.seeds import seed_stage, stage_seeds
 
 # Beside SOURCE and TARGET, these stages of an epoch have seeds of their own.
-IN_ORDER, STEP = 2, 3
+IN_ORDER, STEP, GIVEN = 2, 3, 4
+GIVEN_IN_BATCH = 16
 
 
 class Draw(Protocol):
     @property
     def n_batches(self) -> int:
         """The number of batches in an epoch."""
+
+    @property
+    def n_given(self) -> int:
+        """How many rows at the end of each batch of T are among those that the user labelled."""
 
     def orders(self, domain: int, epoch: int, first: int, by: Tensor | None) -> Iterator[Order]:
         """Order an epoch's batches, from `first` on. The classes in `by` come equally often."""
@@ -52,6 +57,7 @@ class WildsDraw:
     source_batches: Iterable[Any]
     n_batches: int
     target_batch_size: int
+    n_given: int = 0
 
     def orders(self, domain: int, epoch: int, first: int, by: Tensor | None) -> Iterator[Order]:
         seed_stage(self.seed, epoch, domain)
@@ -92,6 +98,10 @@ class CyclingDraw:
     n_batches: int
     batch_size: int
 
+    @property
+    def n_given(self) -> int:
+        return 0 if self.shift.given is None else min(len(self.shift.given.rows), GIVEN_IN_BATCH)
+
     def orders(self, domain: int, epoch: int, first: int, by: Tensor | None) -> Iterator[Order]:
         count = len(self.shift.domain(domain))
         pool = self.shift.training_rows if domain == SOURCE else np.arange(count)
@@ -103,13 +113,19 @@ class CyclingDraw:
                 rows = pool[_shuffled(len(pool), self.seed, domain, lap)[place * size :][:size]]
             else:
                 rows = np.random.default_rng([self.seed, number]).choice(pool, size, p=chances)
-            seeds = np.random.SeedSequence([self.seed, domain, number]).generate_state(size)
-            own = processes.shard(size)
+            if domain != SOURCE and self.shift.given is not None:
+                rng = np.random.default_rng([self.seed, GIVEN, number])
+                given = rng.choice(self.shift.given.rows, self.n_given, replace=False)
+                rows = np.r_[rows, given] if self.icon.target_views else given
+            seeds = np.random.SeedSequence([self.seed, domain, number]).generate_state(len(rows))
+            own = processes.shard(len(rows))
             yield Order(rows, self._views(domain, number), rows[own], seeds[own])
 
     def _views(self, domain: int, number: int) -> tuple[View, ...]:
         """Choose a batch's views. A baseline's S alternates, so that it sees what ICON sees."""
         icon, target = self.icon, self.shift.target
+        if domain != SOURCE and not icon.target_views:  # ERM, on the rows that the user labelled
+            return self._views(SOURCE, number)
         if icon.single_view or not icon.is_baseline:
             return icon.source_views if domain == SOURCE else icon.target_views
         if domain != SOURCE:

@@ -1,41 +1,46 @@
 """Checks and orders the samples of a user's S and T. T's labels are split off here, for scoring."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from wilds_icon.data.files.samples import (
-    UNKNOWN,
-    Sample,
-    Unlabelled,
-    class_numbers,
-    classes_of,
-    listed,
-)
-from wilds_icon.data.modalities import modality_of
-from wilds_icon.data.modalities.base import Modality
-from wilds_icon.errors import UserError, require_path
+from wilds_icon.data.files.samples import Listing, Sample, Unlabelled, listed
+from wilds_icon.data.given_labels import encode_given
+from wilds_icon.data.labels import Coding, find_coding, has_label, without
+from wilds_icon.data.modalities.base import Description, Modality
+from wilds_icon.errors import UserError
+from wilds_icon.settings.reading import Reading
 
 logger = logging.getLogger(__name__)
 
 
 class OwnData(NamedTuple):
-    """What a `Shift` is built from once the backbone is known. `labels` are places in `classes`."""
+    """What a `Shift` is built from once the backbone is known. data/labels.py explains `labels`.
+
+    `description` is what the modality found out about the data, and is saved with the model.
+    `groups` number S's rows. `given` has the labels that the user handed over for rows of T.
+    """
 
     modality: Modality
     classes: list[str]
     source: Unlabelled
     labels: np.ndarray
     target: Unlabelled
+    task: str = "classification"
+    description: Description = {}  # noqa: RUF012
+    groups: np.ndarray | None = None
+    given: np.ndarray | None = None
 
     @property
     def digest(self) -> str:
         contents = f"{self.source.digest} {self.target.digest}".encode()
-        return hashlib.sha256(contents + self.labels.tobytes()).hexdigest()
+        arrays = (x for x in (self.labels, self.groups, self.given) if x is not None)
+        return hashlib.sha256(contents + b"".join(x.tobytes() for x in arrays)).hexdigest()
 
 
 class Answers(NamedTuple):
@@ -46,46 +51,143 @@ class Answers(NamedTuple):
     labels: np.ndarray
 
 
-def read_own_data(
-    source: Path, target: Path, text_column: str, label_column: str
-) -> tuple[OwnData, Answers]:
-    """Read S and T from the user's paths, which must be of one kind."""
-    samples = []
-    for path, labelled in ((source, True), (target, False)):
-        require_path(path)
-        samples.append(modality_of(path).read(path, text_column, label_column, labelled=labelled))
-    modality, other = modality_of(source), modality_of(target)
-    if modality is not other:
-        raise UserError(
-            f"S is {modality.form}, and T is {other.form}. They must be of one kind: for example, "
-            f"both be folders of images, or both tables of text."
-        )
-    return prepare(modality, samples[0], samples[1], source)
+class Domains(NamedTuple):
+    """S and T as they were read, what messages call them, and the labels handed over for T."""
+
+    modality: Modality
+    source: Listing
+    target: Listing
+    places: tuple[str, str]
+    given: Listing | None = None
 
 
 def arrange(
-    modality: Modality, samples: Sequence[Sample], ties: Sequence[int] = ()
-) -> tuple[Unlabelled, np.ndarray]:
-    """Put the contents in the order of their fingerprints, and say which sample each row was."""
-    keys = [modality.fingerprint(sample.content) for sample in samples]
-    order = sorted(range(len(samples)), key=lambda i: (keys[i], ties[i] if ties else 0))
-    contents = Unlabelled.of([samples[i].content for i in order], (keys[i][1] for i in order))
-    return contents, np.array(order)
+    modality: Modality, contents: Sequence[Any], ties: np.ndarray | None = None
+) -> tuple[Unlabelled, np.ndarray, list[bytes]]:
+    """Put the contents in the order of their fingerprints.
+
+    Return them, which sample each row was, and each row's hash. `ties` order equal contents.
+    """
+    keys = [modality.fingerprint(content) for content in contents]
+    later = [0] * len(keys) if ties is None else ties.tolist()
+    order = sorted(range(len(keys)), key=lambda i: (keys[i], later[i]))
+    hashes = [keys[i][1] for i in order]
+    return Unlabelled.of([contents[i] for i in order], hashes), np.array(order, int), hashes
 
 
 def prepare(
     modality: Modality, source: Sequence[Sample], target: Sequence[Sample], where: Path
 ) -> tuple[OwnData, Answers]:
-    """Check both domains, and match T's classes to S's. `where` names S in a message."""
-    classes = classes_of(source, where)
-    modality.check([sample.content for sample in (*source, *target)])
-    labels, answers = class_numbers(source, classes), np.array(class_numbers(target, classes))
-    if 0 < (unknown := np.flatnonzero(answers == UNKNOWN)).size < len(target):
-        names = listed(sorted({"/".join(target[i].names) or "(none)" for i in unknown.tolist()}))
+    """Check samples that have a class each, and match T's classes to S's. `where` names S."""
+    domains = Domains(modality, Listing.of(source), Listing.of(target), (str(where), "T"))
+    return prepare_domains(domains, Reading(task="classification"))
+
+
+def prepare_domains(
+    domains: Domains, reading: Reading, stored: Description | None = None
+) -> tuple[OwnData, Answers]:
+    """Check both domains, and encode their labels. `stored` describes the user's own model."""
+    coding = find_coding(domains.source.names, reading, domains.places[0])
+    labels = coding.encode(domains.source.names, domains.places[0])
+    given = None if domains.given is None else encode_given(domains.given, domains.target, coding)
+    answers = _answers(coding, domains.target, domains.places[1])
+    return prepare_encoded(domains, coding, labels, answers, given, stored)
+
+
+def prepare_encoded(
+    domains: Domains,
+    coding: Coding,
+    labels: np.ndarray,
+    answers: np.ndarray,
+    given: np.ndarray | None,
+    stored: Description | None = None,
+) -> tuple[OwnData, Answers]:
+    """Convert, check and order both domains, whose labels are already arrays."""
+    modality, reading = domains.modality, coding.reading
+    kept = _labelled_rows(labels, domains.places[0])
+    raw = domains.source.contents, domains.target.contents
+    description = modality.survey(*raw, reading, domains.places[0], stored or {})
+    source, target = (
+        modality.convert(contents, description, reading, domain, place)
+        for contents, domain, place in zip(raw, ("source", "target"), domains.places, strict=True)
+    )
+    source, labels = [source[row] for row in kept.tolist()], labels[kept]
+    _check(modality, source, target)
+    sources, source_order, source_hashes = arrange(modality, source, np.nan_to_num(labels))
+    targets, order, hashes = arrange(modality, target)
+    _note_shared(source_hashes, hashes)
+
+    groups, answers = None, answers[order]
+    if domains.source.groups is not None:
+        groups = _group_numbers([domains.source.groups[row] for row in kept[source_order]])
+    if given is not None:
+        given = given[order]
+        taught = {hashes[row] for row in np.flatnonzero(has_label(given))}
+        answers = without(answers, np.array([key in taught for key in hashes]))
+    description = json.loads(json.dumps(description))
+    data = OwnData(modality, coding.classes, sources, labels[source_order], targets, coding.task)
+    data = data._replace(description=description, groups=groups, given=given)
+    return data, Answers(domains.target.ids, order.argsort(), answers)
+
+
+def _check(modality: Modality, *domains: Sequence[Any]) -> None:
+    """Check each domain's contents, and name what is wrong with both in one message."""
+    faults = []
+    for contents in domains:
+        try:
+            modality.check(contents)
+        except UserError as error:
+            faults.append(str(error))
+    if faults:
+        raise UserError(" ".join(dict.fromkeys(faults)))
+
+
+def _labelled_rows(labels: np.ndarray, where: str) -> np.ndarray:
+    kept = np.flatnonzero(has_label(labels))
+    if len(kept) < 2:
+        raise UserError(f"{where} has {len(kept)} samples with a label, and needs at least two.")
+    if missing := len(labels) - len(kept):
+        logger.info("Note: %d samples of %s have no label, and are left out.", missing, where)
+    return kept
+
+
+def _answers(coding: Coding, target: Listing, where: str) -> np.ndarray:
+    """Encode the labels that lie in T, which only score. Those that cannot are pointed out."""
+    try:
+        answers = coding.encode(target.names, where)
+    except UserError as error:
+        logger.info("Note: the new data is not scored. %s", error)
+        return coding.encode([()] * len(target.names), where)
+    unknown = np.flatnonzero(~has_label(answers)).tolist()
+    names = sorted({"/".join(target.names[row]) or "(none)" for row in unknown})
+    if coding.task != "classification" or not unknown:
+        return answers
+    if len(unknown) < len(answers):
         logger.info(
-            "Note: %d samples of T are not scored, as S has no class: %s.", unknown.size, names
-        )
-    sources, source_order = arrange(modality, source, labels)
-    targets, order = arrange(modality, target)
-    data = OwnData(modality, classes, sources, np.array(labels)[source_order], targets)
-    return data, Answers([sample.id for sample in target], order.argsort(), answers[order])
+            "Note: %d samples of T are not scored, as S has no class: %s.",
+            len(unknown), listed(names),
+        )  # fmt: skip
+    elif any(target.names):
+        logger.info(
+            "Note: the new data is not scored, as none of its labels or folders (%s) is a class of "
+            "the labelled data (%s). If they mean the same, give them the same names.",
+            listed(names), listed(coding.classes),
+        )  # fmt: skip
+    return answers
+
+
+def _note_shared(source: Sequence[bytes], target: Sequence[bytes]) -> None:
+    labelled = set(source)
+    if shared := sum(key in labelled for key in target):
+        logger.info(
+            "Note: %d of the %d new samples are also in the labelled data, with the same content. "
+            "That flatters any score on the new data.",
+            shared, len(target),
+        )  # fmt: skip
+
+
+def _group_numbers(names: Sequence[str]) -> np.ndarray:
+    """Number the groups as they first appear. A row without a group is one of its own."""
+    numbers: dict[str | int, int] = {}
+    keys = (name.strip() or row for row, name in enumerate(names))
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from wilds_icon import processes
 from wilds_icon.data.collation import take
 from wilds_icon.data.inputs import Inputs
+from wilds_icon.data.labels import strata
 from wilds_icon.data.workers import dataset_to_send, labels_to_send
 from wilds_icon.method.config import View
 from wilds_icon.method.task import Task
@@ -129,6 +131,16 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
+class Given(NamedTuple):
+    """The rows of T that the user labelled so that training may read them, and those labels."""
+
+    rows: np.ndarray
+    labels: Tensor
+
+    def labels_of(self, rows: Tensor) -> Tensor:
+        return self.labels[np.searchsorted(self.rows, rows.numpy())]
+
+
 @dataclass(frozen=True)
 class Shift:
     """Labelled S, unlabelled T if the run has one, and the labelled `splits` that are evaluated.
@@ -141,6 +153,12 @@ class Shift:
     target: Split | None
     splits: Mapping[str, Split] = field(default_factory=dict)
     held_out: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    given: Given | None = None
+
+    @cached_property
+    def classes(self) -> Tensor:
+        """S's classes or, where the labels are of another kind, the groups that stand in."""
+        return torch.from_numpy(strata(self.source.labels.numpy()))
 
     @property
     def training_rows(self) -> np.ndarray:

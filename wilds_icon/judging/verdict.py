@@ -56,8 +56,11 @@ class Checks:
         """The accuracy on S, in T's estimated shares, of a ridge classifier that learns from T."""
         target, labels = self._target, self._labels
         wanted = functional.one_hot(classes, len(shares)) - shares
-        ridge = RIDGE * len(target) * torch.eye(target.shape[1])
-        weights = torch.linalg.solve(target.T @ target + ridge, target.T @ wanted)
+        ridge = RIDGE * len(target) * torch.eye(min(target.shape))
+        if target.shape[1] <= len(target):
+            weights = torch.linalg.solve(target.T @ target + ridge, target.T @ wanted)
+        else:  # the same, through the smaller matrix
+            weights = target.T @ torch.linalg.solve(target @ target.T + ridge, wanted)
         right = (self._source @ weights + shares).argmax(1) == labels
         return float((self._shares / labels.bincount())[labels][right].sum())
 

@@ -12,6 +12,7 @@ SHRINKAGE = 0.1
 FLOOR = 1e-3
 LEAST_SAMPLES, ROWS = 30, 5000
 MOST_CLASSES = 1000  # the estimate takes time as their cube
+LONE_GAP, RIDGE, COVARIANCE_ROWS = 2.0, 0.05, 2000
 
 
 class Alignment(NamedTuple):
@@ -95,12 +96,17 @@ def _nearest_mix(source: Tensor, labels: Tensor, target: Tensor) -> Tensor:
 
 
 def align(
-    source: Tensor, labels: Tensor, target: Tensor, shares: Tensor | None = None
+    source: Tensor,
+    labels: Tensor,
+    target: Tensor,
+    shares: Tensor | None = None,
+    least_gap: float = 0.0,
 ) -> Alignment:
     """Give each of T's features the mean and spread that S's would have in T's class shares.
 
     Features are (views, rows, width). Without `shares`, they are estimated from the features. A
-    domain too small to measure leaves T as it is.
+    domain too small to measure leaves T as it is. With a `least_gap`, only features that are
+    `out_of_reach` move.
     """
     if min(source.shape[1], target.shape[1]) < LEAST_SAMPLES:
         return Alignment(torch.ones_like(target[:, :1]), torch.zeros_like(target[:, :1]))
@@ -110,4 +116,30 @@ def align(
     mean = (weights @ source)[:, None]
     variance = (weights @ (source - mean).square())[:, None]
     scale = ((variance + FLOOR) / (target.var(1, keepdim=True) + FLOOR)).sqrt()
-    return Alignment(scale, mean - scale * target.mean(1, keepdim=True))
+    offset = mean - scale * target.mean(1, keepdim=True)
+    if not least_gap:
+        return Alignment(scale, offset)
+    moves = out_of_reach(source[0], target[0], least_gap)
+    return Alignment(scale.where(moves, 1), offset.where(moves, 0))
+
+
+def out_of_reach(source: Tensor, target: Tensor, least_gap: float) -> Tensor:
+    """Say which features differ between the domains by more than S's own variety explains.
+
+    If T's mean would be an ordinary sample of S, the difference is likely real, as when one
+    hospital's patients are older, and aligning would erase what the classifier needs. So only a
+    feature that is far off by itself counts, unless the others together lie `least_gap` away, by
+    the Mahalanobis distance. Then all count, as when sensors drift.
+    """
+    spread = (source.var(0) + FLOOR).sqrt()
+    gap = (target.mean(0) - source.mean(0)) / spread
+    alone = gap.abs() > LONE_GAP
+    if alone.all():
+        return alone
+    sample = ((source - source.mean(0)) / spread)[:: -(-len(source) // COVARIANCE_ROWS), ~alone]
+    _, singular, axes = torch.linalg.svd(sample, full_matrices=False)
+    variances, along = singular.square() / len(sample), axes @ gap[~alone]
+    across = gap[~alone].square().sum() - along.square().sum()
+    squared = (along.square() / (variances + RIDGE)).sum() + across / RIDGE
+    by_chance = (variances / (variances + RIDGE)).sum() * (1 / len(source) + 1 / len(target))
+    return alone | (squared - by_chance > least_gap**2)

@@ -15,7 +15,7 @@ from wilds_icon.method.heads import Heads
 from wilds_icon.method.losses import cluster_fixmatch, thresholded_self_training, tsallis_entropy
 from wilds_icon.method.neighbours import SLOTS, Neighbours, disagreement
 from wilds_icon.method.pairs import ConfidentPairs, pair_loss, rank_pairs
-from wilds_icon.method.task import Task
+from wilds_icon.method.task import HasDifference, Task
 from wilds_icon.method.terms import ADDED_TERMS
 
 
@@ -197,13 +197,19 @@ class _Terms:
         return (self.contrasts[0] - self.contrasts[1]) ** 2
 
     def neighbours(self) -> Tensor:
+        if isinstance(self.task, HasDifference):
+            (theirs, mutual), own = self.nearest, self.task.soft_labels(self.t.outputs[1])
+            return (self.task.difference(own[:, None], theirs) * mutual).mean()
         return disagreement(self.t.outputs[1].softmax(1), *self.nearest)
 
     @cached_property
     def nearest(self) -> tuple[Tensor, Tensor]:
         if self.t.domain.rows is None:
             raise ValueError("`neighbours` needs the `rows` of T's samples.")
-        weak = self.t.outputs[0].softmax(1)
+        weak = self.t.outputs[0]
+        weak = (
+            self.task.soft_labels(weak) if isinstance(self.task, HasDifference) else weak.softmax(1)
+        )
         return self.objective.neighbours(self.t.features[0], weak, self.t.domain.rows)
 
     @property

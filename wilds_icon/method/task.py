@@ -1,6 +1,6 @@
 """What the objective asks of a kind of task. `wilds_icon.tasks` has the answers."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -32,3 +32,11 @@ class Task(Protocol):
 
     def confidence(self, outputs: Tensor) -> Tensor:
         """How sure `predict` is, from 0 to 1, in the shape of `loss`."""
+
+
+@runtime_checkable
+class HasDifference(Protocol):
+    """A task whose outputs are not one class each, and which `neighbours` can still compare."""
+
+    def difference(self, first: Tensor, second: Tensor) -> Tensor:
+        """How far two samples' `soft_labels` are apart, from 0 to 1. The last axis is dropped."""

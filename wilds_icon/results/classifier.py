@@ -3,6 +3,7 @@
 import json
 from collections import OrderedDict
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,18 +11,24 @@ from typing import Any, Self
 import torch
 from joblib import cpu_count
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch import nn
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
 
 from wilds_icon import processes
 from wilds_icon.data.modalities import modality_named
 from wilds_icon.data.modalities.base import Description, Modality
 from wilds_icon.data.shift import Split
 from wilds_icon.errors import RUN_ADVICE, UserError, as_user_error
+from wilds_icon.method.alignment import Alignment
+from wilds_icon.models.classifiers import module_parts
 from wilds_icon.storage.folder import MODEL_FILE
 
-# Format 2 added the models of `train`, which have no bottleneck. The others are still written as 1.
-FORMAT = 2
+# Format 2 added the models of `train`, which have no bottleneck. Format 3 added the keys below.
+# A model is written in the oldest format that can hold it.
+FORMAT = 3
+KEYS_OF_FORMAT_3 = ("task", "columns", "pixel_range", "head_layer")
+DAMAGE = (SafetensorError, KeyError, RuntimeError)
+NOT_ALIGNED = {"alignment": None}
 # With a GPU: the most workers of a loader, and the samples in a batch without gradients.
 GPU_WORKERS, GPU_PASS_SIZE = 8, 128
 
@@ -37,8 +44,22 @@ def bottleneck(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(linear, nn.BatchNorm1d(outputs), nn.ReLU())
 
 
+@torch.no_grad()
+def rescaled(layer: Any, scale: float, offset: float) -> nn.Linear:
+    """Return a copy of a linear layer whose outputs are `scale` times its own, plus `offset`."""
+    layer = deepcopy(layer)
+    layer.weight.mul_(scale)
+    layer.bias.mul_(scale).add_(offset)
+    return layer
+
+
 class Classifier(nn.Sequential):
-    """`description` has the backbone, the preprocessing and the `classes`."""
+    """`description` has the backbone, the preprocessing and the `classes`, which name the outputs.
+
+    Its `alignment`, if any, is already folded into the first layer after the backbone.
+    """
+
+    came_trained = False  # whether a run starts from this as the user's own classifier
 
     def __init__(
         self, backbone: nn.Module, neck: nn.Module, head: nn.Module, description: Description
@@ -50,6 +71,44 @@ class Classifier(nn.Sequential):
     def modality(self) -> Modality:
         return modality_named(self.description["input"])
 
+    @property
+    def task(self) -> str:
+        return self.description.get("task", "classification")
+
+    @property
+    def classes(self) -> list[str]:
+        return self.description["classes"]
+
+    @property
+    def first_layer(self) -> nn.Linear:
+        """The linear layer that reads the backbone's features."""
+        return next(x for x in (*self[1].modules(), self[2]) if isinstance(x, nn.Linear))
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        """Turn outputs into probabilities. A regression's are its numbers already."""
+        if self.task == "regression":
+            return outputs
+        return outputs.sigmoid() if self.task == "multilabel" else outputs.softmax(1)
+
+    def fold(self, alignment: Alignment) -> None:
+        """Make this a model for T, and record how, so that it can serve S again."""
+        alignment.fold_into(self.first_layer)
+        record = {name: x[0, 0].tolist() for name, x in alignment._asdict().items()}
+        self.description = self.description | {"alignment": record}
+
+    def serving(self, domain: str) -> "Classifier":
+        """Return the model for the domain "source" or "target". It shares this one's backbone."""
+        if domain == "target" or not self.description.get("alignment"):
+            return self
+        scale, offset = (
+            torch.tensor([[self.description["alignment"][k]]]) for k in Alignment._fields
+        )
+        neck, head = deepcopy(self[1]), deepcopy(self[2])
+        model = Classifier(self[0], neck, head, self.description | NOT_ALIGNED)
+        Alignment(1 / scale, -offset / scale).fold_into(model.first_layer)
+        model.came_trained = self.came_trained
+        return model.train(self.training)
+
     def split_of(
         self, contents: Sequence[Any], workers: int | None, *, random_crop: bool = False
     ) -> Split:
@@ -59,11 +118,15 @@ class Classifier(nn.Sequential):
         if workers is None:  # the loaders of S and of T share the cores
             workers = min(max(cpu_count() // (2 * processes.count()), 1), GPU_WORKERS) * has_gpu
         split = Split(inputs, loader_kwargs={"num_workers": workers, "pin_memory": True})
-        return replace(split, pass_size=GPU_PASS_SIZE) if has_gpu else split
+        usual = GPU_PASS_SIZE if has_gpu else split.pass_size
+        return replace(split, pass_size=self.modality.pass_size or usual)
 
     def metadata(self) -> dict[str, str]:
         """The description for a file that holds only strings: each value as JSON."""
-        version = FORMAT if isinstance(self[1], nn.Identity) else 1
+        version = 2 if isinstance(self[1], nn.Identity) else 1
+        description = self.description
+        if any(map(description.get, KEYS_OF_FORMAT_3)) or description.get("library") == "module":
+            version = 3
         return {key: json.dumps(x) for key, x in {"format": version, **self.description}.items()}
 
     def save(self, path: Path) -> None:
@@ -71,24 +134,44 @@ class Classifier(nn.Sequential):
         path.write_bytes(save(weights, self.metadata()))  # save_file would let only us read it
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        """From a run's folder or an exported file, in evaluation mode."""
-        file = path / MODEL_FILE if path.is_dir() else path
-        if not file.is_file():
-            raise UserError(f"There is no {file}. {RUN_ADVICE}")
-        with as_user_error(
-            f"{file} is not a model of ours", SafetensorError, KeyError, RuntimeError
-        ):
-            opened: Any = safe_open(file, "pt")
-            description = {key: json.loads(x) for key, x in (opened.metadata() or {}).items()}
-            if (version := description.pop("format")) > FORMAT:
-                raise UserError(f"{file} is in the newer format {version}. Upgrade wilds-icon.")
-            weights = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+    def load(cls, path: Path, module: nn.Module | None = None) -> Self:
+        """Load a run's model or an exported file, in evaluation mode.
+
+        A model that was adapted from a Python `module` needs one of the same form.
+        """
+        description, file = read_description(path), model_file(path)
+        with as_user_error(f"{file} is not a model of ours", *DAMAGE):
+            weights = load_file(file)
             neck: nn.Module = nn.Identity()
             if "bottleneck.0.weight" in weights:
                 neck = bottleneck(*reversed(weights["bottleneck.0.weight"].shape))
             head = nn.Linear(weights["classifier.weight"].shape[1], len(description["classes"]))
-            backbone = modality_named(description["input"]).rebuild_backbone(description)
-            model = cls(backbone, neck, head, description)
+            model = cls(_rebuilt_backbone(description, module), neck, head, description)
+        fault = "is not a model of ours" if module is None else "does not fit this module"
+        with as_user_error(f"{file} {fault}", RuntimeError):
             model.load_state_dict(weights)
         return model.eval()
+
+
+def _rebuilt_backbone(description: Description, module: nn.Module | None) -> nn.Module:
+    if module is None or description.get("library") != "module":
+        return modality_named(description["input"]).rebuild_backbone(description)
+    example = torch.zeros(2, len(description["columns"])) if "columns" in description else None
+    return module_parts(module, image_size=description.get("crop"), example=example).backbone
+
+
+def model_file(path: Path) -> Path:
+    return path / MODEL_FILE if path.is_dir() else path
+
+
+def read_description(path: Path) -> Description:
+    """Read the description of a run's model or of an exported file, and none of its weights."""
+    file = model_file(path)
+    if not file.is_file():
+        raise UserError(f"There is no {file}. {RUN_ADVICE}")
+    with as_user_error(f"{file} is not a model of ours", *DAMAGE):
+        opened: Any = safe_open(file, "pt")
+        description = {key: json.loads(x) for key, x in (opened.metadata() or {}).items()}
+        if (version := description.pop("format")) > FORMAT:
+            raise UserError(f"{file} is in the newer format {version}. Upgrade wilds-icon.")
+    return description

@@ -1,27 +1,44 @@
-"""Writes a run's classifier alone, as safetensors or as ONNX."""
+"""Writes a run's classifier alone, as safetensors, as ONNX, or as a folder for its library."""
 
 import logging
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
 from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.results.classifier import Classifier
-from wilds_icon.results.trained_model import load_classifier
+from wilds_icon.results.folder_export import export_folder
+from wilds_icon.results.trained_model import load_serving
 from wilds_icon.storage.files import replacing
 
 
-def export_classifier(run: Path, out: Path) -> None:
-    """The format follows from the file's suffix."""
+def export_classifier(run: Path, out: Path, domain: str = "target") -> None:
+    """Write one file, whose format follows from its suffix."""
     writers = {".safetensors": Classifier.save, ".onnx": _save_onnx}
     if out.suffix.lower() not in writers:
-        raise UserError(f"--out {out} must end in {' or '.join(writers)}.")
-    model = load_classifier(run)
+        raise UserError(f"--out {out} must end in {' or '.join(writers)}, or name a folder.")
+    model = load_serving(run, domain)
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as aside:
         writers[out.suffix.lower()](model, aside)
+
+
+def export_to_folder(run: Path, out: Path, domain: str = "target") -> str:
+    """Write a folder for transformers or timm, and return the line of Python that opens it.
+
+    Nothing reaches `out` until all is written, and other files that it holds stay.
+    """
+    model = load_serving(run, domain)
+    out.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".export", dir=out if out.exists() else out.parent) as aside:
+        line = export_folder(model, Path(aside))
+        out.mkdir(exist_ok=True)
+        for file in Path(aside).iterdir():
+            file.replace(out / file.name)
+    return line.replace("FOLDER", out.as_posix())
 
 
 def _save_onnx(model: Classifier, path: Path) -> None:
@@ -39,7 +56,7 @@ def _save_onnx(model: Classifier, path: Path) -> None:
             module,
             tuple(examples.values()),
             input_names=list(examples),
-            output_names=["logits"],
+            output_names=["value" if model.task == "regression" else "logits"],
             dynamic_shapes=(axes,) * len(examples),
             dynamo=True,
             verbose=False,

@@ -12,6 +12,7 @@ from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.method.terms import HEALTH, terms_in
 from wilds_icon.results import figures
 from wilds_icon.results.summary import metrics_by_epoch
+from wilds_icon.settings.adapt import main_metric
 from wilds_icon.storage.files import read_json, replacing
 from wilds_icon.storage.folder import TERMS_FILE
 
@@ -52,9 +53,9 @@ def read_run(path: Path) -> Run:
         summary = read_json(path / "summary.json")
         config, terms = summary["config"], _table(path / TERMS_FILE)
         if "classes" in summary:
-            metric = "recall-macro_all" if config["per_class_eval"] else "acc_avg"
+            metric = main_metric(config.get("task", "auto"), per_class=config["per_class_eval"])
             by_class = {key: summary[key] for key in ("classes", "class_accuracy")}
-            evidence = read_json(path / "evidence.json") | by_class
+            evidence = by_class | read_json(path / "evidence.json")
             return Run(path, summary, metric, terms, _table(path / "epochs.csv"), evidence)
         metric = config["val_metric"]
         scores = {

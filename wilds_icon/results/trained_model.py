@@ -1,29 +1,60 @@
-"""Turns the best checkpoint of a `train` run into a `Classifier`, for `predict` and `export`."""
+"""Loads any run's model as a `Classifier`. That of `train` is built from its best checkpoint."""
 
 import json
+import logging
 from pathlib import Path
 
 from torch import nn
 
-from wilds_icon.errors import UserError
+from wilds_icon.errors import UserError, require_choice
 from wilds_icon.models.backbones import building
 from wilds_icon.models.for_wilds import load_hub_backbone, normalisation_of
 from wilds_icon.models.hub import Description, rebuild_backbone, tokenizer_json
 from wilds_icon.models.text import DISTILBERT, TextBackbone
 from wilds_icon.models.weights import classifier_shape, load_weights
-from wilds_icon.results.classifier import Classifier
+from wilds_icon.results.classifier import Classifier, model_file, read_description
 from wilds_icon.settings.layers import dataset_recipes
 from wilds_icon.settings.limits import BUILTIN_MODELS
 from wilds_icon.settings.train import TrainConfig
 from wilds_icon.storage.folder import stored_flags
 from wilds_icon.storage.train_folder import RunFolder
 
+logger = logging.getLogger(__name__)
 
-def load_classifier(path: Path) -> Classifier:
+
+def is_ours(path: Path) -> bool:
+    """Say whether a path is a run's folder or an exported file, and not a library's folder."""
+    return stored_flags(path) is not None or (path.suffix == ".safetensors" and path.is_file())
+
+
+def stored_description(model: str) -> Description:
+    """Return the description of `--model`, if `adapt` wrote it."""
+    path = Path(model)
+    return read_description(path) if is_ours(path) and model_file(path).is_file() else {}
+
+
+def load_serving(path: Path, domain: str, module: nn.Module | None = None) -> Classifier:
+    """Load a model for data from the domain "source" or "target"."""
+    require_choice("domain", domain, ("target", "source"))
+    model, flags = load_classifier(path, module), stored_flags(path) or {"align": True}
+    if domain == "target" or "alignment" in model.description or not flags.get("align"):
+        return model.serving(domain)
+    if (path / "source_only").is_dir():
+        logger.info(
+            "Note: %s does not record its alignment, so its source_only model is used.", path
+        )
+        return load_classifier(path / "source_only")
+    raise UserError(
+        f"{path} does not record its alignment, so it cannot be set for the old place. Only the "
+        f"models of a current `adapt` can. Leave out --domain, or adapt again."
+    )
+
+
+def load_classifier(path: Path, module: nn.Module | None = None) -> Classifier:
     """Load an exported file, or the model of any command's run, in evaluation mode."""
     flags = stored_flags(path)
     if flags is None or "val_metric" not in flags:
-        return Classifier.load(path)
+        return Classifier.load(path, module)
     config = TrainConfig.from_flags(flags)
     _require_known_inputs(config, path)
     checkpoint = RunFolder(config, path).checkpoint("best")

@@ -1,4 +1,4 @@
-"""Builds the classifier, the `Shift` and the `Learner` of an `adapt` or `classic` run."""
+"""Builds the `Shift` and the `Learner` of an `adapt` or `classic` run."""
 
 import logging
 import math
@@ -13,20 +13,23 @@ from wilds_icon.data.augment.aimed import aimed_augmentation, fingerprint
 from wilds_icon.data.device_views import BatchViews, DeviceInputs
 from wilds_icon.data.draws import CyclingDraw
 from wilds_icon.data.files.samples import Unlabelled
+from wilds_icon.data.held_out import hold_out
 from wilds_icon.data.inputs import FrozenInputs, RawInputs
-from wilds_icon.data.modalities.base import Description
+from wilds_icon.data.labels import has_label, strata
 from wilds_icon.data.own_data import OwnData
-from wilds_icon.data.shift import TARGET, Shift, Split
+from wilds_icon.data.shift import TARGET, Given, Shift, Split
 from wilds_icon.errors import UserError
 from wilds_icon.method.alignment import Aligner, Alignment, align
 from wilds_icon.method.heads import Heads
-from wilds_icon.models.hub import feature_width
+from wilds_icon.method.task import Task
 from wilds_icon.models.lora import add_adapters
 from wilds_icon.models.network import Network
-from wilds_icon.results.classifier import Classifier, bottleneck
+from wilds_icon.results.classifier import Classifier
 from wilds_icon.seeds import seed_stage
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.tasks.classification import Classification
+from wilds_icon.tasks.multitask import MultiTask
+from wilds_icon.tasks.regression import Regression
 from wilds_icon.training.frozen import frozen_inputs
 from wilds_icon.training.hardware import default_device, uses_bfloat16
 from wilds_icon.training.learner import Learner, Plan
@@ -37,34 +40,13 @@ LEAST_STEPS = (10, 50)
 logger = logging.getLogger(__name__)
 
 
-def build_classifier(config: AdaptConfig, data: OwnData) -> Classifier:
-    """Build the classifier that a run starts from. A backbone that cannot take S is refused."""
-    aimed_augmentation(config.augment, config.augment_kwargs)  # or refuse it
-    seed_stage(config.seed)
-    backbone, description = data.modality.load_backbone(config)
-    description = {"classes": data.classes, **description, "input": data.modality.name}
-    inputs = data.modality.inputs(data.source.contents, description)
-    (longest,) = inputs.batch(np.array([-1]), ["plain"], np.zeros(1, int))
-    width = feature_width(config.model, backbone, longest)
-    ranked = config.bottleneck_dim if config.freeze_backbone else width
-    if config.icon.topk >= ranked and not config.icon.is_baseline:
-        raise UserError(
-            f"The top {config.icon.topk} of {ranked} features would match every pair. Use fewer."
-        )
-    return with_new_heads(config, backbone, width, description)
-
-
-def with_new_heads(
-    config: AdaptConfig, backbone: nn.Module, width: int, description: Description
-) -> Classifier:
-    """Put the bottleneck and the classifier that the seed gives on a backbone of this width."""
-    seed_stage(config.seed)
-    head = nn.Linear(config.bottleneck_dim, len(description["classes"]))
-    return Classifier(backbone, bottleneck(width, config.bottleneck_dim), head, description)
-
-
 def build_split(
-    config: AdaptConfig, model: Classifier, domain: Unlabelled, cache: Path, *, centred: bool = True
+    config: AdaptConfig,
+    model: Classifier,
+    domain: Unlabelled,
+    cache: Path | None,
+    *,
+    centred: bool = True,
 ) -> Split:
     """Return a domain's samples or, with a frozen backbone, their features."""
     split = model.split_of(domain.contents, config.workers, random_crop=not centred)
@@ -86,9 +68,12 @@ def build_split(
     if augment is not None or config.device_views:
         key += [augment and fingerprint(augment), config.device_views]
     backbone, shown = model.to(device)[0], config.progress_bar
-    return Split(
-        frozen_inputs(backbone, split, count, cache, key, bfloat16=bfloat16, progress_bar=shown)
-    )
+    if config.input == "table" or model.description.get("library") == "module":
+        cache = None  # a table's features cost nothing, and a module's depend on its code too
+    kept = frozen_inputs(backbone, split, count, cache, key, bfloat16=bfloat16, progress_bar=shown)
+    if not kept.features.isfinite().all():
+        raise UserError(f"--model {config.model} gives NaN or infinity for some samples.")
+    return Split(kept, pass_size=model.modality.pass_size or Split.pass_size)
 
 
 def _on_device(inputs: RawInputs, side: int, *, centred: bool) -> DeviceInputs:
@@ -97,34 +82,62 @@ def _on_device(inputs: RawInputs, side: int, *, centred: bool) -> DeviceInputs:
     return DeviceInputs(**vars(inputs), square=inputs.decode, batch_views=views, device=device)
 
 
-def build_shift(config: AdaptConfig, source: Split, labels: np.ndarray, target: Split) -> Shift:
-    """Label S, and hold out a random share of it. Every class keeps a sample to train on."""
-    order = np.random.default_rng(config.seed).permutation(len(labels))
-    spare = np.delete(order, np.unique(labels[order], return_index=True)[1])
-    held_out = np.sort(spare[: int(np.ceil(config.source_val * len(labels)))])
+def build_shift(
+    config: AdaptConfig,
+    source: Split,
+    labels: np.ndarray,
+    target: Split,
+    groups: np.ndarray | None = None,
+) -> Shift:
+    """Label S, and hold out a share of it. Every class keeps a sample to train on."""
+    share, seed = config.source_val, config.seed
+    held_out = hold_out(strata(labels), share, seed, stratify=config.stratify, groups=groups)
     source = replace(source, labels=torch.from_numpy(labels))
-    return Shift(Classification(int(labels.max()) + 1), source, target, held_out=held_out)
+    return Shift(_task_of(labels), source, target, held_out=held_out)
+
+
+def own_shift(config: AdaptConfig, data: OwnData, source: Split, target: Split) -> Shift:
+    """Build the shift of a user's data, with any labels that they gave for T."""
+    shift = build_shift(config, source, data.labels, target, data.groups)
+    if data.given is None:
+        return shift
+    rows = np.flatnonzero(has_label(data.given))
+    return replace(shift, given=Given(rows, torch.from_numpy(data.given[rows])))
+
+
+def _task_of(labels: np.ndarray) -> Task:
+    if labels.dtype.kind != "f":
+        return Classification(int(labels.max()) + 1)
+    if labels.ndim == 2:
+        return MultiTask(labels.shape[1])
+    mean, spread = labels.mean(dtype=float), labels.std(dtype=float)
+    return Regression(mean=float(mean), spread=float(spread) or 1.0)
 
 
 def build_learner(
-    config: AdaptConfig, model: Classifier, shift: Shift
+    config: AdaptConfig, model: Classifier, shift: Shift, *, logs: bool = True
 ) -> tuple[Learner, Alignment | None]:
     """Build a learner that trains this very model.
 
     A frozen backbone is left out, as its features stand for it. They are aligned here, once, and
-    that alignment is returned.
+    that alignment is returned. Only with `logs` does it write to the run's folder.
     """
     device, frozen = default_device(), config.freeze_backbone
     backbone, neck, head = model.to(device)
     assert isinstance(head, nn.Linear)
-    if not frozen and device.type == "cpu" and config.dataset == "custom":
+    if (
+        not frozen
+        and device.type == "cpu"
+        and config.dataset == "custom"
+        and config.input != "table"
+    ):
         logger.info("Note: fine-tuning on a CPU is slow. --freeze_backbone takes minutes.")
     seed_stage(config.seed, 0, 0)
     if config.lora_rank:
         add_adapters(backbone, config.lora_rank)
     network = Network(
         nn.Identity() if frozen else backbone,
-        Heads(head, config.icon.clusters or head.out_features, config.icon.dropout),
+        Heads(head, config.icon.clusters or shift.task.n_clusters, config.icon.dropout),
         autocast=not frozen and uses_bfloat16(config.precision, device),
         bottleneck=neck,
         exact=True,
@@ -136,10 +149,12 @@ def build_learner(
     source, target = shift.source.inputs, shift.domain(TARGET).inputs
     rows, alignment = shift.training_rows, None
     if config.align and isinstance(source, FrozenInputs) and isinstance(target, FrozenInputs):
-        alignment = align(source.features[:, rows], shift.source.labels[rows], target.features)
-        shift = replace(shift, target=Split(FrozenInputs(alignment(target.features))))
+        labelled = source.features[:, rows], shift.classes[rows]
+        alignment = align(*labelled, target.features, least_gap=config.align_gap)
+        aligned = FrozenInputs(alignment(target.features))
+        shift = replace(shift, target=replace(shift.domain(TARGET), inputs=aligned))
     elif config.align:
-        network.aligner = Aligner(next(neck.parameters()).shape[1])
+        network.aligner = Aligner(model.first_layer.in_features)
 
     accumulation = config.gradient_accumulation_steps
     a_pass = max(len(rows), len(target)) // (config.batch_size * accumulation)
@@ -153,9 +168,10 @@ def build_learner(
         n_epochs=config.n_epochs,
         accumulation=accumulation,
         head_first_steps=head_first_steps,
-        predicted_shares_from=0 if head_first_steps else math.inf,
+        predicted_shares_from=0 if head_first_steps and config.classifies else math.inf,
+        align_gap=config.align_gap,
         log_every=config.log_every,
         progress_bar=config.progress_bar and not frozen,
     )
-    monitor = Monitor(Path(config.log_dir), config.to_flags())
+    monitor = Monitor(Path(config.log_dir) if logs else None, config.to_flags())
     return Learner(shift, draw, network.to(device), plan, monitor), alignment

@@ -1,33 +1,87 @@
 """Resolves the flags of `adapt`, which depend on the kind of input. This imports no torch."""
 
 from collections.abc import Mapping
+from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
-from wilds_icon.data.modalities import modality_of
+from wilds_icon.data.modalities import is_table, modality_for
+from wilds_icon.data.modalities.base import Modality
 from wilds_icon.errors import UserError
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.settings.layers import Layer, command_recipe, merge, modern_layers
 from wilds_icon.settings.limits import PAIR_FLAGS
+from wilds_icon.settings.reading import Reading
+from wilds_icon.storage.folder import stored_flags
 
 DEFAULT_RECIPE = "robust"
+FLAGS_OF_INPUT = {
+    "image": ["image_size", "crop_share", "center_crop", "class_level", "pixel_range"],
+    "text": ["text_column", "max_token_length"],
+    "table": ["feature_columns", "categorical_columns"],
+}
 
 
-def resolve_adapt(flags: Mapping[str, Any]) -> AdaptConfig:
-    """Fill in the flags that the user left out from the recipe."""
+def resolve_adapt(
+    flags: Mapping[str, Any], modality: Modality | None = None, module: Any = None
+) -> AdaptConfig:
+    """Fill in the flags that the user left out from the recipe. `source` may be a list.
+
+    The `modality` is that of the first source, unless the data is in memory.
+    """
     if missing := [f"--{name}" for name in ("source", "target", "log_dir") if name not in flags]:
         raise UserError(f"Give {', '.join(missing)}, as in: --source S --target T --log_dir run")
-    modality = modality_of(flags["source"])
-    values = {**merge(layer.values for layer in adapt_layers(flags)), **flags}
+    first, *more = dict.fromkeys(_sources(flags))
+    modality = modality or _modality(flags)
+    values = merge(layer.values for layer in adapt_layers(flags, modality))
+    values |= _former_values(flags) | {**flags, "source": first}
     if values.get("augment"):  # which is in the strong view alone
         values.setdefault("icon_both_views", True)
     if values.get("icon_invariance_weight"):
         values.setdefault("icon_invariance_start_epoch", values["n_epochs"] // 5)
-    return AdaptConfig.from_flags(values, single_view=modality.single_view)
+    return AdaptConfig.from_flags(
+        values,
+        single_view=modality.single_view,
+        input=modality.name,
+        more_sources=tuple(more),
+        given=frozenset(flags),
+        module=module,
+    )
 
 
-def adapt_layers(flags: Mapping[str, Any]) -> list[Layer]:
+def resolve_objects(flags: Mapping[str, Any], modality: Modality | None) -> AdaptConfig:
+    """Resolve flags from Python, among which may be paths, and an `nn.Module` as the model."""
+    flags = {name: fspath(x) if isinstance(x, PathLike) else x for name, x in flags.items()}
+    model = flags.get("model", "")
+    if isinstance(model, str):
+        return resolve_adapt(flags, modality)
+    if not hasattr(model, "state_dict"):
+        raise UserError(
+            f"model must be a name, a path or an nn.Module, not {type(model).__name__}."
+        )
+    return resolve_adapt(flags | {"model": f"({type(model).__name__})"}, modality, model)
+
+
+def _sources(flags: Mapping[str, Any]) -> list[str]:
+    return (
+        [flags["source"]] if isinstance(flags["source"], str) else [*map(fspath, flags["source"])]
+    )
+
+
+def _modality(flags: Mapping[str, Any]) -> Modality:
+    return modality_for(_sources(flags)[0], Reading.from_values(flags))
+
+
+def _former_values(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values of the release that began the run, if this launch resumes an older one."""
+    stored = stored_flags(Path(flags["log_dir"])) if flags.get("resume") else None
+    former = merge(layer.values for layer in command_recipe("adapt").former)
+    return {k: x for k, x in former.items() if stored is not None and stored.get(k, x) == x}
+
+
+def adapt_layers(flags: Mapping[str, Any], modality: Modality | None = None) -> list[Layer]:
     """Return the layers that these flags choose, in order."""
-    modality = modality_of(flags["source"])
+    modality = modality or _modality(flags)
     facts = {"algorithm": "ICON", **flags, "command": "adapt", "input": modality.name}
     if facts["algorithm"] == "ICON":
         facts.setdefault("recipe", DEFAULT_RECIPE)
@@ -40,10 +94,11 @@ def adapt_layers(flags: Mapping[str, Any]) -> list[Layer]:
 
 def idle_flags(flags: Mapping[str, Any], config: AdaptConfig) -> list[str]:
     """Flags that only a part of the run which is switched off would read."""
-    images = ["image_size", "center_crop", "strong_views"]
-    idle = (
-        images if config.icon.single_view else ["text_column", "label_column", "max_token_length"]
-    )
+    idle = [name for kind, own in FLAGS_OF_INPUT.items() if kind != config.input for name in own]
+    if config.icon.single_view:
+        idle += ["strong_views"]
+    if not any(map(is_table, (*config.sources, config.target))):
+        idle += ["label_column", "id_column", "image_column", "encoding", "decimal"]
     idle += (
         ["backbone_lr_share", "compile", "head_first_steps", "layer_decay"]
         if config.freeze_backbone

@@ -7,10 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from wilds_icon import processes
+from wilds_icon.data.labels import decisions
 from wilds_icon.data.shift import TARGET
 from wilds_icon.judging.scoring import metrics
 from wilds_icon.judging.selection import agreement, chosen_epoch, clusters_of
 from wilds_icon.models.weights import read_checkpoint
+from wilds_icon.settings.adapt import AdaptConfig, main_metric
 from wilds_icon.storage.adapt_folder import AdaptFolder
 from wilds_icon.storage.files import write_rows
 from wilds_icon.storage.saving import save
@@ -22,12 +24,89 @@ from wilds_icon.training.passes import classify_all
 logger = logging.getLogger(__name__)
 
 
-class AdaptStore:
-    """Keeps each epoch's scores (`history`) and classes for T, and the chosen weights (`best`).
+class MemoryStore:
+    """Keeps each epoch's scores (`history`) and predictions for T, and the chosen weights (`best`).
 
-    `for_the_log` gives more columns of epochs.csv from an epoch's classes for T. They choose
+    `for_the_log` gives more figures for the log from an epoch's predictions for T. They choose
     nothing, so it may read T's labels.
     """
+
+    def __init__(
+        self,
+        config: AdaptConfig,
+        learner: Learner,
+        for_the_log: Callable[[Tensor], dict[str, float]],
+    ) -> None:
+        self.config, self.learner, self.for_the_log = config, learner, for_the_log
+        self.optimization = adapt_optimization(config, learner.network, learner.n_steps)
+        self.history: list[dict[str, float]] = []
+        self.predictions: list[Tensor] = []
+        self.best: dict[str, Tensor] = {}
+        learner.load_best = self.load_best
+
+    @property
+    def chosen_epoch(self) -> int:
+        return chosen_epoch(self.history, self.config.select)
+
+    def load_best(self) -> None:
+        self.learner.network.load_state_dict(self.best)
+
+    def restore(self) -> int:
+        return 0
+
+    def save(self) -> None:
+        """Write nothing."""
+
+    def note(self, rows: Tensor, outputs: Any) -> None:
+        """Keep nothing: S is scored on its held-out rows alone."""
+
+    def evaluate(self, epoch: int) -> tuple[dict[str, float], Tensor]:
+        """Return the epoch's scores, and its predictions for T."""
+        network, shift, config = self.learner.network, self.learner.shift, self.config
+        title = self.learner.title("Evaluating T")
+        features, outputs = classify_all(
+            network, shift.domain(TARGET), aligned=True, title=title, task=shift.task
+        )
+        require_finite("outputs", [outputs], epoch)
+        predictions, scores = decisions(outputs, config.task), {}
+        if config.classifies:
+            predictions, count = predictions.short(), shift.task.n_outputs
+            scores["ami"] = processes.on_main(
+                lambda: agreement(predictions.numpy(), clusters_of(features, count))
+            )
+        if len(shift.held_out):
+            metric = main_metric(config.task, per_class=False)
+            scores["source_val"] = metrics(*self.held_out_predictions())[metric]
+        return scores, predictions
+
+    def held_out_predictions(self) -> tuple[Any, Any]:
+        """Return the predictions for S's held-out rows, and their labels."""
+        network, shift = self.learner.network, self.learner.shift
+        labels = shift.source.labels[shift.held_out].numpy()
+        if not len(labels):
+            return labels, labels
+        _, outputs = classify_all(
+            network, shift.source, shift.held_out, aligned=False, task=shift.task
+        )
+        return decisions(outputs, self.config.task).numpy(), labels
+
+    def record(self, epoch: int, results: tuple[dict[str, float], Tensor]) -> None:
+        learner, (scores, predictions) = self.learner, results
+        self.history.append(scores)
+        self.predictions.append(predictions)
+        if self.chosen_epoch == epoch:
+            self.best = {k: x.to("cpu", copy=True) for k, x in learner.network.state_dict().items()}
+        learner.monitor.write_scores("val", scores, learner.steps_done)
+        figures = {
+            "loss": learner.monitor.latest["objective"],
+            **scores,
+            **self.for_the_log(predictions),
+        }
+        logger.info("Epoch %2d  %s", epoch, "  ".join(f"{k} {x:.3f}" for k, x in figures.items()))
+
+
+class AdaptStore(MemoryStore):
+    """Also writes epochs.csv and the checkpoint, and resumes from it."""
 
     def __init__(
         self,
@@ -35,24 +114,17 @@ class AdaptStore:
         learner: Learner,
         for_the_log: Callable[[Tensor], dict[str, float]],
     ) -> None:
-        self.folder, self.learner, self.for_the_log = folder, learner, for_the_log
-        self.optimization = adapt_optimization(folder.config, learner.network, learner.n_steps)
-        self.history: list[dict[str, float]] = []
-        self.predictions: list[Tensor] = []
-        self.best: dict[str, Tensor] = {}
-        learner.load_best = self.load_best
+        super().__init__(folder.config, learner, for_the_log)
+        self.folder = folder
         self._parts: dict[str, Any] = {
             "objective": learner.objective,
             "optimizer": self.optimization.optimizer,
             "schedule": self.optimization.scheduler,
         }
 
-    @property
-    def chosen_epoch(self) -> int:
-        return chosen_epoch(self.history, self.folder.config.select)
-
-    def load_best(self) -> None:
-        self.learner.network.load_state_dict(self.best)
+    def record(self, epoch: int, results: tuple[dict[str, float], Tensor]) -> None:
+        super().record(epoch, results)
+        processes.on_main(self._write_epochs)
 
     def restore(self) -> int:
         folder, learner = self.folder, self.learner
@@ -76,49 +148,6 @@ class AdaptStore:
         logger.info("Resuming from epoch %d, step %d.", epoch, steps)
         processes.on_main(self._write_epochs)
         return epoch
-
-    def note(self, rows: Tensor, outputs: Any) -> None:
-        """Keep nothing: S is scored on its held-out rows alone."""
-
-    def evaluate(self, epoch: int) -> tuple[dict[str, float], Tensor]:
-        """Return the epoch's scores, and its classes for T."""
-        network, shift = self.learner.network, self.learner.shift
-        title = self.learner.title("Evaluating T")
-        features, probabilities = classify_all(
-            network, shift.domain(TARGET), aligned=True, title=title
-        )
-        require_finite("outputs", [probabilities], epoch)
-        predictions, count = probabilities.argmax(1), shift.task.n_outputs
-        scores = processes.on_main(
-            lambda: {"ami": agreement(predictions.numpy(), clusters_of(features, count))}
-        )
-        if len(shift.held_out):
-            scores["source_val"] = metrics(*self.held_out_classes())["acc_avg"]
-        return scores, predictions.short()
-
-    def held_out_classes(self) -> tuple[Any, Any]:
-        """Return the predicted and the true classes of S's held-out rows."""
-        network, shift = self.learner.network, self.learner.shift
-        labels = shift.source.labels[shift.held_out].numpy()
-        if not len(labels):
-            return labels, labels
-        _, probabilities = classify_all(network, shift.source, shift.held_out, aligned=False)
-        return probabilities.argmax(1).numpy(), labels
-
-    def record(self, epoch: int, results: tuple[dict[str, float], Tensor]) -> None:
-        learner, (scores, predictions) = self.learner, results
-        self.history.append(scores)
-        self.predictions.append(predictions)
-        if self.chosen_epoch == epoch:
-            self.best = {k: x.to("cpu", copy=True) for k, x in learner.network.state_dict().items()}
-        processes.on_main(self._write_epochs)
-        learner.monitor.write_scores("val", scores, learner.steps_done)
-        figures = {
-            "loss": learner.monitor.latest["objective"],
-            **scores,
-            **self.for_the_log(predictions),
-        }
-        logger.info("Epoch %2d  %s", epoch, "  ".join(f"{k} {x:.3f}" for k, x in figures.items()))
 
     def save(self) -> None:
         learner, progress = self.learner, self.learner.progress()

@@ -4,31 +4,46 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from wilds_icon.data.labels import decisions
 from wilds_icon.data.own_data import Answers
 from wilds_icon.judging.scoring import class_accuracies, metrics
 from wilds_icon.judging.selection import chosen_epoch
+from wilds_icon.judging.verdict import Verdict
 from wilds_icon.results.classifier import Classifier
 from wilds_icon.results.summary import summary_head
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.storage.adapt_folder import AdaptFolder
 
+METRIC_NAMES = {
+    "acc_avg": "accuracy",
+    "recall-macro_all": "the mean of the classes' accuracies",
+    "r2": "R squared",
+    "F1-macro_all": "the mean of the labels' F1",
+}
+
 
 class Outcome(NamedTuple):
-    """The model of the chosen epoch, on the CPU, and its outputs. `by_epoch` has T's classes."""
+    """The model of the chosen epoch, on the CPU, and its outputs. The user's own has no `epoch`.
+
+    `by_epoch` has the predictions for T, and `scores` this model's probabilities or numbers.
+    `held_out` pairs predictions for S with their labels; `as_saved` is that with the alignment.
+    """
 
     model: Classifier
-    epoch: int
+    epoch: int | None
     by_epoch: list[Tensor]
-    probabilities: Tensor
+    scores: Tensor
     held_out: tuple[Any, Any]
+    as_saved: tuple[Any, Any]
     evidence: dict[str, Any]
+
+    @property
+    def predictions(self) -> Tensor:
+        return decisions(self.scores, self.model.task)
 
 
 def _splits(outcome: Outcome, answers: Answers) -> dict[str, tuple[Any, Any]]:
-    return {
-        "source_val": outcome.held_out,
-        "target": (outcome.probabilities.argmax(1), answers.labels),
-    }
+    return {"source_val": outcome.held_out, "target": (outcome.predictions, answers.labels)}
 
 
 def scores(config: AdaptConfig, outcome: Outcome, answers: Answers) -> dict[str, Any]:
@@ -38,17 +53,42 @@ def scores(config: AdaptConfig, outcome: Outcome, answers: Answers) -> dict[str,
         "selected_epoch": outcome.epoch,
         "metrics": {split: scored for split, pair in splits if (scored := metrics(*pair))},
     }
-    if "target" in found["metrics"]:
+    if as_saved := metrics(*outcome.as_saved):
+        found["saved_model"] = {"source_val": as_saved}
+    if "target" in found["metrics"] and outcome.by_epoch:
         epochs = [metrics(predictions, answers.labels) for predictions in outcome.by_epoch]
         best = chosen_epoch(epochs, config.metric)
         found["oracle"] = {"epoch": best, "metrics": {"target": epochs[best]}}
     return found
 
 
+def judged_scores(
+    config: AdaptConfig,
+    plain: Outcome,
+    adapted: Outcome,
+    verdict: Verdict,
+    answers: Answers,
+    falls_back: bool,
+) -> dict[str, Any]:
+    """Return what a verdict adds to the summary."""
+    own = plain.epoch is None
+    return {
+        "source_only": scores(config, plain, answers),
+        "adapted": scores(config, adapted, answers),
+        "verdict": verdict._asdict()
+        | {
+            "model": "source_only" if falls_back else "adapted",
+            "baseline": "own" if own else "ERM",
+        },
+        "algorithm": "ERM" if falls_back else config.algorithm,
+    }
+
+
 def summarise(config: AdaptConfig, outcome: Outcome, answers: Answers) -> dict[str, Any]:
     classes = outcome.model.description["classes"]
     return {
         **summary_head("builtin", config, "timm"),
+        "task": outcome.model.task,
         "classes": classes,
         "selected_by": config.select,
         **scores(config, outcome, answers),
@@ -63,26 +103,39 @@ def summarise(config: AdaptConfig, outcome: Outcome, answers: Answers) -> dict[s
 def describe(config: AdaptConfig, summary: dict[str, Any]) -> str:
     """Put the result in words: the chosen epoch's figure, the oracle's, and the verdict."""
 
-    def line(title: str, epoch: int, found: dict[str, Any], by: str) -> str:
+    def line(title: str, epoch: int | None, found: dict[str, Any], by: str) -> str:
         shown = "  ".join(f"{split} {scored[config.metric]:.4f}" for split, scored in found.items())
-        return f"  {title} epoch {epoch:2}  {shown}  (by {by})"
+        return f"  {shown}" if epoch is None else f"  {title} epoch {epoch:2}  {shown}  (by {by})"
 
     def lines_of(name: str, result: dict[str, Any]) -> list[str]:
-        title = "the mean of the classes' accuracies" if config.per_class_eval else "accuracy"
         chosen = line("chosen", result["selected_epoch"], result["metrics"], summary["selected_by"])
+        lines = [f"{name}, {METRIC_NAMES[config.metric]}:", chosen]
         if oracle := result.get("oracle"):
-            best = line("oracle", oracle["epoch"], oracle["metrics"], "T's own labels")
-            return [f"{name}, {title}:", chosen, best]
-        return [f"{name}, {title}:", chosen]
+            lines.append(line("oracle", oracle["epoch"], oracle["metrics"], "T's own labels"))
+        return lines
 
     folder, verdict = AdaptFolder(config), summary.get("verdict")
-    lines = lines_of("S alone", summary["source_only"]) if verdict else []
+    baseline = _baseline_name(config, verdict or {})
+    lines = lines_of(baseline[0].upper() + baseline[1:], summary["source_only"]) if verdict else []
     lines += lines_of(config.algorithm, summary.get("adapted", summary))
     if config.per_class_eval:
         by_class = summary["class_accuracy"].get("target", {})
         lines += [f"    {name:24}{x:.4f}" for name, x in by_class.items()]
+    if "saved_model" in summary and config.align and summary["algorithm"] != "ERM":
+        saved = summary["saved_model"]["source_val"][config.metric]
+        lines.append(
+            f"The saved model is set for the new data, and as such scores {saved:.4f} on "
+            f"source_val. For data from the old place, use `predict --domain source`."
+        )
     if verdict:
         lines.append(f"Verdict, without T's labels: {verdict['reason']}")
     if verdict and verdict["model"] == "source_only":
-        lines.append(f"You get the model of S alone. The adapted one is {folder.adapted}.")
+        given = baseline if verdict.get("baseline") == "own" else f"the model of {baseline}"
+        lines.append(f"You get {given}. The adapted one is {folder.adapted}.")
     return "\n".join([*lines, f"T's predictions are in {folder.predictions}."])
+
+
+def _baseline_name(config: AdaptConfig, verdict: dict[str, Any]) -> str:
+    if verdict.get("baseline") == "own":
+        return "your model as it came"
+    return "S alone" if config.target_labels is None else "S and the given labels"

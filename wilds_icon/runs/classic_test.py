@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from wilds_icon import processes
-from wilds_icon.data.files.samples import UNKNOWN, Sample, class_numbers, listed
+from wilds_icon.data.files.samples import UNKNOWN, Listing, Sample, class_numbers, listed
 from wilds_icon.errors import UserError
 from wilds_icon.judging.scoring import class_accuracies, metrics
 from wilds_icon.results.classifier import Classifier
-from wilds_icon.results.predict import predict_samples
+from wilds_icon.results.predict import compute_outputs
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.storage.adapt_folder import AdaptFolder
 from wilds_icon.storage.files import read_json
@@ -47,11 +47,8 @@ def evaluate_run(config: AdaptConfig, read_target: Callable[[], list[Sample]]) -
             f"{config.target} has none of the classes of the run in {config.log_dir}, which are: "
             f"{listed(classes)}."
         )
-    predictions = predict_samples(
-        model, samples, workers=config.workers, progress_bar=config.progress_bar
-    )
-    numbers = {name: number for number, name in enumerate(classes)}
-    predicted = [numbers[row.prediction] for row in predictions]
+    how: Any = {"workers": config.workers, "progress_bar": config.progress_bar}
+    predicted = compute_outputs(model, Listing.of(samples), **how).scores.argmax(1)
     by_class = {classes[label]: x for label, x in class_accuracies(predicted, labels).items()}
     return {
         **{key: summary[key] for key in ("algorithm", "config", "selected_epoch", "selected_by")},

@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
+from wilds_icon.data.labels import common_sets, range_edges, strata
 from wilds_icon.data.shift import SOURCE, TARGET
 from wilds_icon.judging.verdict import Start
 from wilds_icon.training.learner import Learner
@@ -24,6 +27,27 @@ def starting_features(learner: Learner) -> Start:
 def pictured_rows(count: int) -> np.ndarray:
     """Choose the rows of a domain that the report's picture shows."""
     return np.sort(np.random.default_rng(0).permutation(count)[:POINTS])
+
+
+def as_classes(
+    names: Sequence[str], labels: np.ndarray, scores: Tensor
+) -> tuple[Sequence[str], np.ndarray, Tensor]:
+    """Return classes, S's and T's probabilities of them, as the report shows any task.
+
+    A regression's classes are ranges, and where there are several labels they are the common sets.
+    """
+    if labels.dtype.kind != "f":
+        return names, labels, scores
+    if labels.ndim == 1:
+        edges = [f"{edge:.4g}" for edge in range_edges(labels)]
+        classes = [*(f"up to {edge}" for edge in edges), f"over {edges[-1]}" if edges else "all"]
+        predicted, confidence = scores[:, 0], torch.ones(len(scores))
+    else:
+        sets = ["; ".join(np.array(names)[row]) or "(none)" for row in common_sets(labels)]
+        classes = [*sets, "(another set)"]
+        predicted, confidence = (scores > 0.5).float(), torch.maximum(scores, 1 - scores).amin(1)
+    chosen = torch.from_numpy(strata(predicted.numpy(), like=labels))
+    return classes, strata(labels), one_hot(chosen, len(classes)) * confidence[:, None]
 
 
 def gather_evidence(
@@ -50,6 +74,7 @@ def gather_evidence(
         for row in confidence.argsort(kind="stable")[:DOUBTFUL].tolist()
     ]
     return {
+        "classes": list(classes),
         "source_counts": np.bincount(labels, minlength=len(classes)).tolist(),
         "target_counts": np.bincount(predictions, minlength=len(classes)).tolist(),
         "points": points.astype(float).round(3).tolist(),

@@ -65,7 +65,7 @@ def review(config: TrainConfig, learner: Learner) -> Verdict | None:
             for name in ("val", "test")
             if (path := folder.predictions(name, "best")).exists()
         }
-        write_json(folder.evidence, evidence | {"classes": classes, "class_accuracy": accuracy})
+        write_json(folder.evidence, evidence | {"class_accuracy": accuracy})
 
     processes.on_main(write)
     return judge(plain.argmax(1), probabilities.argmax(1), start) if config.verdict else None

@@ -13,18 +13,34 @@ from wilds_icon.settings.reading import Reading, as_options
 from wilds_icon.settings.tuning import Tuning
 
 Selection = Literal["last", "source_val", "ami"]
+CLASS_TERMS = ("entropy", "eqinv_contrast", "eqinv_variance")
+
+
+def main_metric(task: str, *, per_class: bool) -> str:
+    """Name the figure that a run reports. Those of classes and labels have WILDS' names."""
+    of_classes = "recall-macro_all" if per_class else "acc_avg"
+    return {"regression": "r2", "multilabel": "F1-macro_all"}.get(task, of_classes)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdaptConfig(Tuning, Reading):
-    """Each option is the flag of `adapt` with the same name. `other` has those of `classic`."""
+    """Each option is the flag of `adapt` with the same name. `other` has those of `classic`.
+
+    `input` names the modality, and `given` the flags that the user set. `module` is a model from
+    Python, which stands in for `model`.
+    """
 
     icon: IconConfig
     dataset: str = "custom"
     other: Mapping[str, Any] = field(default_factory=dict)
+    input: str = "image"
+    more_sources: tuple[str, ...] = ()
+    given: frozenset[str] = frozenset()
+    module: Any = None
 
-    source: str = option("S: a folder of class folders, or a table with texts and labels")
-    target: str = option("T: a folder of images, or a table of texts")
+    source: str = option("the labelled data: class folders, or a table; repeat it for several")
+    target: str = option("the new data: a folder of images, or a table")
+    target_labels: str | None = option("a table of ids and labels for some of the new data", None)
     log_dir: str = option("the run's folder")
     algorithm: Literal["ICON", "ERM", "FixMatch", "NoisyStudent"] = option("ERM ignores T", "ICON")
     recipe: Literal["robust", "paper", "modern"] = option(
@@ -35,10 +51,13 @@ class AdaptConfig(Tuning, Reading):
     source_val: float = option("the share of S that is held out", 0.1, low=0, high=0.5)
     stratify: bool = option("hold out the same share of each class", False)
 
-    model: str = option("a timm or Hugging Face name, or a model's folder")
+    model: str = option("a timm or Hugging Face name, a model's folder, or an earlier run")
+    keep_head: bool = option("keep the head of a --model that knows these classes", False)
+    model_classes: tuple[str, ...] = option("the names of that head's outputs, in order", ())
     pretrained: bool = option("False: start from random weights", True)
     freeze_backbone: bool = option("compute features once, and train only what follows", False)
     align: bool = option("move T's features onto S's, class shares apart", False)
+    align_gap: float = option("align only across a gap of so many of S's spreads", 0.0, low=0)
     strong_views: int = option("with a frozen backbone: strong views of each image", 1, low=1)
     cache_dir: str | None = option("where frozen features are kept; default: the run", None)
     image_size: int = option("the side of the crop that the model sees", 224, low=8, high=4096)
@@ -47,7 +66,7 @@ class AdaptConfig(Tuning, Reading):
     )
     center_crop: bool = option("False: S is cropped at random, at any scale", True)
     max_token_length: int = option("texts are cut to this many tokens", 256, low=4)
-    bottleneck_dim: int = option("features between the backbone and the heads", low=2)
+    bottleneck_dim: int = option("features between the backbone and the heads; 0: none", low=0)
 
     n_epochs: int = option("the model is evaluated after each", low=1)
     steps_per_epoch: int | None = option("default: a pass over the larger domain", None, low=1)
@@ -89,15 +108,44 @@ class AdaptConfig(Tuning, Reading):
             self.refuse_image_flags("images")
         if self.augment == "copy_paste":
             raise UserError("--augment copy_paste needs iwildcam's cameras, and so `train`.")
+        if self.bottleneck_dim == 1:
+            raise UserError("--bottleneck_dim must be at least 2, or 0 for no bottleneck.")
+        if not self.classifies:
+            self._refuse_what_needs_classes()
         if self.resume and self.overwrite:
             raise UserError("--resume keeps a run and --overwrite replaces it. Give only one.")
         if self.select == "source_val" and not self.source_val:
             raise UserError("--select source_val needs some of S held out. Raise --source_val.")
 
+    def _refuse_what_needs_classes(self) -> None:
+        terms = [f"--icon_{term}_weight" for term in self.icon.terms if term in CLASS_TERMS]
+        flags = {
+            "--select ami": self.select == "ami",
+            "--per_class_eval": self.per_class_eval,
+            "--icon_balanced": self.icon.balanced,
+            **dict.fromkeys(terms, True),
+        }
+        if given := [flag for flag, is_on in flags.items() if is_on]:
+            raise UserError(f"{given[0]} needs one class for each sample, not --task {self.task}.")
+
+    @property
+    def classifies(self) -> bool:
+        """Whether each sample has one class."""
+        return self.task in ("auto", "classification")
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return self.source, *self.more_sources
+
+    @property
+    def inputs(self) -> list[str]:
+        """The paths of all the data that the run reads."""
+        return [*self.sources, self.target, *filter(None, (self.source_labels, self.target_labels))]
+
     @property
     def metric(self) -> str:
-        """The name, among WILDS' names, of the figure that a run reports."""
-        return "recall-macro_all" if self.per_class_eval else "acc_avg"
+        """The name of the figure that a run reports."""
+        return main_metric(self.task, per_class=self.per_class_eval)
 
     @property
     def trains_source_only(self) -> bool:
@@ -130,6 +178,8 @@ class AdaptConfig(Tuning, Reading):
 
     def to_flags(self) -> dict[str, Any]:
         own = {item.name: getattr(self, item.name) for item in options(self)}
+        if self.more_sources:
+            own["source"] = list(self.sources)
         return own | self.icon.to_flags() | dict(self.other)
 
     @classmethod

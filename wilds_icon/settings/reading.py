@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from wilds_icon.errors import UserError
 from wilds_icon.options import check_options, option, options
 
 TaskName = Literal["auto", "classification", "regression", "multilabel"]
+# A model records these, so that `predict` finds the same columns.
+COLUMN_FLAGS = (
+    "task", "label_column", "label_columns", "image_column", "feature_columns", "id_column",
+    "group_column",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +53,12 @@ class Reading:
         if self.image_column and self.feature_columns:
             raise UserError("A model reads --image_column or --feature_columns. Give only one.")
 
+    def column_flags(self) -> dict[str, Any]:
+        """Return the flags that name columns, where they are not the defaults."""
+        default = Reading()
+        values = {name: getattr(self, name) for name in COLUMN_FLAGS}
+        return {name: x for name, x in values.items() if x != getattr(default, name)}
+
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
         """Take the flags of this class from among others. JSON's lists become tuples."""
@@ -66,7 +77,7 @@ def as_options(config: Any, values: Mapping[str, Any]) -> dict[str, Any]:
             value = values[item.name]
             if item.default == ():
                 several = value if isinstance(value, list | tuple) else [value]
-                (kind, _) = item.type.__args__
+                kind, _ = get_args(item.type)
                 value = tuple(kind(each) for each in several if each is not None)
             picked[item.name] = value
     return picked

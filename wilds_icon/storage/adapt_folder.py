@@ -3,15 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from wilds_icon.errors import UserError
+from wilds_icon.errors import RUN_ADVICE, UserError
 from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.storage.files import read_json, rewind_table, write_json
 from wilds_icon.storage.folder import MODEL_FILE, Folder, differences, require_folder, stored_flags
 from wilds_icon.storage.saving import previous
+from wilds_icon.storage.sparing import files_of_model, spare_inputs
 
 # The data is compared by its content, wherever it lies now.
-PLACES = ("source", "target", "root", "log_root", "exp_name")
+PLACES = ("source", "target", "root", "log_root", "exp_name", "source_labels", "target_labels")
 
 
 class AdaptFolder(Folder):
@@ -56,6 +57,11 @@ class AdaptFolder(Folder):
         results += [previous(self.checkpoint), self.adapted, self.path / "report.html"]
         return [path for path in [*results, *self.by_products(), self.settings] if path.exists()]
 
+    def spare_inputs(self) -> None:
+        """Refuse to start if one of this folder's files is the run's data or its model."""
+        read = [*map(Path, self.config.inputs), *files_of_model(Path(self.config.model))]
+        spare_inputs(self._files(), read, self.place)
+
     def check(self) -> None:
         """Refuse to start where that would destroy a run, or continue a different one."""
         require_folder(self.path)
@@ -91,4 +97,18 @@ class AdaptFolder(Folder):
         elif self.terms.exists():
             rewind_table(self.terms, 0, read_checkpoint(self.checkpoint)["training"]["steps_done"])
         self.path.mkdir(parents=True, exist_ok=True)
-        write_json(self.settings, {"config": self.flags, "data": digest})
+        target = str(Path(self.config.target).absolute())
+        write_json(self.settings, {"config": self.flags, "data": digest, "target": target})
+
+
+def stored_target(run: Path) -> Path:
+    """Find the new data that a run read: where it lay then, or by the same path from here."""
+    if "target" not in (stored_flags(run) or {}):
+        raise UserError(f"{run} is not a run of `adapt`. {RUN_ADVICE}")
+    stored = read_json(run / "config.json")
+    places = [Path(place) for place in (stored.get("target"), stored["config"]["target"]) if place]
+    if found := next(filter(Path.exists, places), None):
+        return found
+    raise UserError(
+        f"The run's new data was {places[-1]}, which is not there. Give it as --target."
+    )

@@ -8,6 +8,7 @@ from typing import Any
 
 from wilds_icon.errors import UserError
 from wilds_icon.method.terms import terms_in
+from wilds_icon.settings.layers import command_recipe
 from wilds_icon.settings.train import PLAIN_TUNING
 from wilds_icon.storage.files import FORMAT
 
@@ -23,6 +24,7 @@ LAUNCH_FLAGS = frozenset({
 BEFORE_THE_FLAG = {
     "align": False, "verdict": False, "freeze_backbone": False, "gradient_accumulation_steps": 1,
     "icon_balanced": False, **PLAIN_TUNING,
+    **command_recipe("adapt").former[0].values,
 }  # fmt: skip
 # The same among the arguments of a DataLoader: they decide how fast batches come, and not which.
 LOADER_FLAGS = ("loader_kwargs", "unlabeled_loader_kwargs")

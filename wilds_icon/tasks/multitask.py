@@ -43,5 +43,9 @@ class MultiTask:
     def soft_labels(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
 
+    def difference(self, first: Tensor, second: Tensor) -> Tensor:
+        """The chance that two samples differ in a task, as the mean over the tasks."""
+        return (first + second - 2 * first * second).mean(-1)
+
     def confidence(self, outputs: Tensor) -> Tensor:
         return outputs.abs().sigmoid()

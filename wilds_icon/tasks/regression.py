@@ -16,19 +16,23 @@ def _squared_distances(first: Tensor, second: Tensor) -> Tensor:
 class Regression:
     """Values within `margin` are the same, and a same pair within `tolerance` costs nothing.
 
-    The defaults are the authors', for labels with a spread of about 1.
+    The defaults are the authors', for labels with a spread of about 1. For any others, give their
+    `mean` and `spread`: an output of 0 then stands for the mean, and 1 for one spread more.
     """
 
     n_outputs: int = 1
     n_clusters: int = 150
     margin: float = 0.25
     tolerance: float = 0.1
+    mean: float = 0.0
+    spread: float = 1.0
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return (outputs - labels.reshape(outputs.shape)).square().mean(1)
+        wanted = (labels.reshape(outputs.shape) - self.mean) / self.spread
+        return (outputs - wanted).square().mean(1)
 
     def label_pairs(self, labels: Tensor) -> Tensor:
-        values = labels.reshape(len(labels), -1)
+        values = labels.reshape(len(labels), -1) / self.spread
         return signs(_squared_distances(values, values) < self.margin**2)
 
     def pair_loss(self, weak: Tensor, strong: Tensor, pairs: Tensor) -> Tensor:
@@ -38,10 +42,14 @@ class Regression:
         return (pairs * squared * counts).mean()
 
     def predict(self, outputs: Tensor) -> Tensor:
-        return outputs
+        return outputs * self.spread + self.mean
 
     def soft_labels(self, outputs: Tensor) -> Tensor:
-        return outputs
+        return self.predict(outputs)
+
+    def difference(self, first: Tensor, second: Tensor) -> Tensor:
+        """Near 0 for close values, and near 1 for those that are over two spreads apart."""
+        return 1 - (-((first - second) / self.spread).square().mean(-1) / 2).exp()
 
     def confidence(self, outputs: Tensor) -> Tensor:
         return outputs.new_ones(len(outputs))

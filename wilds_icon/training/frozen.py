@@ -27,7 +27,7 @@ def frozen_inputs(
     backbone: nn.Module,
     split: Split,
     strong_views: int,
-    cache: Path,
+    cache: Path | None,
     key: Any,
     *,
     bfloat16: bool,
@@ -37,13 +37,10 @@ def frozen_inputs(
 
     The plain view is always in float32, so that a run, `predict` and an export agree.
     """
-    digest = hashlib.sha256(json.dumps([key, strong_views, bfloat16 and strong_views]).encode())
-    for weight in backbone.state_dict().values():
-        digest.update(weight.cpu().flatten().view(torch.uint8).numpy())
-    path = cache / f"features_{digest.hexdigest()[:24]}.safetensors"
+    path = cache and cache / _file_name(backbone, [key, strong_views, bfloat16 and strong_views])
     cached = None
     with suppress(FileNotFoundError, SafetensorError):  # a crash may have left it cut short
-        cached = load_file(path)["features"]
+        cached = load_file(path)["features"] if path else None
     if all(processes.collect(cached is not None)) and cached is not None:
         return FrozenInputs(cached)
 
@@ -55,8 +52,16 @@ def frozen_inputs(
     batches = split.in_order(views=["plain", *(["strong"] * strong_views)])  # type: ignore[list-item]
     features = apply_to_all(backbone, features_of, batches, "Features" * progress_bar)
     features = features.transpose(0, 1).contiguous()
-    processes.on_main(lambda: _keep(features, path))
+    if path:
+        processes.on_main(lambda: _keep(features, path))
     return FrozenInputs(features)
+
+
+def _file_name(backbone: nn.Module, key: Any) -> str:
+    digest = hashlib.sha256(json.dumps(key).encode())
+    for weight in backbone.state_dict().values():
+        digest.update(weight.cpu().flatten().view(torch.uint8).numpy())
+    return f"features_{digest.hexdigest()[:24]}.safetensors"
 
 
 def _keep(features: Tensor, path: Path) -> None:

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 from torch.optim import AdamW
 
 from wilds_icon import processes
 from wilds_icon.data.shift import SOURCE
 from wilds_icon.devices import to_device
 from wilds_icon.method.config import View
+from wilds_icon.method.task import Task
 from wilds_icon.seeds import seed_stage
 from wilds_icon.stopwatch import timed
 from wilds_icon.training.monitor import require_finite
@@ -44,7 +44,12 @@ def train_head_first(learner: "Learner") -> None:
 
     def train() -> dict[str, Tensor]:
         seed_stage(plan.seed, *STAGE)
-        _fit(head, *to_device([features, labels], network.device), n_steps=plan.head_first_steps)
+        _fit(
+            head,
+            shift.task,
+            *to_device([features, labels], network.device),
+            n_steps=plan.head_first_steps,
+        )
         return to_device(head.state_dict(), "cpu")
 
     head.load_state_dict(processes.on_main(train))
@@ -62,13 +67,13 @@ def _settle_statistics(learner: "Learner") -> None:
 
 
 @torch.enable_grad()
-def _fit(head: nn.Module, features: Tensor, labels: Tensor, *, n_steps: int) -> None:
+def _fit(head: nn.Module, task: Task, features: Tensor, labels: Tensor, *, n_steps: int) -> None:
     """Train on features (views, rows, width). As in later steps, each view has its own pass."""
     optimizer = AdamW(head.train().parameters(), lr=RATE, fused=True)
     for step in range(n_steps):
         optimizer.param_groups[0]["lr"] = RATE * (1 + 10 * step / n_steps) ** -0.75
         rows = torch.randperm(len(labels))[:BATCH_SIZE]
-        losses = [cross_entropy(head(view[rows]), labels[rows]) for view in features]
+        losses = [task.loss(head(view[rows]), labels[rows]).mean() for view in features]
         torch.stack(losses).mean().backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -25,6 +25,7 @@ from wilds_icon.stopwatch import timed
 from wilds_icon.tasks.detection import Detection
 from wilds_icon.training.domains import region_domains, sample_domains
 from wilds_icon.training.embedding import Embedder
+from wilds_icon.training.given_labels import split_given, with_given
 from wilds_icon.training.head_first import train_head_first
 from wilds_icon.training.monitor import Monitor, require_finite
 from wilds_icon.training.passes import apply_to_all, label_all, visit_all
@@ -44,6 +45,7 @@ class Plan:
     schedule_epochs: int | None = None  # the ramps are sized for at most so many
     # From this step on, aligning takes T's class shares from the classifier, not from the features.
     predicted_shares_from: float = math.inf
+    align_gap: float = 0.0
     head_first_steps: int = 0
     log_every: int = 50
     progress_bar: bool = False
@@ -98,7 +100,7 @@ class Learner:
 
         self.source_loader = shift.source.loader(_RestOfEpoch(self, SOURCE))
         self.target_loader = None
-        if shift.target is not None and self.icon.target_views:
+        if shift.target is not None and (self.icon.target_views or draw.n_given):
             self.target_loader = shift.target.loader(_RestOfEpoch(self, TARGET))
         self.n_batches = draw.n_batches
         self.steps_per_epoch = math.ceil(self.n_batches / plan.accumulation)
@@ -161,7 +163,13 @@ class Learner:
         domains, detections = self.domains(source, target)
         steps = epoch * self.steps_per_epoch + number // self.plan.accumulation
         progress = steps / self.schedule_steps
-        loss: Loss = self.objective(self.network.heads, *domains, epoch=epoch, progress=progress)
+        objective = partial(self.objective, self.network.heads, epoch=epoch, progress=progress)
+        if self.shift.given is None:
+            loss: Loss = objective(*domains)
+        else:
+            rest, given = split_given(domains[TARGET], self.shift.given, self.draw.n_given)
+            loss = objective(domains[SOURCE], rest)
+            loss = with_given(loss, self.network.heads, self.shift.task, given)
         return loss if detections is None else loss._replace(source_outputs=detections)
 
     def end_epoch(self) -> None:
@@ -254,7 +262,7 @@ class Learner:
     ) -> tuple[Tensor, np.ndarray]:
         """Return the backbone's features of a few thousand of these rows, and which they are."""
         split, network = self.shift.domain(domain), self.network
-        labels = np.zeros(len(rows)) if split.labels is None else split.labels[rows].numpy()
+        labels = self.shift.classes[rows].numpy() if domain == SOURCE else np.zeros(len(rows))
         rows, title = rows[sampled_rows(labels)], self.title("Features")
         batches = split.in_order(rows, [view])
         return apply_to_all(network, network.rough_features, batches, title), rows
@@ -276,5 +284,6 @@ class Learner:
             require_finite("outputs", [source, target], self.position.epoch)
             trusted = self.steps_done >= self.plan.predicted_shares_from
             shares = self._predicted_shares(target) if trusted else None
-            alignment = align(source[None], shift.source.labels[rows], target[None], shares)
+            features = source[None], shift.classes[rows], target[None]
+            alignment = align(*features, shares, self.plan.align_gap)
             aligner.load_state_dict(alignment._asdict())

@@ -36,9 +36,10 @@ class Monitor:
     """Keeps each batch's figures on the device, and reads them only to write a row.
 
     An epoch's last row comes before its checkpoint, so a run that diverged saves nothing more.
+    Without a folder, nothing is written.
     """
 
-    def __init__(self, folder: Path, flags: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path | None, flags: Mapping[str, Any]) -> None:
         self.folder, self._flags = folder, flags
         self.latest: dict[str, float] = {}
         self._names: list[str] = []
@@ -69,7 +70,7 @@ class Monitor:
         """Log the means since the last row. `step` counts optimiser steps from the run's start."""
         batches, self._pending = self._checked(epoch), []
         self.latest = dict(zip(self._names, batches.mean(0).tolist(), strict=True))
-        if processes.rank() > 0:
+        if processes.rank() > 0 or self.folder is None:
             return
         append_row(self.folder / TERMS_FILE, {"epoch": epoch, "step": step, **self.latest})
         shown = "  ".join(f"{name} {value:.4f}" for name, value in self.latest.items())
@@ -83,6 +84,8 @@ class Monitor:
             self._track(split, finite, step, hide_from=step + 1)
 
     def _track(self, group: str, figures: Mapping[str, float], step: int, hide_from: int) -> None:
+        if self.folder is None:
+            return
         self._trackers = self._trackers or Trackers(self.folder, self._flags, hide_from)
         self._trackers.log({f"{group}/{name}": x for name, x in figures.items()}, step)
 

@@ -1,6 +1,7 @@
 """Passes over a whole split in evaluation mode. Each process takes one block of the batches."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,8 @@ def visit_all(
     module: nn.Module, visit: Callable[..., None], batches: Iterable[Batch], title: str | None
 ) -> None:
     """Call `visit` with each batch's views, on the module's device."""
-    was_training, device = module.training, next(module.parameters()).device
+    tensors = chain(module.parameters(), module.buffers(), [torch.empty(0)])
+    was_training, device = module.training, next(tensors).device
     processes.share_buffers(module.eval())
     for batch in with_progress(batches, title):
         visit(*to_device(list(batch.views.values()), device))
@@ -88,9 +90,14 @@ def classify_all(
     *,
     aligned: bool,
     title: str | None = None,
+    task: Task | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return the features that the classifier reads, and its probabilities. T is `aligned`."""
+    """Return the features that the classifier reads, and its probabilities. T is `aligned`.
+
+    With a `task`, the second are its soft labels, such as a regression's numbers.
+    """
     layers = nn.Sequential(network.aligner if aligned else nn.Identity(), network.bottleneck)
     batches = split.in_order(rows)
     features = apply_to_all(network, lambda x: layers(network.features(x)), batches, title)
-    return features, network.heads.classifier(features.to(network.device)).softmax(1).cpu()
+    outputs = network.heads.classifier(features.to(network.device))
+    return features, (task.soft_labels(outputs) if task else outputs.softmax(1)).cpu()

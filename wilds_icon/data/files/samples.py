@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,8 +41,8 @@ class Listing(NamedTuple):
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> "Listing":
-        ids, contents, names = ([sample[i] for sample in samples] for i in range(3))
-        return cls(ids, contents, names)
+        ids, names = [x.id for x in samples], [x.names for x in samples]
+        return cls(ids, [x.content for x in samples], names)
 
 
 class Unlabelled(NamedTuple):
@@ -64,23 +65,30 @@ def class_key(name: str) -> str:
     return re.sub(r"^(-?\d+)\.0+$|(?<=\w)\.$", r"\1", " ".join(words))
 
 
-def classes_of(samples: Sequence[Sample], where: Path) -> list[str]:
-    """S's classes, each in its commonest spelling, in an order that no spelling changes."""
+def classes_of(samples: Sequence[Sample], where: Path | str, exact: bool = False) -> list[str]:
+    """S's classes, each in its commonest spelling, in an order that no spelling changes.
+
+    With `exact`, spellings that differ in more than outer spaces are different classes.
+    """
     spellings = Counter(sample.names[0].strip() for sample in samples)
     by_key: dict[str, str] = {}
     for name in sorted(spellings, key=lambda name: (-spellings[name], name)):
-        by_key.setdefault(class_key(name), name)
+        by_key.setdefault(name if exact else class_key(name), name)
     if len(by_key) < 2:
-        raise UserError(f"{where} has only the class {listed(spellings)}. S needs at least two.")
+        found = f"only the class {listed(spellings)}" if spellings else "no labels"
+        raise UserError(f"{where} has {found}. The labelled data needs at least two classes.")
     if len(by_key) > MAX_CLASSES:
         raise UserError(f"{where} has {len(by_key):,} classes, and the limit is {MAX_CLASSES:,}.")
     return [by_key[key] for key in sorted(by_key)]
 
 
-def class_numbers(samples: Sequence[Sample], classes: Sequence[str]) -> list[int]:
+def class_numbers(
+    samples: Sequence[Sample], classes: Sequence[str], exact: bool = False
+) -> list[int]:
     """Each sample's place in `classes`, or UNKNOWN."""
-    numbers = {class_key(name): number for number, name in enumerate(classes)}
-    keys = ([class_key(name) for name in sample.names] for sample in samples)
+    key_of = str.strip if exact else cache(class_key)
+    numbers = {key_of(name): number for number, name in enumerate(classes)}
+    keys = ([key_of(name) for name in sample.names] for sample in samples)
     return [next((numbers[key] for key in names if key in numbers), UNKNOWN) for names in keys]
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from wilds_icon.data.files.samples import Sample
 from wilds_icon.errors import UserError
 from wilds_icon.settings.adapt import AdaptConfig
+from wilds_icon.settings.reading import Reading
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -28,16 +29,32 @@ class Modality(ABC):
     form: str  # for messages, as in "a folder of images"
     default_model: str
     single_view = False  # True where there is no augmentation, and so only the plain view
+    pass_size: int | None = None  # samples in a batch without gradients, where many are quicker
 
-    @abstractmethod
     def recognises(self, path: Path) -> bool:
         """Say whether the user's path is of this kind. It need not exist."""
+        return False
 
-    @abstractmethod
     def read(
         self, path: Path, text_column: str, label_column: str | None, *, labelled: bool
     ) -> list[Sample]:
-        """List the samples at a path. Unless `labelled`, their classes may be missing."""
+        """List the samples at a path that it recognises. Unless `labelled`, they need no class."""
+        raise NotImplementedError
+
+    def survey(
+        self, source: Any, target: Any, reading: Reading, where: str, stored: Description
+    ) -> Description:
+        """Find out what `convert` needs from both domains' contents, such as a table's columns.
+
+        `stored` describes the model that the run starts from, if that is an earlier run's.
+        """
+        return {}
+
+    def convert(
+        self, contents: Any, description: Description, reading: Reading, domain: str, where: str
+    ) -> Sequence[Any]:
+        """Prepare the contents that were read, of the domain "source" or "target", for a model."""
+        return contents
 
     def check(self, contents: Sequence[Any]) -> None:  # noqa: B027
         """Raise a `UserError` that names the contents which cannot be decoded."""
@@ -49,6 +66,12 @@ class Modality(ABC):
     @abstractmethod
     def load_backbone(self, config: AdaptConfig) -> tuple["nn.Module", Description]:
         """Load `config.model`, which turns a batch into features (batch, width)."""
+
+    def new_backbone(
+        self, config: AdaptConfig, found: Description
+    ) -> tuple["nn.Module", Description]:
+        """Load the backbone for data of which `survey` found this."""
+        return self.load_backbone(config)
 
     def rebuild_backbone(self, description: Description) -> "nn.Module":
         """Build the described backbone with any weights. This builds timm's and transformers'."""

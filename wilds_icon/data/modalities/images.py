@@ -1,18 +1,19 @@
-"""Images, from folders. A sample's content is its path."""
+"""Images. A sample's content is its path or a PIL image, with its range if it has many bits."""
 
 import base64
-import hashlib
 import io
+import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from wilds_icon.data.files.folders import IMAGE_SUFFIXES, find_images, find_labelled_images
 from wilds_icon.data.files.samples import Sample
 from wilds_icon.data.modalities.base import Description, Modality
 from wilds_icon.errors import UserError
 from wilds_icon.settings.adapt import AdaptConfig
+from wilds_icon.settings.reading import Reading
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -21,10 +22,11 @@ if TYPE_CHECKING:
     from wilds_icon.data.inputs import RawInputs
 
 THUMBNAIL = 112
+logger = logging.getLogger(__name__)
 
 
 class Images(Modality):
-    name, form, default_model = "image", "a folder of images", "facebook/dinov2-small"
+    name, form, default_model = "image", "a folder or a list of images", "facebook/dinov2-small"
 
     def recognises(self, path: Path) -> bool:
         is_bare = not path.suffix and not path.is_file()
@@ -39,15 +41,36 @@ class Images(Modality):
             raise UserError(f"{path} is one image. S needs a folder with a folder for each class.")
         return [Sample(path.name, path)]
 
-    def check(self, contents: Sequence[Path]) -> None:
+    def survey(
+        self, source: Any, target: Any, reading: Reading, where: str, stored: Description
+    ) -> Description:
+        if not (reading.find_pixel_range or reading.pixel_range):
+            return {}
+        domains = {"source": source, "target": target}
+        ranges = {name: _range_of(pictures, reading, name) for name, pictures in domains.items()}
+        return {"pixel_range": {name: found for name, found in ranges.items() if found}}
+
+    def convert(
+        self, contents: Any, description: Description, reading: Reading, domain: str, where: str
+    ) -> Sequence[Any]:
+        """Apply the range that the run found. An older model, which has none, reads by type."""
+        from wilds_icon.data.files.pixel_range import stretched
+
+        found = reading.pixel_range or description.get("pixel_range", {}).get(domain)
+        if not found and "pixel_range" in description:
+            found = _range_of(contents, reading, domain)
+        return stretched(contents, (found[0], found[1])) if found else contents
+
+    def check(self, contents: Sequence[Any]) -> None:
         from wilds_icon.data.files.images import check_images
 
-        if faults := check_images(list(dict.fromkeys(contents))):
+        if faults := check_images(contents):
             raise UserError(f"These images cannot be read. Replace or remove: {'; '.join(faults)}.")
 
-    def fingerprint(self, content: Path) -> tuple[int, bytes]:
-        with content.open("rb") as file:
-            return 0, hashlib.file_digest(file, "sha256").digest()
+    def fingerprint(self, content: Any) -> tuple[int, bytes]:
+        from wilds_icon.data.files.images import picture_digest
+
+        return 0, picture_digest(content)
 
     def load_backbone(self, config: AdaptConfig) -> tuple["nn.Module", Description]:
         from wilds_icon.models.hub import load_backbone
@@ -78,6 +101,21 @@ class Images(Modality):
 
         side = description["crop"]
         return model, {"pixel_values": torch.zeros(2, 3, side, side)}, {0: "batch"}
+
+
+def _range_of(pictures: Sequence[Any], reading: Reading, domain: str) -> tuple[float, ...] | None:
+    """Find and say the range of a domain's images of more than 8 bits, unless the user gave it."""
+    from wilds_icon.data.files.pixel_range import find_range
+
+    if reading.pixel_range:
+        return reading.pixel_range
+    if found := find_range(pictures):
+        logger.info(
+            "Note: the %s data has images of more than 8 bits. Black is taken to be %g and white "
+            "%g; --pixel_range sets them.",
+            "labelled" if domain == "source" else "new", *found,
+        )  # fmt: skip
+    return found
 
 
 def thumbnail(image: "Image.Image") -> dict[str, str]:

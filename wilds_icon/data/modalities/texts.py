@@ -40,7 +40,7 @@ class Texts(Modality):
 
         most = config.max_token_length
         backbone, found = load_backbone(config.model, pretrained=config.pretrained, max_tokens=most)
-        return backbone, found | {"text_column": config.text_column}
+        return backbone, found
 
     def inputs(
         self, contents: Sequence[str], description: Description, *, random_crop: bool = False

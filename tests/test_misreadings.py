@@ -1,0 +1,148 @@
+"""Ordinary inputs that are easy to misread, through the whole of `adapt`."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from own_files import CLASSES, FROZEN, measurements, read_csv, write_table
+from PIL import Image
+from small import summary
+
+from wilds_icon import api
+from wilds_icon.data.labels import find_coding
+from wilds_icon.results.classifier import Classifier
+from wilds_icon.settings.reading import Reading
+
+QUICK = "--n_epochs 1 --steps_per_epoch 5 --verdict False"
+
+
+def redraw(folder, change, suffix=".png"):
+    for path in sorted(Path(folder).glob("*/*")):
+        pixels = np.asarray(Image.open(path).convert("L"))
+        path.unlink()
+        Image.fromarray(change(pixels)).save(path.with_suffix(suffix))
+
+
+def scores(run, data, **options):
+    return api.outputs(run, data, **options).scores
+
+
+def test_a_domains_range_is_found_said_and_kept_for_predict(cli, folders):
+    for folder in ("S", "T"):
+        redraw(folder, lambda pixels: pixels)
+    shutil.copytree("T", "deep")
+    redraw("deep", lambda pixels: (pixels / 255 * 4095).round().astype(np.uint16), ".tif")
+    assert "white 4095" in cli(folders, FROZEN, "--target deep").ok().err
+    np.testing.assert_array_equal(scores("run", "deep"), scores("run", "T"))
+    # A dark image alone would pass for one of fewer bits.
+    Image.fromarray(np.full((32, 32), 16 * 15, np.uint16)).save("dark.tif")
+    Image.fromarray(np.full((32, 32), 15, np.uint8)).save("dark.png")
+    np.testing.assert_array_equal(scores("run", "dark.tif"), scores("run", "dark.png"))
+    assert (scores("run", "dark.tif", pixel_range=(0, 255)) != scores("run", "dark.png")).any()
+
+
+def test_a_released_model_reads_images_as_it_was_trained(cli, folders):
+    cli(folders, FROZEN, "--find_pixel_range False --crop_share 0.875").ok()
+    description = Classifier.load(Path("run")).description
+    assert ("pixel_range" in description, description["resize"]) == (False, 37)
+    Image.fromarray(np.full((32, 32), 257 * 9, np.uint16)).save("dark.tif")
+    Image.fromarray(np.full((32, 32), 9, np.uint8)).save("dark.png")
+    np.testing.assert_array_equal(scores("run", "dark.tif"), scores("run", "dark.png"))
+
+
+def test_a_subject_at_the_edge_is_seen(cli, folders):
+    for folder in ("S", "T"):
+        for number, path in enumerate(sorted(Path(folder).glob("*/*"))):
+            pixels = np.full((32, 400), 128, np.uint8)
+            pixels[:, :15] = 100 * (number // 8) + number + (folder == "T")
+            Image.fromarray(pixels).save(path)
+    flags = folders, FROZEN, "--steps_per_epoch 50 --algorithm ERM"
+    cli(*flags).ok()
+    cli(*flags, "--crop_share 0.8 --log_dir cropped").ok()
+    whole, cropped = (summary(run)["metrics"]["target"]["acc_avg"] for run in ("run", "cropped"))
+    assert cropped < 0.4 < 0.9 < whole
+
+
+def test_new_data_inside_the_labelled_folder_is_no_class(cli, folders):
+    shutil.move("T", "S/new_site")
+    cli(folders, FROZEN, "--target S/new_site").ok()
+    assert summary("run")["classes"] == list(CLASSES)
+
+
+def test_paths_in_the_text_column_are_read_as_images(cli, folders):
+    for folder in ("S", "T"):
+        write_table(f"{folder}.csv", [(x, x.parent.name) for x in sorted(Path(folder).glob("*/*"))])
+    cli("adapt --source S.csv --target T.csv --log_dir run", FROZEN).ok()
+    assert Classifier.load(Path("run")).description["input"] == "image"
+
+
+def test_marks_for_a_missing_label_are_named_and_can_be_left_out(cli, numbers):
+    cli(numbers, QUICK, "--log_dir clean").ok()
+    marked = measurements(12, seed=5).assign(label=["-1", "NA", ""] * 4)
+    pd.concat([measurements(), marked[marked.label != ""]]).to_csv("S.csv", index=False)
+    assert "add --missing_label -1 NA" in cli(numbers, QUICK).ok().err
+    assert summary("run")["classes"] == ["-1", "ash", "elm", "NA", "oak"]
+    pd.concat([measurements(), marked]).to_csv("S.csv", index=False)
+    cli(numbers, "--overwrite").refused("have no label: 152", "--missing_label")
+    assert "12 samples" in cli(numbers, QUICK, "--overwrite --missing_label -1 NA").ok().err
+    assert summary("run")["classes"] == ["ash", "elm", "oak"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "count"),
+    [
+        (["-1", "1"] * 9, 2),
+        ([f"{n / 2}" for n in range(10)], 10),
+        ([str(n % 100) for n in range(500)], 100),
+    ],
+)
+def test_numbers_that_are_classes_stay_classes(labels, count):
+    assert len(find_coding([(x,) for x in labels], Reading(), "S").classes) == count
+
+
+def test_a_label_of_zeros_and_ones_is_one_for_each_place():
+    coding = find_coding([("0;1;1",), ("1;0;0",)], Reading(task="multilabel"), "S")
+    assert coding.encode([("[0, 0, 1]",)], "T").tolist() == [[0, 0, 1]]
+
+
+def test_classes_that_differ_in_case_are_merged_aloud_or_kept_apart(cli, numbers):
+    measurements().replace({"label": {"elm": "Ash"}}).to_csv("S.csv", index=False)
+    assert "Ash = ash" in cli(numbers, QUICK).ok().err
+    cli(numbers, QUICK, "--exact_labels --overwrite").ok()
+    assert summary("run")["classes"] == ["Ash", "ash", "oak"]
+
+
+def test_other_names_and_shared_samples_are_pointed_out(cli, numbers):
+    table = pd.concat([measurements()[:7], measurements(seed=1)])
+    table.assign(label=table.label.str[0]).to_csv("T.csv", index=False)
+    notes = cli(numbers, QUICK).ok().err
+    assert "(a, e, o) is a class of the labelled data (ash, elm, oak)" in notes
+    assert "7 of the 157 new samples" in notes
+
+
+def test_no_command_replaces_a_file_that_it_reads(cli, numbers):
+    cli(numbers, QUICK).ok()
+    Path("link.csv").symlink_to("T.csv")
+    Path("hard.csv").hardlink_to("T.csv")
+    Path("mine").mkdir()
+    shutil.copy("T.csv", "mine/predictions.csv")
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    for command in (
+        "predict run T.csv --out T.csv",
+        "predict run link.csv --out mine/../T.csv",
+        "predict run hard.csv --out T.csv",
+        "predict run T.csv --out run/model.safetensors",
+        "suggest run --out T.csv",
+        "export run --out run/model.safetensors",
+        "export run/model.safetensors --out run",
+        "export run --out run",
+        "adapt --source S.csv --target mine/predictions.csv --log_dir mine",
+        f"{numbers} --target_labels run/predictions.csv",
+        f"{numbers} --model run",
+        f"{numbers} --model run/model.safetensors",
+    ):
+        cli(command, "--overwrite").refused("would replace it")
+    assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
+    assert len(read_csv("run/predictions.csv")) == 150

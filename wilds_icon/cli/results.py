@@ -1,0 +1,139 @@
+"""The commands that read a finished run: `predict`, `suggest`, `export` and `report`."""
+
+import sys
+from argparse import ArgumentParser
+from pathlib import Path
+from typing import Any
+
+from wilds_icon.cli.flags import add_options, add_output, claim_output
+from wilds_icon.data.files.folders import IMAGE_SUFFIXES
+from wilds_icon.errors import RUN_ADVICE, UserError, require_path
+from wilds_icon.options import options
+from wilds_icon.settings.reading import Reading
+from wilds_icon.storage.sparing import files_of_model, spare_inputs
+
+READING_FLAGS = ("text_column", "image_column", "id_column", "encoding", "decimal", "pixel_range")
+
+
+def _add_domain(parser: ArgumentParser) -> None:
+    about = "source: set the model for data from the old place"
+    parser.add_argument("--domain", choices=("target", "source"), default="target", help=about)
+
+
+def _claim(out: Path, flag: str, overwrite: bool, run: Path, data: Path | None) -> None:
+    """Refuse an output that is in the way, or that is among the files that are read."""
+    may_be_read = [out] if out.suffix.lower() in IMAGE_SUFFIXES else []
+    spare_inputs([out], [*files_of_model(run), *may_be_read, *filter(None, [data])], flag)
+    claim_output(out, overwrite, flag)
+
+
+def add_predict_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or its safetensors")
+    parser.add_argument("data", type=Path, metavar="INPUT", help="a folder, an image or a table")
+    add_output(parser, "the CSV file to write", required=True)
+    parser.add_argument("--probabilities", action="store_true", help="add a column for each class")
+    parser.add_argument("--features", type=Path, help="a .npy file for each row's embedding")
+    _add_domain(parser)
+    reading = parser.add_argument_group("reading INPUT", "Columns are as in the run, unless named.")
+    add_options(reading, [item for item in options(Reading) if item.name in READING_FLAGS])
+
+
+def predict(
+    run: Path,
+    data: Path,
+    out: Path,
+    overwrite: bool,
+    probabilities: bool,
+    features: Path | None,
+    **how: Any,
+) -> None:
+    _claim(out, "--out", overwrite, run, data)
+    if features is not None:
+        if features.suffix.lower() != ".npy" or features.resolve() == out.resolve():
+            raise UserError(f"--features {features} must end in .npy, and differ from --out.")
+        _claim(features, "--features", overwrite, run, data)
+    require_path(run, RUN_ADVICE)
+    require_path(data)
+    from wilds_icon import api
+    from wilds_icon.results.predict import write_features, write_predictions
+
+    found = api.outputs(run, data, features=bool(features), progress_bar=sys.stderr.isatty(), **how)
+    if probabilities and found.task == "regression":
+        raise UserError("A regression has no probabilities. Leave out --probabilities.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_predictions(out, found, probabilities=probabilities)
+    print(f"{len(found.ids)} predictions are in {out}.")
+    if features is not None and found.features is not None:
+        features.parent.mkdir(parents=True, exist_ok=True)
+        write_features(features, found.features)
+        print(f"Their embeddings are in {features}, in the same order.")
+
+
+def add_suggest_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="the folder of a run of `adapt`")
+    parser.add_argument("--n", type=int, default=30, help="how many samples you will label")
+    add_output(parser, "the CSV file to write", required=True)
+    parser.add_argument("--target", type=Path, help="the new data; default: where the run read it")
+
+
+def suggest(run: Path, n: int, out: Path, overwrite: bool, target: Path | None) -> None:
+    claim_output(out, overwrite)
+    require_path(run, RUN_ADVICE)
+    from wilds_icon.results.suggest import suggest_samples, write_suggestions
+    from wilds_icon.storage.adapt_folder import stored_target
+
+    target = target or stored_target(run)
+    _claim(out, "--out", overwrite, run, target)
+    suggestions = suggest_samples(run, n, target, progress_bar=sys.stderr.isatty())
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_suggestions(out, suggestions)
+    print(
+        f"{len(suggestions)} samples are in {out}. Fill in their labels, and run `adapt` again "
+        f"with --target_labels {out} and another --log_dir."
+    )
+
+
+def add_export_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder")
+    about = "a .safetensors or an .onnx file, or a folder for transformers or timm"
+    add_output(parser, about, required=True)
+    _add_domain(parser)
+
+
+def export(run: Path, out: Path, overwrite: bool, domain: str) -> None:
+    is_folder = out.suffix.lower() not in (".safetensors", ".onnx") and (
+        out.is_dir() or not out.suffix[1:].isalpha()
+    )
+    if not is_folder:
+        _claim(out, "--out", overwrite, run, None)
+    elif out.is_file():
+        raise UserError(f"--out {out} is a file. Name a folder, a .safetensors or an .onnx file.")
+    elif out.exists():
+        spare_inputs(out.iterdir(), files_of_model(run), "--out")
+        if any(out.iterdir()) and not overwrite:
+            raise UserError(f"{out} is not empty. Choose another --out, or add --overwrite.")
+    require_path(run, RUN_ADVICE)
+    from wilds_icon.results.export import export_classifier, export_to_folder
+
+    if is_folder:
+        print(f"{out} has the model. Open it with:\n  {export_to_folder(run, out, domain)}")
+    else:
+        export_classifier(run, out, domain)
+        print(f"{out} has the classifier, with its classes and preprocessing as metadata.")
+
+
+def add_report_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", type=Path, nargs="+", metavar="RUN", help="a run's or a sweep's folder"
+    )
+    parser.add_argument("--out", type=Path, help="default: report.html in the first folder")
+
+
+def report(runs: list[Path], out: Path | None) -> None:
+    for run in runs:
+        require_path(run, "Give the folder of a finished run, or of a sweep.")
+    from wilds_icon.results.report import write_report
+
+    out = out or runs[0] / "report.html"
+    write_report(runs, out)
+    print(f"The report is {out}.")

@@ -1,0 +1,100 @@
+"""The labels that a user hands over for some samples of T, which training may then read."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wilds_icon.data.files.samples import Listing, class_key, listed
+from wilds_icon.data.labels import Coding, has_label, items_of, without
+from wilds_icon.errors import UserError
+from wilds_icon.settings.reading import Reading
+
+FLAG = "--target_labels"
+NO_LABELS = "none"  # where a sample may have several labels, this says that it has none
+
+
+def read_given(path: Path, reading: Reading) -> Listing:
+    """Read the filled rows of a table with an id and a label, such as `suggest` writes."""
+    from wilds_icon.data.files.tables import find_column, read_table, texts_of
+
+    table = read_table(path, ["id", reading.id_column or "id"], reading.encoding)
+    headers = set(map(class_key, table.columns))
+
+    def cells(name: str, otherwise: str | None = None) -> list[str]:
+        name = name if class_key(name) in headers else otherwise or name
+        return texts_of(find_column(table, name, str(path), f"a header in {FLAG}"))
+
+    columns = [cells(name) for name in reading.label_columns]
+    columns = columns or [cells("label", reading.label_column)]
+    return _filled(cells("id", reading.id_column), list(zip(*columns, strict=True)))
+
+
+def given_in(labels: Mapping[Any, Any]) -> Listing:
+    """List the labels of a mapping from ids. A list is one sample's several labels."""
+    cells = [
+        ";".join(map(str, label)) or NO_LABELS if isinstance(label, list | tuple | set) else label
+        for label in labels.values()
+    ]
+    return _filled([*map(str, labels)], [("" if cell is None else str(cell),) for cell in cells])
+
+
+def _filled(ids: list[str], names: list[tuple[str, ...]]) -> Listing:
+    rows = [row for row, cells in enumerate(names) if "".join(cells).strip()]
+    if not rows:
+        raise UserError(f"{FLAG} has no label filled in. Fill in some, or leave the flag out.")
+    return Listing([ids[row].strip() for row in rows], None, [names[row] for row in rows])
+
+
+def encode_given(given: Listing, target: Listing, coding: Coding) -> np.ndarray:
+    """Return a label for each sample of T, of which only the given ones are known."""
+    rows, labels = _rows_of(given.ids, target.ids), coding.encode(given.names, FLAG)
+    _refuse_new_classes(given, labels, coding)
+    whole = without(np.zeros((len(target.ids), *labels.shape[1:]), labels.dtype), slice(None))
+    whole[rows] = labels
+    same = np.isclose(whole[rows], labels, equal_nan=True).reshape(len(rows), -1).all(1)
+    if twice := [name for name, agrees in zip(given.ids, same, strict=True) if not agrees]:
+        raise UserError(f"{FLAG} gives these ids different labels: {listed(twice)}. Keep one each.")
+    if not has_label(whole).any():
+        raise UserError(f"{FLAG} has only marks for a missing label. Fill in some labels.")
+    return whole
+
+
+def _rows_of(wanted: list[Any], ids: list[str | int]) -> np.ndarray:
+    """Find each id in T. In our own CSV files, one that looks like a formula has a ' in front."""
+    names = [str(name).strip() for name in ids]
+    rows, counts = {name: row for row, name in enumerate(names)}, Counter(names)
+    wanted = [
+        name if name in rows else name.removeprefix("'").replace("\\", "/") for name in wanted
+    ]
+    if unknown := [name for name in wanted if name not in rows]:
+        raise UserError(
+            f"These ids in {FLAG} are not in the new data: {listed(unknown)}. Its ids are those of "
+            f"predictions.csv, such as {names[0]}."
+        )
+    if repeated := [name for name in wanted if counts[name] > 1]:
+        raise UserError(
+            f"Several samples of the new data have the id {listed(repeated)}, so {FLAG} cannot "
+            f"name one. Give an --id_column in which each row differs."
+        )
+    return np.array([rows[name] for name in wanted])
+
+
+def _refuse_new_classes(given: Listing, labels: np.ndarray, coding: Coding) -> None:
+    if coding.task == "regression" or coding.reading.label_columns or coding.vectors:
+        return
+    allowed = set(map(class_key, coding.reading.missing_label))
+    if coding.task == "classification":
+        found = [
+            row[0] for row, fits in zip(given.names, has_label(labels), strict=True) if not fits
+        ]
+    else:
+        allowed |= {NO_LABELS, *map(class_key, coding.classes)}
+        found = [item for row in given.names for item in items_of(row[0], coding.separator)]
+    if new := sorted({name for name in found if class_key(name) not in allowed}):
+        raise UserError(
+            f"{FLAG} has labels that the labelled data lacks: {listed(new)}. Its classes are: "
+            f"{listed(coding.classes)}. Correct those rows, or empty them."
+        )

@@ -1,0 +1,320 @@
+"""ICON as scikit-learn estimators. They write no file, and leave the random state alone."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils import _safe_indexing, check_array, check_consistent_length, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
+
+from wilds_icon.data.files.samples import UNKNOWN, Listing, listed
+from wilds_icon.data.labels import Coding, has_label, without
+from wilds_icon.data.memory import holds_texts_or_images, list_object, modality_in
+from wilds_icon.data.modalities.base import Modality
+from wilds_icon.data.own_data import Domains, prepare_encoded
+from wilds_icon.errors import UserError
+from wilds_icon.results.predict import compute_outputs
+from wilds_icon.results.trained_model import stored_description
+from wilds_icon.runs.adapt_model import build_classifier
+from wilds_icon.runs.adapt_settings import resolve_objects
+from wilds_icon.runs.adapt_training import train_models
+from wilds_icon.seeds import keeping_random_state
+from wilds_icon.settings.reading import Reading
+
+# These belong to a run's folder, or are arguments of `fit`.
+NOT_SETTINGS = frozenset({
+    "source", "target", "target_labels", "source_labels", "task", "log_dir", "cache_dir", "resume",
+    "overwrite", "dry_run", "use_wandb",
+})  # fmt: skip
+
+
+class InputError(UserError, ValueError):
+    """A `UserError` in the form that scikit-learn expects."""
+
+
+@contextmanager
+def _as_estimator() -> Iterator[None]:
+    try:
+        with keeping_random_state():
+            yield
+    except UserError as error:
+        raise InputError(str(error)) from None
+
+
+class _Adapter(BaseEstimator):
+    """What the two estimators share. A subclass says what its labels are."""
+
+    # With metadata routing on, as skada sets it, a Pipeline passes these on unasked.
+    __metadata_request__fit: ClassVar = {"X_target": True, "y_target": True, "sample_domain": True}
+    __metadata_request__predict: ClassVar = {"sample_domain": True}
+    __metadata_request__predict_proba: ClassVar = {"sample_domain": True}
+    __metadata_request__score: ClassVar = {"sample_domain": True}
+    _task: ClassVar[str]
+
+    def __init__(
+        self,
+        model: Any = None,
+        *,
+        algorithm: str = "ICON",
+        recipe: str | None = None,
+        freeze_backbone: bool = True,
+        n_epochs: int | None = None,
+        random_state: Any = 0,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.model = model
+        self.algorithm = algorithm
+        self.recipe = recipe
+        self.freeze_backbone = freeze_backbone
+        self.n_epochs = n_epochs
+        self.random_state = random_state
+        self.settings = settings
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def fit(
+        self, X: Any, y: Any, X_target: Any = None, y_target: Any = None, sample_domain: Any = None
+    ) -> Self:
+        """Learn from X and y, and adapt to the new data. With no new data, nothing is adapted.
+
+        The new data is `X_target` or, as in skada, the rows of X whose `sample_domain` is negative.
+        Their `y` is never read. `y_target` hands over labels for some of the new data, with None,
+        NaN or -1 for the rest.
+        """
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        X = self._checked(X, reset=True)
+        y = y if hasattr(y, "iloc") else np.asarray(y)
+        if hasattr(X, "__len__"):
+            check_consistent_length(X, y)
+        if sample_domain is not None and (new := _is_new(X, sample_domain)).any():
+            if X_target is not None or new.all():
+                raise ValueError(
+                    "With sample_domain, X holds both the labelled data, at 0 or above, and the "
+                    "new data, below 0. Leave out X_target."
+                )
+            X, y, X_target = _rows(X, ~new), _rows(y, ~new), _rows(X, new)
+        elif X_target is not None:
+            X_target = self._checked(X_target)
+        if X_target is None and y_target is not None:
+            raise ValueError("y_target labels the new data. Give X_target or sample_domain too.")
+        with _as_estimator():
+            self._train(X, *self._learn_labels(y), X_target, y_target)
+        return self
+
+    def _train(
+        self, X: Any, classes: list[str], labels: np.ndarray, X_target: Any, y_target: Any
+    ) -> None:
+        flags = self._flags(adapts=X_target is not None)
+        modality = modality_in(X, Reading.from_values(flags))
+        config = resolve_objects(flags, modality)
+        source = _listed(modality, X, config, "X")
+        target = (
+            _first(source) if X_target is None else _listed(modality, X_target, config, "X_target")
+        )
+        if len(source.ids) < 2:
+            raise UserError("X has 1 sample, and needs at least two.")
+        unknown = without(labels[np.zeros(len(target.ids), int)], slice(None))
+        given = None if y_target is None else self._given_labels(y_target)
+        if given is not None:
+            check_consistent_length(target.ids, given)
+        given = given if given is not None and has_label(given).any() else None
+        data, answers = prepare_encoded(
+            Domains(modality, source, target, ("X", "X_target")),
+            Coding(self._task, classes, config),
+            labels,
+            unknown,
+            given,
+            stored_description(config.model),
+        )
+        trained = train_models(config, build_classifier(config, data), data, answers)
+        self.model_ = trained.chosen(config).model
+        self.verdict_ = trained.verdict
+        self._reading = Reading.from_values(config.to_flags())
+
+    def _flags(self, *, adapts: bool) -> dict[str, Any]:
+        settings = dict(self.settings or {})
+        if refused := sorted(NOT_SETTINGS & settings.keys()):
+            raise UserError(f"An estimator has no setting {listed(refused)}. See api.adapt.")
+        seed = self.random_state
+        if not isinstance(seed, Integral):
+            seed = np.random.default_rng(seed).integers(2**32)
+        own = {name: getattr(self, name) for name in ("model", "algorithm", "recipe", "n_epochs")}
+        flags = {name: value for name, value in own.items() if value is not None}
+        flags |= {"freeze_backbone": self.freeze_backbone, "seed": int(seed), **settings}
+        if not adapts:
+            flags = {k: x for k, x in flags.items() if not k.startswith("icon_")}
+            flags |= {"algorithm": "ERM", "select": "last", "align": False, "verdict": False}
+            flags["recipe"] = "modern" if flags.get("recipe") == "modern" else "paper"
+        return flags | {"source": "X", "target": "X_target", "log_dir": "", "task": self._task}
+
+    def _checked(self, X: Any, *, reset: bool = False) -> Any:
+        """Check an array as scikit-learn does, and name its columns as those of `fit` were."""
+        if reset:
+            for name in ("n_features_in_", "feature_names_in_"):
+                self.__dict__.pop(name, None)
+        if holds_texts_or_images(X):
+            return X
+        if not isinstance(X, pd.DataFrame):
+            has_words = not hasattr(X, "toarray") and _has_words(X)
+            kind = object if has_words else np.float64
+            X = check_array(X, dtype=kind, ensure_all_finite=not has_words and "allow-nan")
+            count = getattr(self, "n_features_in_", X.shape[1])
+            if X.shape[1] != count:
+                raise ValueError(
+                    f"X has {X.shape[1]} features, but {type(self).__name__} is expecting {count} "
+                    f"features as input."
+                )
+            X = pd.DataFrame(X, columns=getattr(self, "feature_names_in_", None)).infer_objects()
+        if reset:
+            self.n_features_in_ = X.shape[1]
+            if all(isinstance(name, str) for name in X.columns):
+                self.feature_names_in_ = np.asarray(X.columns, object)
+        return X
+
+    def _scores(self, X: Any, sample_domain: Any) -> np.ndarray:
+        """Return the model's probabilities or numbers. Each row gets the model for its domain."""
+        check_is_fitted(self)
+        X = self._checked(X)
+        new = None if sample_domain is None else _is_new(X, sample_domain)
+        if new is None:
+            return self._scores_in(X, "target")
+        scores = np.empty((len(new), len(self.model_.classes)), np.float32)
+        for domain, rows in (("source", ~new), ("target", new)):
+            if rows.any():
+                scores[rows] = self._scores_in(_rows(X, rows), domain)
+        return scores
+
+    def _scores_in(self, X: Any, domain: str) -> np.ndarray:
+        with _as_estimator():
+            listing = _listed(self.model_.modality, X, self._reading, "X")
+            model = self.model_.serving(domain)
+            return compute_outputs(model, listing, self._reading, where="X", domain=domain).scores
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def _learn_labels(self, y: Any) -> tuple[list[str], np.ndarray]:
+        """Return the names of the outputs, and `y` in the form of data/labels.py."""
+        raise NotImplementedError
+
+    def _given_labels(self, y_target: Any) -> np.ndarray:
+        raise NotImplementedError
+
+
+class ICONClassifier(ClassifierMixin, _Adapter):
+    """Learns classes from labelled data, and adapts to unlabelled data from another place.
+
+    X may be an array, a DataFrame, or a list of texts, of PIL images or of images' paths.
+
+    Parameters
+    ----------
+    model : a timm or Hugging Face name, a model's folder, a run's folder, or an `nn.Module`. The
+        default depends on the kind of X. For a table it is a small network, and needs no download.
+    algorithm : "ICON", or a baseline such as "ERM", which ignores the new data.
+    recipe, freeze_backbone, n_epochs : as the flags of `wilds-icon adapt`.
+    random_state : the seed, a generator to draw it from, or None for a new one at each `fit`.
+    settings : any other flags of `wilds-icon adapt`, such as `{"image_size": 112}`.
+
+    Attributes
+    ----------
+    classes_ : the labels, in the order of the columns of `predict_proba`.
+    model_ : the torch model.
+    verdict_ : whether adapting seems to have helped (`outcome`) and why (`reason`), or None.
+    """
+
+    _task = "classification"
+
+    def _learn_labels(self, y: Any) -> tuple[list[str], np.ndarray]:
+        y = column_or_1d(y, warn=True)
+        if pd.isna(y).any():
+            raise ValueError("Input y contains NaN. Rows without a label belong in X_target.")
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError(f"y has only one class, {listed(self.classes_)}, and needs two.")
+        return [str(name) for name in self.classes_], labels
+
+    def _given_labels(self, y_target: Any) -> np.ndarray:
+        given = pd.Series(np.asarray(y_target, object))
+        labels = pd.Index(self.classes_, dtype=object).get_indexer(given)
+        new = given[(labels == UNKNOWN) & given.notna() & ~given.isin([-1, "-1"])]
+        if len(new):
+            raise ValueError(f"y_target has labels that y lacks: {listed(new.unique())}.")
+        return labels
+
+    def predict_proba(self, X: Any, sample_domain: Any = None) -> np.ndarray:
+        """Return each class's probability. A row is new data unless its `sample_domain` is >= 0."""
+        return self._scores(X, sample_domain)
+
+    def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
+        """Return the likeliest class of each sample."""
+        places = self._scores(X, sample_domain).argmax(1)
+        return self.classes_[places]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
+        """Return the accuracy."""
+        return float(accuracy_score(y, self.predict(X, sample_domain), sample_weight=sample_weight))
+
+
+class ICONRegressor(RegressorMixin, _Adapter):
+    """Learns a number from labelled data, and adapts to unlabelled data from another place.
+
+    The parameters are those of `ICONClassifier`. In `y_target`, only NaN or None means unknown.
+    """
+
+    _task = "regression"
+
+    def _learn_labels(self, y: Any) -> tuple[list[str], np.ndarray]:
+        y = check_array(
+            column_or_1d(y, warn=True), ensure_2d=False, dtype=np.float32, input_name="y"
+        )
+        return ["y"], y
+
+    def _given_labels(self, y_target: Any) -> np.ndarray:
+        return column_or_1d(np.asarray(y_target, np.float32))
+
+    def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
+        """Return each sample's number. Rows are new data, unless `sample_domain` is 0 or more."""
+        return self._scores(X, sample_domain)[:, 0]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
+        """Return R squared."""
+        return float(r2_score(y, self.predict(X, sample_domain), sample_weight=sample_weight))
+
+
+def _is_new(X: Any, sample_domain: Any) -> np.ndarray:
+    """Say which rows are new data. One number stands for all of them."""
+    if np.ndim(sample_domain) == 0:
+        return np.full(len(X), sample_domain < 0)
+    check_consistent_length(X, sample_domain)
+    return column_or_1d(sample_domain) < 0
+
+
+def _rows(data: Any, chosen: np.ndarray) -> Any:
+    return _safe_indexing(data, np.flatnonzero(chosen))
+
+
+def _has_words(X: Any) -> bool:
+    cells = np.asarray(X)
+    return cells.dtype.kind in "OUS" and any(isinstance(cell, str) for cell in cells.flat)
+
+
+def _listed(modality: Modality, X: Any, reading: Reading, name: str) -> Listing:
+    return list_object(modality, X, reading, name, labelled=False)
+
+
+def _first(listing: Listing) -> Listing:
+    """Return one labelled sample as the new data, for a fit that has none."""
+    return Listing(listing.ids[:1], listing.contents[:1], [()])

@@ -1,0 +1,46 @@
+"""Runs a saved model on a user's data, which is read as that of its run was."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from wilds_icon.data.files.samples import Listing
+from wilds_icon.data.listings import list_path
+from wilds_icon.data.memory import is_place, list_object
+from wilds_icon.errors import UserError, suggestion
+from wilds_icon.options import options
+from wilds_icon.results.classifier import Classifier
+from wilds_icon.results.predict import Outputs, compute_outputs
+from wilds_icon.results.trained_model import load_serving
+from wilds_icon.settings.reading import Reading
+
+
+def outputs_for(
+    run: Path, data: Any, flags: Mapping[str, Any], domain: str, module: Any, **how: Any
+) -> tuple[Outputs, Listing]:
+    """Read `data` and run the model on it. `flags` of `Reading` replace those of the run."""
+    model = load_serving(run, domain, module)
+    reading, where = _reading(model, flags), str(data) if is_place(data) else "the new data"
+
+    def read(reading: Reading) -> Listing:
+        if is_place(data):
+            return list_path(model.modality, Path(data), reading, labelled=False)
+        return list_object(model.modality, data, reading, where, labelled=False)
+
+    try:
+        listing = read(reading)
+    except UserError:
+        if flags.get("id_column") or not reading.id_column:
+            raise
+        listing = read(replace(reading, id_column=None))  # only the run had that column
+    return compute_outputs(model, listing, reading, where=where, domain=domain, **how), listing
+
+
+def _reading(model: Classifier, flags: Mapping[str, Any]) -> Reading:
+    known = [item.name for item in options(Reading)]
+    if unknown := [name for name in flags if name not in known]:
+        raise TypeError(f"There is no option {unknown[0]}.{suggestion(unknown[0], known)}")
+    about = model.description
+    stored = {"text_column": about.get("text_column", "text"), **about.get("reading", {})}
+    return Reading.from_values(stored | {k: x for k, x in flags.items() if x is not None})
