@@ -1,28 +1,30 @@
-"""The panel's columns, and one run of a column on a shift. T's labels reach no run."""
+"""The panel's columns, and one run of a column on a shift. T's labels reach no run unasked."""
 
-import math
-import tempfile
+import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
-from shifts import Pair, Shift, flags_of, load
-from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import StandardScaler
+from peers import SKADA, peer_predictions
+from shifts import Domain, Pair, Shift, load
 from torch import nn
 
-from wilds_icon.data.inputs import FrozenInputs
-from wilds_icon.data.shift import Split
-from wilds_icon.runs.adapt_assembly import build_learner, build_shift
-from wilds_icon.runs.adapt_model import with_new_heads
+from wilds_icon.api import Modality, RawInputs, register_modality
+from wilds_icon.data.files.samples import UNKNOWN, Listing
+from wilds_icon.data.labels import Coding
+from wilds_icon.data.modalities import modality_named
+from wilds_icon.data.own_data import Domains, prepare_encoded
+from wilds_icon.runs.adapt_model import build_classifier
 from wilds_icon.runs.adapt_settings import resolve_adapt
-from wilds_icon.runs.adapt_store import AdaptStore
-from wilds_icon.storage.adapt_folder import AdaptFolder
+from wilds_icon.runs.adapt_summary import Outcome
+from wilds_icon.runs.adapt_training import train_models
 from wilds_icon.storage.files import replacing
-from wilds_icon.training.fit import fit
 
-PAPER, ROBUST = {"recipe": "paper"}, {"recipe": "robust"}
+ALONE = {"verdict": False, "estimate": False}
+PAPER, ROBUST = ALONE | {"recipe": "paper"}, ALONE | {"recipe": "robust"}
 PAIRS = ("cluster", "cluster_source", "cluster_self_training", "consistency", "invariance")
 
 
@@ -31,60 +33,87 @@ def without(*terms: str) -> dict[str, Any]:
 
 
 METHODS = {
-    "ERM": {"algorithm": "ERM"},
-    "FixMatch": {"algorithm": "FixMatch"},
+    "ERM": ALONE | {"algorithm": "ERM"},
+    "FixMatch": ALONE | {"algorithm": "FixMatch"},
     "paper": PAPER,
     "robust": ROBUST,
+    "ensemble": {},
 }
-SKADA = {"CORAL": {}, "SubspaceAlignment": {"n_components": 64}}
-CAUSES = {
-    "no cluster": without("cluster"),
-    "no consistency": without("consistency"),
-    "no invariance": without("invariance"),
-    "no entropy": without("entropy"),
-    "no self_training": without("self_training"),
-    "no pairs": without(*PAIRS),
-    "no pairs or entropy": without(*PAIRS, "entropy"),
-}
-ABLATIONS = {
+# Settings that are bad on purpose, to see whether the verdict is fooled.
+HARMFUL = {
     "no align": ROBUST | {"align": False},
-    "no neighbours": ROBUST | {"icon_neighbours_weight": 0},
-    "no warm_up": ROBUST | {"icon_warm_up": 0},
-    "one view": ROBUST | {"icon_both_views": False},
-    "two strong views": ROBUST | {"strong_views": 2},
+    "too many neighbours": ROBUST | {"icon_neighbours_weight": 10.0, "icon_warm_up": 0.0},
 }
+COLUMNS = METHODS | HARMFUL | {"no names": {"use_names": False}}
 
 
-def train(pair: Pair, flags: dict[str, Any]) -> dict[str, Any]:
-    """What `adapt --freeze_backbone` does once it has the features."""
-    source = pair[0]
-    with tempfile.TemporaryDirectory() as folder:
-        config = resolve_adapt(flags | {"log_dir": folder, "log_every": 10**6})
-        classes = {"classes": np.unique(source.labels)}
-        model = with_new_heads(config, nn.Identity(), source.features.shape[2], classes)
-        first, second = (Split(FrozenInputs(x.features[: 1 + config.strong_views])) for x in pair)
-        learner, _ = build_learner(config, model, build_shift(config, first, source.labels, second))
-        store = AdaptStore(AdaptFolder(config), learner, lambda _: {})
-        fit(learner, store.optimization, store, math.inf)
-    return {"history": store.history, "predictions": torch.stack(store.predictions)}
+class Features(Modality):
+    """Features that `adapt` has computed before. A sample's content is (views, width)."""
+
+    form, default_model, pass_size = "features", "none", 1024
+
+    def __init__(self, *, single_view: bool) -> None:
+        self.name, self.single_view = f"features_{single_view}", single_view
+
+    def fingerprint(self, content: torch.Tensor) -> tuple[int, bytes]:
+        return 0, hashlib.sha256(content[0].numpy().tobytes()).digest()
+
+    def load_backbone(self, config: Any) -> tuple[nn.Module, dict[str, Any]]:
+        return nn.Identity(), {}
+
+    def inputs(self, contents: Sequence[Any], description: Any, **_: Any) -> RawInputs:
+        def views(rows: Sequence[torch.Tensor], view: str) -> torch.Tensor:
+            return torch.stack([row[int(view == "strong")] for row in rows])
+
+        return RawInputs(contents, torch.as_tensor, views)
 
 
-def train_skada(pair: Pair, name: str) -> dict[str, Any]:
-    """Its own adapter before a logistic regression, on the plain view. There is no seed."""
-    import skada
+for _single in (False, True):
+    register_modality(Features(single_view=_single))
 
+
+def train(pair: Pair, flags: dict[str, Any], given: np.ndarray | None = None) -> dict[str, Any]:
+    """Do what `adapt` does once it has the features. The rows `given` hand over their labels."""
     source, target = pair
-    features = StandardScaler().fit_transform(torch.cat([it.features[0] for it in pair]).double())
-    counts = len(source.labels), len(target.labels)
-    labels, domains = np.r_[source.labels, np.full(counts[1], -1)], np.repeat([1, -2], counts)
-    adapter = getattr(skada, f"{name}Adapter")(**SKADA[name])
-    model = skada.make_da_pipeline(adapter, LogisticRegression(C=0.1, max_iter=1000))
-    model.fit(features, labels, sample_domain=domains)
-    predictions = model.predict(features[counts[0] :], sample_domain=domains[counts[0] :])
-    return {"history": [{}], "predictions": torch.from_numpy(predictions)[None]}
+    is_table = isinstance(source.features, pd.DataFrame)
+    modality = modality_named("table" if is_table else f"features_{len(source.features) == 1}")
+    places = {"source": "S", "target": "T", "log_dir": ""}
+    config = resolve_adapt(places | {"freeze_backbone": True} | flags, modality)
+    domains = Domains(modality, _listing(source), _listing(target), ("S", "T"))
+    coding = Coding("classification", [*map(str, range(source.labels.max() + 1))], config)
+    unknown, taught = np.full(len(target.labels), UNKNOWN), None
+    if given is not None:
+        taught = unknown.copy()
+        taught[given] = target.labels[given]
+    data, answers = prepare_encoded(domains, coding, source.labels, unknown, taught)
+    names = source.names if config.uses_names else None
+    trained = train_models(config, build_classifier(config, data), data, answers, names=names)
+
+    def kept(outcome: Outcome) -> dict[str, Any]:
+        return {
+            "scores": outcome.scores[answers.rows],
+            "estimate": outcome.estimate and outcome.estimate._asdict(),
+            "novelty": None if outcome.novelty is None else outcome.novelty[answers.rows],
+            "features": outcome.features[answers.rows].half() if config.ensemble else None,
+        }
+
+    found = kept(trained.chosen(config))
+    if trained.plain is not None and trained.verdict is not None:
+        found["verdict"] = trained.verdict.outcome
+        found["baseline"] = trained.plain.predictions[answers.rows]
+        found["adapted"] = trained.adapted.predictions[answers.rows]
+    return found
+
+
+def _listing(domain: Domain) -> Listing:
+    features, count = domain.features, len(domain.labels)
+    contents = features if isinstance(features, pd.DataFrame) else list(features.unbind(1))
+    return Listing(list(range(count)), contents, [()] * count)
 
 
 class Panel:
+    """Keeps each finished run in WORK. Empty WORK/runs after a change to the method."""
+
     def __init__(self, data: Path, work: Path) -> None:
         self.data, self.work = data, work
 
@@ -92,14 +121,28 @@ class Panel:
         return load(shift, self.data, self.work)
 
     def run(self, shift: Shift, column: str, seed: int) -> dict[str, Any]:
-        path = self.work / "runs" / shift.name / f"{column}_{0 if column in SKADA else seed}.pt"
+        if column in SKADA:
+            return self.kept(shift, column, lambda: _peer(self.pair(shift), column))
+        flags = COLUMNS[column] | {"seed": seed}
+        return self.kept(shift, f"{column}_{seed}", lambda: train(self.pair(shift), flags))
+
+    def kept(self, shift: Shift, name: str, compute: Any) -> dict[str, Any]:
+        path = self.work / "runs" / shift.name / f"{name}.pt"
         if not path.exists():
-            if column in SKADA:
-                found = train_skada(self.pair(shift), column)
-            else:
-                flags = flags_of(shift.source, self.data, self.work) | {"seed": seed}
-                found = train(self.pair(shift), flags | (METHODS | CAUSES | ABLATIONS)[column])
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as aside:
-                torch.save(found, aside)
+                torch.save(compute(), aside)
         return torch.load(path, weights_only=True)
+
+
+def _peer(pair: Pair, name: str) -> dict[str, Any]:
+    source, target = (
+        x.features if isinstance(x.features, pd.DataFrame) else x.features[0].numpy() for x in pair
+    )
+    predictions = torch.from_numpy(peer_predictions(name, source, pair[0].labels, target))
+    return {"scores": nn.functional.one_hot(predictions).float()}
+
+
+def accuracy(run: dict[str, Any], labels: np.ndarray, rows: Any = slice(None)) -> float:
+    """Return the accuracy of the model that the user gets, in percent."""
+    return 100 * float((run["scores"].argmax(1).numpy() == labels)[rows].mean())

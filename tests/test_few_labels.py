@@ -21,8 +21,7 @@ def new_kind(numbers, tmp_path):
     """A third of T is a kind of oak that looks like ash, but for a column that never mattered."""
     table = measurements(seed=1)
     odd = table.label == "ash"
-    table.loc[odd, ["d", "label"]] = table.d[odd] + 2.5, "oak"
-    table["label"] = table.label.mask(odd, "oak")
+    table = table.assign(d=table.d + 2.5 * odd, label=table.label.mask(odd, "oak"))
     table.assign(id=[f"={n}" for n in range(150)]).to_csv(tmp_path / "T.csv", index=False)
     return numbers
 

@@ -16,7 +16,7 @@ from wilds_icon.data.modalities import register_modality
 from wilds_icon.data.modalities.base import Modality
 from wilds_icon.results.predict import Outputs, Prediction
 from wilds_icon.results.suggest import suggest_samples
-from wilds_icon.results.use_model import outputs_for
+from wilds_icon.results.use_model import marks_unknown, outputs_for
 from wilds_icon.runs.adapt_settings import resolve_objects
 from wilds_icon.runs.adapt_stages import adapt_files
 from wilds_icon.seeds import keeping_random_state
@@ -62,6 +62,7 @@ def outputs(
     *,
     domain: str = "target",
     features: bool = False,
+    unknown: bool | None = None,
     model: Any = None,
     workers: int | None = None,
     progress_bar: bool = False,
@@ -72,8 +73,16 @@ def outputs(
     `run` may also be a run's safetensors file, and `data` is anything that `adapt` takes. With
     `domain="source"` the model is set for data from the old place. A run that began with a plain
     `nn.Module` needs it again as `model`. `reading` are flags such as `text_column`.
+    `unknown` marks unfamiliar samples; its default is the run's.
     """
-    how = {"features": features, "workers": workers, "progress_bar": progress_bar}
+    if unknown is None:
+        unknown = domain == "target" and marks_unknown(Path(run))
+    how = {
+        "features": features,
+        "unknown": unknown,
+        "workers": workers,
+        "progress_bar": progress_bar,
+    }
     return outputs_for(Path(run), data, reading, domain, model, **how)[0]
 
 

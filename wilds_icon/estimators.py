@@ -21,16 +21,18 @@ from wilds_icon.data.own_data import Domains, prepare_encoded
 from wilds_icon.errors import UserError
 from wilds_icon.results.predict import compute_outputs
 from wilds_icon.results.trained_model import stored_description
+from wilds_icon.runs.adapt_defaults import suited_to
 from wilds_icon.runs.adapt_model import build_classifier
 from wilds_icon.runs.adapt_settings import resolve_objects
 from wilds_icon.runs.adapt_training import train_models
+from wilds_icon.runs.class_names import name_embeddings
 from wilds_icon.seeds import keeping_random_state
 from wilds_icon.settings.reading import Reading
 
 # These belong to a run's folder, or are arguments of `fit`.
 NOT_SETTINGS = frozenset({
     "source", "target", "target_labels", "source_labels", "task", "log_dir", "cache_dir", "resume",
-    "overwrite", "dry_run", "use_wandb",
+    "overwrite", "dry_run", "use_wandb", "unknown",
 })  # fmt: skip
 
 
@@ -138,8 +140,11 @@ class _Adapter(BaseEstimator):
             given,
             stored_description(config.model),
         )
-        trained = train_models(config, build_classifier(config, data), data, answers)
-        self.model_ = trained.chosen(config).model
+        config = suited_to(config, data)
+        model = build_classifier(config, data)
+        trained = train_models(config, model, data, answers, names=name_embeddings(config, model))
+        chosen = trained.chosen(config)
+        self.model_, self.estimate_ = chosen.model, chosen.estimate
         self.verdict_ = trained.verdict
         self._reading = Reading.from_values(config.to_flags())
 
@@ -156,6 +161,7 @@ class _Adapter(BaseEstimator):
         if not adapts:
             flags = {k: x for k, x in flags.items() if not k.startswith("icon_")}
             flags |= {"algorithm": "ERM", "select": "last", "align": False, "verdict": False}
+            flags |= dict.fromkeys(("ensemble", "estimate", "calibrate"), False)
             flags["recipe"] = "modern" if flags.get("recipe") == "modern" else "paper"
         return flags | {"source": "X", "target": "X_target", "log_dir": "", "task": self._task}
 
@@ -231,6 +237,7 @@ class ICONClassifier(ClassifierMixin, _Adapter):
     ----------
     classes_ : the labels, in the order of the columns of `predict_proba`.
     model_ : the torch model.
+    estimate_ : the estimated `accuracy` on the new data, from `low` to `high`, or None.
     verdict_ : whether adapting seems to have helped (`outcome`) and why (`reason`), or None.
     """
 

@@ -31,6 +31,8 @@ def adapt(**flags: Any) -> None:
         logger.info("Note: in this run, %s will have no effect.", ", ".join(idle))
     if config.dry_run:
         print(json.dumps(config.to_flags(), indent=2))
+        if config.may_freeze:
+            logger.info("Note: without a GPU, this run will switch on --freeze_backbone.")
         logger.info("%s", describe_sources(adapt_layers(flags), flags))
         return
     for path in config.inputs:

@@ -1,14 +1,14 @@
 """The commands that read a finished run: `predict`, `suggest`, `export` and `report`."""
 
 import sys
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 from pathlib import Path
 from typing import Any
 
 from wilds_icon.cli.flags import add_options, add_output, claim_output
 from wilds_icon.data.files.folders import IMAGE_SUFFIXES
 from wilds_icon.errors import RUN_ADVICE, UserError, require_path
-from wilds_icon.options import options
+from wilds_icon.options import options, require_range
 from wilds_icon.settings.reading import Reading
 from wilds_icon.storage.sparing import files_of_model, spare_inputs
 
@@ -33,6 +33,10 @@ def add_predict_flags(parser: ArgumentParser) -> None:
     add_output(parser, "the CSV file to write", required=True)
     parser.add_argument("--probabilities", action="store_true", help="add a column for each class")
     parser.add_argument("--features", type=Path, help="a .npy file for each row's embedding")
+    about = "add the column `check`: yes for samples that are less sure than this"
+    parser.add_argument("--min_confidence", type=float, help=about)
+    about = "predict `unknown` for samples unlike any labelled one; default: as in the run"
+    parser.add_argument("--unknown", action=BooleanOptionalAction, help=about)
     _add_domain(parser)
     reading = parser.add_argument_group("reading INPUT", "Columns are as in the run, unless named.")
     add_options(reading, [item for item in options(Reading) if item.name in READING_FLAGS])
@@ -45,8 +49,10 @@ def predict(
     overwrite: bool,
     probabilities: bool,
     features: Path | None,
+    min_confidence: float | None,
     **how: Any,
 ) -> None:
+    require_range("min_confidence", min_confidence or 0, 0, 1)
     _claim(out, "--out", overwrite, run, data)
     if features is not None:
         if features.suffix.lower() != ".npy" or features.resolve() == out.resolve():
@@ -58,10 +64,10 @@ def predict(
     from wilds_icon.results.predict import write_features, write_predictions
 
     found = api.outputs(run, data, features=bool(features), progress_bar=sys.stderr.isatty(), **how)
-    if probabilities and found.task == "regression":
-        raise UserError("A regression has no probabilities. Leave out --probabilities.")
+    if (probabilities or min_confidence is not None) and found.task == "regression":
+        raise UserError("A regression has neither --probabilities nor a --min_confidence.")
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_predictions(out, found, probabilities=probabilities)
+    write_predictions(out, found, probabilities=probabilities, min_confidence=min_confidence)
     print(f"{len(found.ids)} predictions are in {out}.")
     if features is not None and found.features is not None:
         features.parent.mkdir(parents=True, exist_ok=True)

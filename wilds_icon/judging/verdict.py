@@ -1,4 +1,4 @@
-"""Judges without T's labels whether adapting helped. docs/robust.md says how often it is right."""
+"""Judges without T's labels whether adapting helped. docs/trust.md says how often it is right."""
 
 from typing import Literal, NamedTuple
 
@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from wilds_icon.judging.estimate import Estimate, SecondOpinion
 from wilds_icon.method.alignment import FLOOR, LEAST_SAMPLES, align, estimate_shares
 
 NEAREST, RIDGE = 5, 0.1
+Finding = Literal["helped", "hurt", "unclear"]
+DISAGREE = "Adapting cannot be judged, as the checks are close or disagree."
 
 
 class Start(NamedTuple):
@@ -24,7 +27,7 @@ class Start(NamedTuple):
 class Verdict(NamedTuple):
     """`changed` is the share of T on which the models differ. `checks` has each model's scores."""
 
-    outcome: Literal["helped", "hurt", "unclear"]
+    outcome: Finding
     reason: str
     changed: float
     checks: dict[str, dict[str, float]]
@@ -65,7 +68,9 @@ class Checks:
         return float((self._shares / labels.bincount())[labels][right].sum())
 
 
-def judge(plain: Tensor, adapted: Tensor, start: Start) -> Verdict:
+def judge(
+    plain: Tensor, adapted: Tensor, start: Start, opinion: SecondOpinion | None = None
+) -> Verdict:
     """Compare the classes that the model of S alone and the adapted one give to T."""
     changed = float((plain != adapted).float().mean())
     if min(len(start.source), len(start.target)) < LEAST_SAMPLES:
@@ -75,6 +80,9 @@ def judge(plain: Tensor, adapted: Tensor, start: Start) -> Verdict:
     before, after = score(plain), score(adapted)
     points = {name: 100 * (after[name] - before[name]) for name in before}
     outcome, opening = weigh(100 * changed, **points)
+    if opinion is not None:
+        estimates = [opinion.estimate(classes[start.rows].long()) for classes in (plain, adapted)]
+        outcome, opening = second_thoughts(outcome, opening, changed, points, *estimates)
     reason = (
         f"{opening} It changed {changed:.1%} of T's predictions. In points, reverse validation "
         f"moved by {points['reverse']:+.1f}, the fit of the class shares by "
@@ -83,9 +91,7 @@ def judge(plain: Tensor, adapted: Tensor, start: Start) -> Verdict:
     return Verdict(outcome, reason, changed, {"source_only": before, "adapted": after})
 
 
-def weigh(
-    changed: float, reverse: float, shares: float, neighbours: float
-) -> tuple[Literal["helped", "hurt", "unclear"], str]:
+def weigh(changed: float, reverse: float, shares: float, neighbours: float) -> tuple[Finding, str]:
     """Decide from the changes, in points. The cuts were set on the panel's tuning shifts."""
     if changed <= 5:
         return "unclear", "Adapting changed too little to be judged, or to matter much."
@@ -94,4 +100,23 @@ def weigh(
         return "hurt", "Adapting seems to have hurt."
     if reverse + shares + neighbours > 5:
         return "helped", "Adapting seems to have helped."
-    return "unclear", "Adapting cannot be judged, as the checks are close or disagree."
+    return "unclear", DISAGREE
+
+
+def second_thoughts(
+    outcome: Finding,
+    opening: str,
+    changed: float,
+    points: dict[str, float],
+    before: Estimate,
+    after: Estimate,
+) -> tuple[Finding, str]:
+    """Withdraw a finding that the estimates, or the agreement of neighbours, speak against."""
+    gain = 100 * (after.accuracy - before.accuracy)
+    if outcome == "hurt" and (points["neighbours"] > 10 or gain > 2):
+        return "unclear", DISAGREE
+    if outcome == "helped" and (after.near_chance or (changed > 0.5 and after.accuracy < 0.6)):
+        return "unclear", "Adapting cannot be judged, as the model may be near chance either way."
+    if outcome == "helped" and (points["neighbours"] < 0 or gain < -2):
+        return "unclear", DISAGREE
+    return outcome, opening

@@ -8,7 +8,8 @@ from scipy.optimize import nnls
 from torch import Tensor, nn
 from torch.nn import functional
 
-SHRINKAGE = 0.1
+# Among few features, a drift passes more easily for a change of shares, so it counts for more.
+SHRINKAGE, FEW_FEATURES = 0.1, 4
 FLOOR = 1e-3
 LEAST_SAMPLES, ROWS = 30, 5000
 MOST_CLASSES = 1000  # the estimate takes time as their cube
@@ -92,7 +93,7 @@ def _nearest_mix(source: Tensor, labels: Tensor, target: Tensor) -> Tensor:
         return shares / shares.sum()
 
     unexplained = np.square(gaps @ nearest(0)).sum()
-    return torch.from_numpy(nearest(SHRINKAGE * unexplained)).float()
+    return torch.from_numpy(nearest(max(SHRINKAGE, FEW_FEATURES / len(gaps)) * unexplained)).float()
 
 
 def align(

@@ -34,6 +34,7 @@ class ImageBackbone(nn.Module):
         super().__init__()
         self.model, self.gives_features = model, description["library"] != "transformers"
         self.undoes, self.is_headless = False, "head_layer" in description
+        self.is_joint = description.get("pooling") == "joint"
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(description[name]).view(-1, 1, 1), False)
         resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
@@ -58,8 +59,11 @@ class ImageBackbone(nn.Module):
             return self.model(images)
         if self.is_headless:
             return self.model(pixel_values=images, return_dict=True, **self.kwargs).logits
+        outputs = self.model(pixel_values=images, **self.kwargs)
+        if self.is_joint:  # the output that is compared with texts
+            return outputs.pooler_output
         # Not transformers' pooler, whose weights a classifier's checkpoint lacks.
-        states = self.model(pixel_values=images, **self.kwargs).last_hidden_state
+        states = outputs.last_hidden_state
         if states.dim() == 4:
             return states.mean((2, 3))
         return states[:, 0] if self.has_class_token else states.mean(1)

@@ -28,7 +28,8 @@ from wilds_icon.storage.folder import MODEL_FILE
 FORMAT = 3
 KEYS_OF_FORMAT_3 = ("task", "columns", "pixel_range", "head_layer")
 DAMAGE = (SafetensorError, KeyError, RuntimeError)
-NOT_ALIGNED = {"alignment": None}
+# What a description says of the new data alone.
+OF_THE_TARGET = ("alignment", "calibration", "novelty")
 # With a GPU: the most workers of a loader, and the samples in a batch without gradients.
 GPU_WORKERS, GPU_PASS_SIZE = 8, 128
 
@@ -96,18 +97,32 @@ class Classifier(nn.Sequential):
         record = {name: x[0, 0].tolist() for name, x in alignment._asdict().items()}
         self.description = self.description | {"alignment": record}
 
+    def sharpened(self, factor: float) -> "Classifier":
+        """Return a model whose logits are this one's times `factor`, and which records that."""
+        record = {"calibration": factor * self.description.get("calibration", 1)}
+        return Classifier(
+            self[0], self[1], rescaled(self[2], factor, 0), self.description | record
+        ).eval()
+
     def serving(self, domain: str) -> "Classifier":
         """Return the model for the domain "source" or "target". It shares this one's backbone."""
-        if domain == "target" or not self.description.get("alignment"):
+        about = self.description
+        if domain == "target" or not any(map(about.get, OF_THE_TARGET)):
             return self
-        scale, offset = (
-            torch.tensor([[self.description["alignment"][k]]]) for k in Alignment._fields
-        )
-        neck, head = deepcopy(self[1]), deepcopy(self[2])
-        model = Classifier(self[0], neck, head, self.description | NOT_ALIGNED)
-        Alignment(1 / scale, -offset / scale).fold_into(model.first_layer)
+        plain = {key: x for key, x in about.items() if key not in OF_THE_TARGET}
+        head = rescaled(self[2], 1 / about.get("calibration", 1), 0)
+        model = Classifier(self[0], deepcopy(self[1]), head, plain | {"alignment": None})
+        if record := about.get("alignment"):
+            scale, offset = (torch.tensor([[record[name]]]) for name in Alignment._fields)
+            Alignment(1 / scale, -offset / scale).fold_into(model.first_layer)
         model.came_trained = self.came_trained
         return model.train(self.training)
+
+    def novelty(self, features: Tensor, embedded: Tensor) -> Tensor:
+        """Score how unlike S samples are, from the backbone's and the bottleneck's outputs."""
+        record = self.description["novelty"]
+        weights = torch.tensor(record["weights"], device=features.device)
+        return torch.cat([features, embedded], dim=1) @ weights + record["bias"]
 
     def split_of(
         self, contents: Sequence[Any], workers: int | None, *, random_crop: bool = False
@@ -125,7 +140,7 @@ class Classifier(nn.Sequential):
         """The description for a file that holds only strings: each value as JSON."""
         version = 2 if isinstance(self[1], nn.Identity) else 1
         description = self.description
-        if any(map(description.get, KEYS_OF_FORMAT_3)) or description.get("library") == "module":
+        if _needs_format_3(description):
             version = 3
         return {key: json.dumps(x) for key, x in {"format": version, **self.description}.items()}
 
@@ -151,6 +166,11 @@ class Classifier(nn.Sequential):
         with as_user_error(f"{file} {fault}", RuntimeError):
             model.load_state_dict(weights)
         return model.eval()
+
+
+def _needs_format_3(description: Description) -> bool:
+    new_values = description.get("library") == "module" or description.get("pooling") == "joint"
+    return new_values or any(map(description.get, KEYS_OF_FORMAT_3))
 
 
 def _rebuilt_backbone(description: Description, module: nn.Module | None) -> nn.Module:

@@ -183,6 +183,8 @@ def _adapted_settings(model: Classifier) -> dict[str, Any]:
         pooling = "pooled"
     elif "head_layer" in description:
         own, pooling = without_origin(description["config"]), "logits"
+    elif description.get("pooling") == "joint":
+        own, pooling = without_origin(description["config"]), "pooled"
     else:
         is_first = isinstance(backbone, TextBackbone) or getattr(backbone, "has_class_token", False)
         own, pooling = without_origin(description["config"]), "first" if is_first else "mean"

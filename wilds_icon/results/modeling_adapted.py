@@ -28,7 +28,7 @@ class AdaptedConfig(PretrainedConfig):
     """The settings of an adapted classifier. Beside those of its labels, they are:
 
     - `backbone_settings`: the backbone's own config, and `backbone_kwargs`: more for its `forward`.
-    - `pooling`: the features are the `first` token, the `mean` of all, timm's `pooled` output, or
+    - `pooling`: the features are the `first` token, the `mean` of all, the `pooled` output, or
       the `logits` of a classifier whose last layer, `head_layer`, is left out.
     - `feature_width`, and `bottleneck_width`, which is None without a bottleneck.
     """

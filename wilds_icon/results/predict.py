@@ -12,12 +12,16 @@ from torch import Tensor
 
 from wilds_icon.data.files.samples import Listing
 from wilds_icon.data.own_data import arrange
+from wilds_icon.errors import UserError
+from wilds_icon.judging.novelty import UNFAMILIAR
 from wilds_icon.models.network import infer
 from wilds_icon.results.classifier import Classifier
 from wilds_icon.settings.reading import Reading
 from wilds_icon.storage.files import replacing
 from wilds_icon.training.hardware import default_device
 from wilds_icon.training.passes import apply_to_all
+
+UNKNOWN_CLASS = "unknown"
 
 
 class Prediction(NamedTuple):
@@ -36,7 +40,7 @@ class Outputs(NamedTuple):
     """A model's outputs, with a row for each of the `ids`.
 
     `scores` has a probability for each of the `classes`, or a regression's number. `features` are
-    the embeddings that the last layer reads.
+    the embeddings that the last layer reads. Where `novelty` is high, the prediction is "unknown".
     """
 
     ids: Sequence[str | int]
@@ -44,6 +48,7 @@ class Outputs(NamedTuple):
     classes: Sequence[str]
     scores: np.ndarray
     features: np.ndarray | None = None
+    novelty: np.ndarray | None = None
 
     def predictions(self) -> list[Prediction]:
         scores, names = self.scores, np.array(self.classes, object)
@@ -54,6 +59,8 @@ class Outputs(NamedTuple):
             confidence = np.maximum(scores, 1 - scores).min(1).tolist()
         else:
             found, confidence = names[scores.argmax(1)].tolist(), scores.max(1).tolist()
+        for row in () if self.novelty is None else np.flatnonzero(self.novelty > UNFAMILIAR):
+            found[row], confidence[row] = UNKNOWN_CLASS, None
         return list(map(Prediction, self.ids, found, confidence))
 
 
@@ -65,36 +72,62 @@ def compute_outputs(
     where: str = "the new data",
     domain: str = "target",
     features: bool = False,
+    unknown: bool = False,
     workers: int | None = None,
     progress_bar: bool = False,
 ) -> Outputs:
     """Run a model on samples from the `domain` that it serves."""
     modality, about = model.modality, model.description
+    if unknown and "novelty" not in about:
+        raise UserError(
+            "This model cannot tell unfamiliar samples. That needs --domain target, and a run of "
+            "--recipe ensemble or with --unknown, on classes, with 30 samples in each domain."
+        )
     contents = modality.convert(listing.contents, about, reading or Reading(), domain, where)
     modality.check(contents)
     arranged, order, _ = arrange(modality, contents)
 
     def outputs_of(inputs: Tensor) -> Tensor:
-        embedded = model[1](infer(model[0], inputs))
-        scores = model.scores(model[2](embedded))
-        return torch.cat([scores, embedded], dim=1) if features else scores
+        wide = infer(model[0], inputs)
+        embedded = model[1](wide)
+        novelty = model.novelty(wide, embedded) if unknown else wide.new_zeros(len(wide))
+        kept = [novelty[:, None], model.scores(model[2](embedded)), embedded]
+        return torch.cat(kept[: 2 + features], dim=1)
 
     batches = model.split_of(arranged.contents, workers).in_order()
     model.to(default_device())
     found = apply_to_all(model, outputs_of, batches, "Predicting" * progress_bar).numpy()
-    scores, embedded = np.split(found[order.argsort()], [len(model.classes)], axis=1)
-    return Outputs(listing.ids, model.task, model.classes, scores, embedded if features else None)
+    novelty, scores, embedded = np.split(found[order.argsort()], [1, 1 + len(model.classes)], 1)
+    extras = embedded if features else None, novelty[:, 0] if unknown else None
+    return Outputs(listing.ids, model.task, model.classes, scores, *extras)
 
 
-def write_predictions(path: Path, outputs: Outputs, *, probabilities: bool = False) -> None:
-    """Write a row for each sample. With `probabilities`, each class has a column too."""
-    names = [f"p_{name}" for name in outputs.classes] if probabilities else []
-    rows = (
-        [name, _as_cell(found), "" if sure is None else f"{sure:.4f}"]
-        + [f"{p:.6f}" for p in scores[: len(names)]]
-        for (name, found, sure), scores in zip(outputs.predictions(), outputs.scores, strict=True)
-    )
-    write_csv(path, [*Prediction._fields, *names], rows)
+def write_predictions(
+    path: Path,
+    outputs: Outputs,
+    *,
+    probabilities: bool = False,
+    min_confidence: float | None = None,
+) -> None:
+    """Write a row for each sample. With `probabilities`, each class has a column too.
+
+    With `min_confidence`, the column `check` says whether a sample falls short and needs a person.
+    """
+    ids, found, confidence = zip(*outputs.predictions(), strict=True)
+    columns: dict[str, Iterable[Any]] = {
+        "id": ids,
+        "prediction": map(_as_cell, found),
+        "confidence": ("" if sure is None else f"{sure:.4f}" for sure in confidence),
+    }
+    if min_confidence is not None:
+        columns["check"] = ("yes" if x is None or x < min_confidence else "no" for x in confidence)
+    if outputs.novelty is not None:
+        columns["novelty"] = map("{:.4f}".format, outputs.novelty)
+    for name, scores in (
+        zip(outputs.classes, outputs.scores.T, strict=True) if probabilities else ()
+    ):
+        columns[f"p_{name}"] = map("{:.6f}".format, scores)
+    write_csv(path, list(columns), zip(*columns.values(), strict=True))
 
 
 def write_features(path: Path, features: np.ndarray) -> None:

@@ -10,10 +10,11 @@ from wilds_icon.data.listings import list_path
 from wilds_icon.data.memory import is_place, list_object
 from wilds_icon.errors import UserError, suggestion
 from wilds_icon.options import options
-from wilds_icon.results.classifier import Classifier
+from wilds_icon.results.classifier import Classifier, read_description
 from wilds_icon.results.predict import Outputs, compute_outputs
 from wilds_icon.results.trained_model import load_serving
 from wilds_icon.settings.reading import Reading
+from wilds_icon.storage.folder import stored_flags
 
 
 def outputs_for(
@@ -35,6 +36,11 @@ def outputs_for(
             raise
         listing = read(replace(reading, id_column=None))  # only the run had that column
     return compute_outputs(model, listing, reading, where=where, domain=domain, **how), listing
+
+
+def marks_unknown(run: Path) -> bool:
+    """Say whether a run was asked to predict `unknown`, and was able to."""
+    return bool((stored_flags(run) or {}).get("unknown")) and "novelty" in read_description(run)
 
 
 def _reading(model: Classifier, flags: Mapping[str, Any]) -> Reading:

@@ -37,6 +37,7 @@ from wilds_icon.training.monitor import Monitor
 
 # The least steps in an epoch, so that small domains are learnt too: fine-tuned, and frozen.
 LEAST_STEPS = (10, 50)
+FEATURES_IN_A_PASS = 1024
 logger = logging.getLogger(__name__)
 
 
@@ -73,7 +74,7 @@ def build_split(
     kept = frozen_inputs(backbone, split, count, cache, key, bfloat16=bfloat16, progress_bar=shown)
     if not kept.features.isfinite().all():
         raise UserError(f"--model {config.model} gives NaN or infinity for some samples.")
-    return Split(kept, pass_size=model.modality.pass_size or Split.pass_size)
+    return Split(kept, pass_size=FEATURES_IN_A_PASS)
 
 
 def _on_device(inputs: RawInputs, side: int, *, centred: bool) -> DeviceInputs:

@@ -20,7 +20,7 @@ from wilds_icon.data.own_data import OwnData
 from wilds_icon.errors import UserError
 from wilds_icon.models import classifiers
 from wilds_icon.models.hub import feature_width
-from wilds_icon.results.classifier import Classifier, bottleneck
+from wilds_icon.results.classifier import OF_THE_TARGET, Classifier, bottleneck
 from wilds_icon.results.trained_model import is_ours, load_classifier
 from wilds_icon.seeds import seed_stage
 from wilds_icon.settings.adapt import AdaptConfig
@@ -44,9 +44,11 @@ def build_classifier(config: AdaptConfig, data: OwnData) -> Classifier:
         )
     rows = _head_rows(config, data, came[2], names)
     if rows is None:
-        return with_new_heads(config, came[0], width, description | {"alignment": None})
+        return with_new_heads(config, came[0], width, _for_no_target(description))
     logger.info("The head of %s is kept, and that model is the baseline.", config.model)
-    model = Classifier(came[0], came[1], _rearranged(came[2], rows), description)
+    model = Classifier(
+        came[0], came[1], _rearranged(came[2], rows), {"alignment": None} | description
+    )
     model.came_trained = True
     return model
 
@@ -59,6 +61,10 @@ def with_new_heads(
     head = nn.Linear(config.bottleneck_dim or width, len(description["classes"]))
     neck = bottleneck(width, config.bottleneck_dim) if config.bottleneck_dim else nn.Identity()
     return Classifier(backbone, neck, head, description)
+
+
+def _for_no_target(description: Description) -> Description:
+    return {k: x for k, x in description.items() if k not in OF_THE_TARGET} | {"alignment": None}
 
 
 def _describe(config: AdaptConfig, data: OwnData) -> Description:

@@ -14,7 +14,9 @@ from wilds_icon.settings.limits import PAIR_FLAGS
 from wilds_icon.settings.reading import Reading
 from wilds_icon.storage.folder import stored_flags
 
-DEFAULT_RECIPE = "robust"
+DEFAULT_RECIPE = "ensemble"
+# These defaults depend on the release, the machine or the data, so a resumed run keeps its own.
+KEPT_ON_RESUME = ("recipe", "model", "freeze_backbone")
 FLAGS_OF_INPUT = {
     "image": ["image_size", "crop_share", "center_crop", "class_level", "pixel_range"],
     "text": ["text_column", "max_token_length"],
@@ -33,8 +35,9 @@ def resolve_adapt(
         raise UserError(f"Give {', '.join(missing)}, as in: --source S --target T --log_dir run")
     first, *more = dict.fromkeys(_sources(flags))
     modality = modality or _modality(flags)
+    flags = {**_kept_values(flags), **flags}
     values = merge(layer.values for layer in adapt_layers(flags, modality))
-    values |= _former_values(flags) | {**flags, "source": first}
+    values |= {**flags, "source": first}
     if values.get("augment"):  # which is in the strong view alone
         values.setdefault("icon_both_views", True)
     if values.get("icon_invariance_weight"):
@@ -72,11 +75,16 @@ def _modality(flags: Mapping[str, Any]) -> Modality:
     return modality_for(_sources(flags)[0], Reading.from_values(flags))
 
 
-def _former_values(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the values of the release that began the run, if this launch resumes an older one."""
+def _kept_values(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults with which a run began, where this launch resumes it and has others."""
     stored = stored_flags(Path(flags["log_dir"])) if flags.get("resume") else None
+    if stored is None or "source" not in stored:
+        return {}
     former = merge(layer.values for layer in command_recipe("adapt").former)
-    return {k: x for k, x in former.items() if stored is not None and stored.get(k, x) == x}
+    kept = {name: value for name, value in former.items() if stored.get(name, value) == value}
+    if stored.get("algorithm") == flags.get("algorithm", "ICON"):
+        kept |= {name: stored[name] for name in KEPT_ON_RESUME if name in stored}
+    return kept
 
 
 def adapt_layers(flags: Mapping[str, Any], modality: Modality | None = None) -> list[Layer]:
@@ -87,7 +95,7 @@ def adapt_layers(flags: Mapping[str, Any], modality: Modality | None = None) -> 
         facts.setdefault("recipe", DEFAULT_RECIPE)
     layers = [Layer({"model": modality.default_model}, "ours")]
     layers += command_recipe("adapt").applying(facts)
-    if facts.get("recipe") == "robust":
+    if facts.get("recipe") in ("ensemble", "robust"):
         layers += command_recipe("robust").applying(facts)
     return layers + (modern_layers(facts) if facts.get("recipe") == "modern" else [])
 

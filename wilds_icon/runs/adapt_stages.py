@@ -12,10 +12,13 @@ from wilds_icon.data.labels import has_label
 from wilds_icon.data.own_data import Answers, OwnData, prepare_domains
 from wilds_icon.results.predict import Outputs, write_predictions
 from wilds_icon.results.trained_model import stored_description
+from wilds_icon.runs.adapt_defaults import suited_to
 from wilds_icon.runs.adapt_inputs import read_domains
 from wilds_icon.runs.adapt_model import build_classifier
 from wilds_icon.runs.adapt_summary import Outcome, judged_scores, summarise
 from wilds_icon.runs.adapt_training import Trained, train_models
+from wilds_icon.runs.class_names import name_embeddings
+from wilds_icon.runs.evidence import evidence_of
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.storage.adapt_folder import AdaptFolder
 from wilds_icon.storage.files import read_json, replacing, write_json
@@ -43,21 +46,23 @@ def run(config: AdaptConfig, read: Reader) -> dict[str, Any]:
     processes.connect()
     folder = AdaptFolder(config)
     with locked(folder.path):
-        _run(folder, read)
+        _run(config, read)
         return read_json(folder.summary)
 
 
-def _run(folder: AdaptFolder, read: Reader) -> None:
+def _run(config: AdaptConfig, read: Reader) -> None:
     """Nothing is written or removed until the folder, the data and the model have been checked."""
-    config, plain_folder = folder.config, folder.source_only()
-    folders = [folder, plain_folder] if config.trains_source_only else [folder]
-    for each in (folder, plain_folder):
+    for each in (AdaptFolder(config), AdaptFolder(config.source_only())):
         each.spare_inputs()
+    folders = _folders(config)
     for each in folders:
-        if config.resume and not folder.summary.exists():
+        if config.resume and not folders[0].summary.exists():
             processes.on_main(partial(recover, each.checkpoint))
         each.check()
     data, answers = read()
+    config = suited_to(config, data)
+    folders = _folders(config)
+    folder, plain_folder = folders[0], folders[0].source_only()
     for each in folders:
         each.check_data(data.digest)
     if config.resume and folder.summary.exists():
@@ -71,13 +76,19 @@ def _run(folder: AdaptFolder, read: Reader) -> None:
     require_tracker(config.to_flags())
     with processes.main_first():
         model = build_classifier(config, data)
+        names = name_embeddings(config, model)
 
     if config.overwrite and stored_flags(plain_folder.path) is not None:
         processes.on_main(plain_folder.clear)
     for each in folders:
         processes.on_main(partial(each.begin, data.digest))
-    trained = train_models(config, model, data, answers, folder)
+    trained = train_models(config, model, data, answers, folder, names)
     processes.on_main(lambda: _write_all(folder, plain_folder, trained, data, answers))
+
+
+def _folders(config: AdaptConfig) -> list[AdaptFolder]:
+    folder = AdaptFolder(config)
+    return [folder, folder.source_only()] if config.trains_source_only else [folder]
 
 
 def _write_all(
@@ -90,7 +101,7 @@ def _write_all(
     config, (adapted, plain, verdict) = folder.config, trained
     more: dict[str, Any] = {}
     if plain is not None:
-        _write(plain_folder, plain, answers)
+        _write(plain_folder, plain, data, answers)
     if plain is not None and verdict is not None:
         more = judged_scores(config, plain, adapted, verdict, answers, trained.falls_back(config))
     if data.given is not None:
@@ -99,15 +110,19 @@ def _write_all(
     if trained.falls_back(config):
         with replacing(folder.adapted) as aside:
             adapted.model.save(aside)
-    _write(folder, trained.chosen(config), answers, **more)
+    _write(folder, trained.chosen(config), data, answers, **more)
 
 
-def _write(folder: AdaptFolder, outcome: Outcome, answers: Answers, **more: Any) -> None:
-    with replacing(folder.model) as aside:
-        outcome.model.save(aside)
-    scores = outcome.scores[answers.rows].numpy()
+def _write(
+    folder: AdaptFolder, outcome: Outcome, data: OwnData, answers: Answers, **more: Any
+) -> None:
     model = outcome.model
-    write_predictions(folder.predictions, Outputs(answers.ids, model.task, model.classes, scores))
-    write_json(folder.evidence, outcome.evidence)
+    with replacing(folder.model) as aside:
+        model.save(aside)
+    outputs = Outputs(answers.ids, model.task, model.classes, outcome.scores[answers.rows].numpy())
+    if folder.config.unknown and outcome.novelty is not None:
+        outputs = outputs._replace(novelty=outcome.novelty[answers.rows].numpy())
+    write_predictions(folder.predictions, outputs)
+    write_json(folder.evidence, evidence_of(outcome, data, answers))
     write_json(folder.summary, summarise(folder.config, outcome, answers) | more)
     previous(folder.checkpoint).unlink(missing_ok=True)

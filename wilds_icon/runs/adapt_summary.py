@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from wilds_icon.data.labels import decisions
+from wilds_icon.data.labels import decisions, has_label
 from wilds_icon.data.own_data import Answers
+from wilds_icon.judging.estimate import Estimate, acceptance
+from wilds_icon.judging.novelty import NOTABLE, UNFAMILIAR
 from wilds_icon.judging.scoring import class_accuracies, metrics
 from wilds_icon.judging.selection import chosen_epoch
 from wilds_icon.judging.verdict import Verdict
@@ -27,6 +29,7 @@ class Outcome(NamedTuple):
 
     `by_epoch` has the predictions for T, and `scores` this model's probabilities or numbers.
     `held_out` pairs predictions for S with their labels; `as_saved` is that with the alignment.
+    The last layer reads `features` for T, and `pictured` for the rows of S that a report shows.
     """
 
     model: Classifier
@@ -35,7 +38,11 @@ class Outcome(NamedTuple):
     scores: Tensor
     held_out: tuple[Any, Any]
     as_saved: tuple[Any, Any]
-    evidence: dict[str, Any]
+    pictured: Tensor
+    features: Tensor
+    backbone_features: Tensor
+    estimate: Estimate | None = None
+    novelty: Tensor | None = None
 
     @property
     def predictions(self) -> Tensor:
@@ -53,6 +60,8 @@ def scores(config: AdaptConfig, outcome: Outcome, answers: Answers) -> dict[str,
         "selected_epoch": outcome.epoch,
         "metrics": {split: scored for split, pair in splits if (scored := metrics(*pair))},
     }
+    if outcome.estimate is not None:
+        found["estimate"] = outcome.estimate._asdict()
     if as_saved := metrics(*outcome.as_saved):
         found["saved_model"] = {"source_val": as_saved}
     if "target" in found["metrics"] and outcome.by_epoch:
@@ -85,13 +94,21 @@ def judged_scores(
 
 
 def summarise(config: AdaptConfig, outcome: Outcome, answers: Answers) -> dict[str, Any]:
-    classes = outcome.model.description["classes"]
+    classes, more = outcome.model.classes, dict[str, Any]()
+    if "calibration" in outcome.model.description:
+        more["accept"] = acceptance(outcome.scores.amax(1).numpy())
+    if outcome.novelty is not None:
+        share = float((outcome.novelty > UNFAMILIAR).float().mean())
+        more["unfamiliar"] = {"share": share, "notable": share > NOTABLE}
     return {
         **summary_head("builtin", config, "timm"),
         "task": outcome.model.task,
         "classes": classes,
         "selected_by": config.select,
         **scores(config, outcome, answers),
+        "n_target": len(answers.ids),
+        "n_scored": int(has_label(answers.labels).sum()),
+        **more,
         "class_accuracy": {
             split: {classes[label]: accuracy for label, accuracy in by_class.items()}
             for split, pair in _splits(outcome, answers).items()
@@ -132,7 +149,36 @@ def describe(config: AdaptConfig, summary: dict[str, Any]) -> str:
     if verdict and verdict["model"] == "source_only":
         given = baseline if verdict.get("baseline") == "own" else f"the model of {baseline}"
         lines.append(f"You get {given}. The adapted one is {folder.adapted}.")
-    return "\n".join([*lines, f"T's predictions are in {folder.predictions}."])
+    lines.append(f"T's predictions are in {folder.predictions}.")
+    return "\n".join([*lines, *_closing_lines(config, summary, baseline)])
+
+
+def _closing_lines(config: AdaptConfig, summary: dict[str, Any], baseline: str) -> list[str]:
+    """Say how good the model is. Where T has labels, the last line is what they measure."""
+    lines = []
+    if summary.get("unfamiliar", {}).get("notable"):
+        lines.append(
+            f"Warning: {summary['unfamiliar']['share']:.0%} of the new data looks like nothing in "
+            f"the labelled data, and may be of other classes. The report shows these samples, and "
+            f"--unknown marks them. The estimate does not allow for them."
+        )
+    if estimate := summary.get("estimate"):
+        lines.append(
+            f"On the new data the model is about {estimate['accuracy']:.0%} right, probably between "
+            f"{100 * estimate['low']:.0f} and {100 * estimate['high']:.0f}."
+            + " That may be little better than guessing." * estimate["near_chance"]
+            + f" Checking {estimate['labels_to_halve']} random samples would halve that range."
+        )
+    if "target" in summary.get("adapted", {}).get("metrics", {}):
+        before, after = (
+            summary[name]["metrics"]["target"][config.metric] for name in ("source_only", "adapted")
+        )
+        lines.append(
+            f"Measured on the new data's {summary['n_scored']} labels, adapting changed "
+            f"{METRIC_NAMES[config.metric]} by {100 * (after - before):+.1f} points: from "
+            f"{100 * before:.1f} for {baseline} to {100 * after:.1f}."
+        )
+    return lines
 
 
 def _baseline_name(config: AdaptConfig, verdict: dict[str, Any]) -> str:

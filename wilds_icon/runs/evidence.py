@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from wilds_icon.data.labels import common_sets, range_edges, strata
+from wilds_icon.data.own_data import Answers, OwnData
 from wilds_icon.data.shift import SOURCE, TARGET
 from wilds_icon.judging.verdict import Start
+from wilds_icon.runs.adapt_summary import Outcome
 from wilds_icon.training.learner import Learner
 
 POINTS, DIRECTIONS, DOUBTFUL = 1000, 32, 24
@@ -27,6 +29,19 @@ def starting_features(learner: Learner) -> Start:
 def pictured_rows(count: int) -> np.ndarray:
     """Choose the rows of a domain that the report's picture shows."""
     return np.sort(np.random.default_rng(0).permutation(count)[:POINTS])
+
+
+def evidence_of(outcome: Outcome, data: OwnData, answers: Answers) -> dict[str, Any]:
+    """Return the content of evidence.json for a model of `adapt` or `classic`."""
+    ids = dict(zip(answers.rows.tolist(), answers.ids, strict=True))
+
+    def describe_row(row: int) -> dict[str, Any]:
+        return {"id": ids[row], **data.modality.preview(data.target.contents[row])}
+
+    classes, labels, predicted = as_classes(data.classes, data.labels, outcome.scores)
+    return gather_evidence(
+        classes, labels, outcome.pictured, outcome.features, predicted, describe_row
+    )
 
 
 def as_classes(

@@ -13,6 +13,9 @@ from wilds_icon.settings.reading import Reading, as_options
 from wilds_icon.settings.tuning import Tuning
 
 Selection = Literal["last", "source_val", "ami"]
+FINE_TUNING_FLAGS = (
+    "freeze_backbone", "backbone_lr_share", "layer_decay", "lora_rank", "head_first_steps", "compile",
+)  # fmt: skip
 CLASS_TERMS = ("entropy", "eqinv_contrast", "eqinv_variance")
 
 
@@ -43,9 +46,16 @@ class AdaptConfig(Tuning, Reading):
     target_labels: str | None = option("a table of ids and labels for some of the new data", None)
     log_dir: str = option("the run's folder")
     algorithm: Literal["ICON", "ERM", "FixMatch", "NoisyStudent"] = option("ERM ignores T", "ICON")
-    recipe: Literal["robust", "paper", "modern"] = option(
-        "paper: Office-Home's objective; modern: robust's, and careful fine-tuning", "paper"
+    recipe: Literal["ensemble", "robust", "paper", "modern"] = option(
+        "robust: a network alone; paper: Office-Home's objective; modern: careful fine-tuning",
+        "paper",
     )
+    ensemble: bool = option("refine T's labels by a mixture and a graph, and learn those", False)
+    use_names: bool = option("the ensemble also reads the classes' names, if it can", True)
+    class_names: str | None = option("a table with the columns class and words", None)
+    estimate: bool = option("estimate the accuracy on the new data", False)
+    calibrate: bool = option("scale the confidence to that estimate", False)
+    unknown: bool = option("predict `unknown` for samples unlike any labelled one", False)
     verdict: bool = option("also train on S alone, and judge whether adapting helped", False)
     fall_back: bool = option("where adapting seems to have hurt, give that model", True)
     source_val: float = option("the share of S that is held out", 0.1, low=0, high=0.5)
@@ -100,7 +110,7 @@ class AdaptConfig(Tuning, Reading):
     def __post_init__(self) -> None:
         check_options(self)
         self.check_reading()
-        if self.recipe == "robust" and self.algorithm != "ICON":
+        if self.recipe in ("ensemble", "robust") and self.algorithm != "ICON":
             raise UserError(f"--recipe chooses ICON's settings. Leave it out for {self.algorithm}.")
         check_baseline(self.algorithm, self.icon)
         self.check_tuning(freeze_backbone=self.freeze_backbone)
@@ -121,6 +131,7 @@ class AdaptConfig(Tuning, Reading):
         terms = [f"--icon_{term}_weight" for term in self.icon.terms if term in CLASS_TERMS]
         flags = {
             "--select ami": self.select == "ami",
+            "--unknown": self.unknown,
             "--per_class_eval": self.per_class_eval,
             "--icon_balanced": self.icon.balanced,
             **dict.fromkeys(terms, True),
@@ -134,13 +145,29 @@ class AdaptConfig(Tuning, Reading):
         return self.task in ("auto", "classification")
 
     @property
+    def reviews(self) -> bool:
+        """Whether anything follows training that reads the structure of T."""
+        return self.ensemble or self.estimate or self.calibrate or self.unknown
+
+    @property
+    def may_freeze(self) -> bool:
+        """Whether the backbone is frozen if there is no GPU, as no flag asks for fine-tuning."""
+        is_open = self.recipe == "ensemble" and self.pretrained and not self.freeze_backbone
+        return is_open and self.given.isdisjoint(FINE_TUNING_FLAGS)
+
+    @property
+    def uses_names(self) -> bool:
+        return self.ensemble and self.use_names and self.classifies and self.pretrained
+
+    @property
     def sources(self) -> tuple[str, ...]:
         return self.source, *self.more_sources
 
     @property
     def inputs(self) -> list[str]:
         """The paths of all the data that the run reads."""
-        return [*self.sources, self.target, *filter(None, (self.source_labels, self.target_labels))]
+        files = self.source_labels, self.target_labels, self.class_names
+        return [*self.sources, self.target, *filter(None, files)]
 
     @property
     def metric(self) -> str:
@@ -172,6 +199,7 @@ class AdaptConfig(Tuning, Reading):
             recipe="modern" if modern else "paper",
             align=False,
             verdict=False,
+            ensemble=False,
             use_wandb=False,
             log_dir=str(Path(self.log_dir, "source_only")),
         )

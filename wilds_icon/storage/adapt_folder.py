@@ -12,7 +12,16 @@ from wilds_icon.storage.saving import previous
 from wilds_icon.storage.sparing import files_of_model, spare_inputs
 
 # The data is compared by its content, wherever it lies now.
-PLACES = ("source", "target", "root", "log_root", "exp_name", "source_labels", "target_labels")
+PLACES = (
+    "source",
+    "target",
+    "root",
+    "log_root",
+    "exp_name",
+    "source_labels",
+    "target_labels",
+    "class_names",
+)
 
 
 class AdaptFolder(Folder):

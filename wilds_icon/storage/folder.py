@@ -18,7 +18,7 @@ LAUNCH_FLAGS = frozenset({
     "resume", "overwrite", "dry_run", "log_dir", "root_dir", "wilds_dir", "download", "device",
     "progress_bar", "log_every", "eval_only", "eval_epoch", "workers", "cache_dir", "print_freq",
     "compile", "checkpoint_minutes", "trial", "use_wandb", "wandb_kwargs", "wandb_api_key_path",
-    "pass_batch_size",
+    "pass_batch_size", "estimate",
 })  # fmt: skip
 # What a run had in effect if it is older than the flag, and so does not record it.
 BEFORE_THE_FLAG = {

@@ -257,15 +257,18 @@ class Learner:
                 add_all(TARGET)
         self.embeddings = embedder.finish()
 
+    def features_of(self, domain: int, rows: np.ndarray, view: View = "plain") -> Tensor:
+        """Return the backbone's features of these rows."""
+        batches, network = self.shift.domain(domain).in_order(rows, [view]), self.network
+        return apply_to_all(network, network.rough_features, batches, self.title("Features"))
+
     def sampled_features(
         self, domain: int, rows: np.ndarray, view: View = "plain"
     ) -> tuple[Tensor, np.ndarray]:
         """Return the backbone's features of a few thousand of these rows, and which they are."""
-        split, network = self.shift.domain(domain), self.network
         labels = self.shift.classes[rows].numpy() if domain == SOURCE else np.zeros(len(rows))
-        rows, title = rows[sampled_rows(labels)], self.title("Features")
-        batches = split.in_order(rows, [view])
-        return apply_to_all(network, network.rough_features, batches, title), rows
+        rows = rows[sampled_rows(labels)]
+        return self.features_of(domain, rows, view), rows
 
     @torch.no_grad()
     def _predicted_shares(self, features: Tensor) -> Tensor:

@@ -74,9 +74,12 @@ class Images(Modality):
 
     def load_backbone(self, config: AdaptConfig) -> tuple["nn.Module", Description]:
         from wilds_icon.models.hub import load_backbone
+        from wilds_icon.models.joint import is_joint
 
         size = config.image_size
         backbone, found = load_backbone(config.model, pretrained=config.pretrained, image_size=size)
+        if config.recipe == "ensemble" and is_joint(found):
+            found, backbone.is_joint = found | {"pooling": "joint"}, True  # type: ignore[assignment]
         return backbone, found | {"resize": round(size / config.crop_share)}
 
     def inputs(

@@ -1,0 +1,114 @@
+"""Estimates a model's accuracy on T. docs/trust.md says how near that has come."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from wilds_icon.method.ensemble import Hints, ensemble
+from wilds_icon.method.names import fitted_factor
+from wilds_icon.method.space import Space
+
+RIDGE, SMOOTHING = 0.1, 0.01
+# The judge's usual error where T lies among S, and what is added where it lies wholly apart.
+NEAR_ERROR, FAR_ERROR = 0.025, 0.11
+STAND_IN_ERROR, FOLDS = 0.03, 5
+NINE_IN_TEN = 1.645  # standard deviations
+NEAR_CHANCE = 0.15  # of the way from guessing to always being right
+WANTED = (0.8, 0.9, 0.95, 0.99)
+
+
+class Estimate(NamedTuple):
+    """An accuracy, and a range that is meant to hold the true one in 9 of 10 runs.
+
+    Checking `labels_to_halve` random samples by hand would halve the range.
+    """
+
+    accuracy: float
+    low: float
+    high: float
+    labels_to_halve: int
+    near_chance: bool
+
+
+class SecondOpinion:
+    """A linear classifier that learns from S alone, and so owes nothing to adapting.
+
+    Its probabilities are calibrated on S, each sample of which is scored by a fit without it.
+    """
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        source, target = (
+            functional.pad(x - space.source.mean(0), (0, 1), value=1).double()
+            for x in (space.source, space.target)
+        )
+        gram = source.T @ source
+        ridge = RIDGE * gram.diagonal()[:-1].mean() + 1e-9
+        inverse = torch.linalg.inv(gram + ridge * torch.eye(len(gram)))
+        wanted = functional.one_hot(space.labels, space.n_classes).double()
+        weights, leverage = inverse @ source.T @ wanted, ((source @ inverse) * source).sum(1)
+        left_out = (source @ weights - leverage[:, None] * wanted) / (1 - leverage[:, None])
+        self._logits = (target @ weights * fitted_factor(left_out, space.labels)).float()
+
+    def agreement(self, classes: Tensor) -> float:
+        """Return its mean probability for these classes of T, in the shares that they have."""
+        space = self.space
+        shares = classes.bincount(minlength=space.n_classes) / len(classes)
+        change = (shares + SMOOTHING) / (space.counts / len(space.labels) + SMOOTHING)
+        return float((self._logits + change.log()).softmax(1).gather(1, classes[:, None]).mean())
+
+    def estimate(self, classes: Tensor, checked: Tensor | None = None) -> Estimate:
+        """Estimate how many of these classes are right. `checked` is from `cross_checked`."""
+        space, accuracy = self.space, self.agreement(classes)
+        noise = accuracy * (1 - accuracy) * (1 / len(classes) + 1 / len(space.labels))
+        variance = (NEAR_ERROR + FAR_ERROR * (1 - space.overlap)) ** 2 + noise
+        if checked is not None:
+            count = len(checked) + 2
+            measured = (float(checked.sum()) + 2 * accuracy) / count
+            cautious = (float(checked.sum()) + 1) / count
+            own = cautious * (1 - cautious) / len(checked) + STAND_IN_ERROR**2
+            accuracy += (measured - accuracy) * variance / (variance + own)
+            variance = 1 / (1 / variance + 1 / own)
+        return _with_range(accuracy, variance, space.n_classes)
+
+
+def _with_range(accuracy: float, variance: float, n_classes: int) -> Estimate:
+    reach, chance = NINE_IN_TEN * math.sqrt(variance), 1 / n_classes
+    low, high = max(accuracy - reach, 0.0), min(accuracy + reach, 1.0)
+    # Halving the range takes four times the precision, of which the labels bring three.
+    labels = math.ceil(3 * max(accuracy * (1 - accuracy), 0.05) / variance)
+    return Estimate(accuracy, low, high, labels, low < chance + NEAR_CHANCE * (1 - chance))
+
+
+def cross_checked(space: Space, hints: Hints) -> Tensor:
+    """Say for each sample that the user labelled whether it is classified rightly without that.
+
+    The network has learnt these labels, so the rest of the ensemble stands in for it.
+    """
+    assert hints.given is not None
+    rows = (hints.given >= 0).nonzero()[:, 0]
+    rows = rows[hints.given[rows].argsort(stable=True)]  # so that each fold has each class
+    right = []
+    for fold in range(min(FOLDS, len(rows))):
+        hidden = rows[fold::FOLDS]
+        others = hints._replace(given=hints.given.index_fill(0, hidden, -1))
+        right.append(ensemble(space, None, others)[hidden].argmax(1) == hints.given[hidden])
+    return torch.cat(right)
+
+
+def acceptance(confidence: np.ndarray) -> list[dict[str, float]]:
+    """For some wanted accuracies, find the least confidence to accept, and the share that has it."""
+    ranked = np.sort(confidence.astype(float))[::-1]
+    expected = ranked.cumsum() / np.arange(1, len(ranked) + 1)
+    rows = []
+    for wanted in WANTED:
+        count = int((expected >= wanted).sum())
+        least = math.ceil(1000 * ranked[count - 1]) / 1000 if count else 1.0
+        least = 0.0 if count == len(ranked) else least
+        share = float((confidence >= least).mean()) if count else 0.0
+        rows.append({"accuracy": wanted, "min_confidence": least, "share": share})
+    return rows
