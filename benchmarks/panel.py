@@ -1,80 +1,80 @@
-"""The tables of docs/robust.md and docs/own-data-results.md: every method on every shift.
+"""The tables of docs/results.md and docs/trust.md: every method on every shift.
 
-Finished runs are kept in WORK and skipped, so the command can be stopped and started again.
-It needs skada.
+Finished runs are kept in WORK and skipped, so the command can be stopped and started again, and
+several can share the work. It needs skada.
 """
 
 import argparse
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from markdown_tables import show, with_mean
-from runs import ABLATIONS, CAUSES, METHODS, SKADA, Panel
-from shifts import ASIDE, DIAGNOSED, TUNING, Shift
+from peers import SKADA
+from runs import HARMFUL, METHODS, Panel, accuracy, verdict_on
+from shifts import ASIDE, LATER, TABLES, TUNING, Shift
 from tqdm import tqdm
 
-from wilds_icon.judging.selection import chosen_epoch
-from wilds_icon.judging.verdict import Start, judge
-from wilds_icon.method.alignment import sampled_rows
-
-RULES = ["last", "source_val", "ami"]
-JUDGED = ["FixMatch", "paper", "robust"]
+PARTS = {"images and texts": TUNING + LATER, "tables": TABLES, "set aside": ASIDE}
+BINS = 10
 
 
 def plan(seeds: Iterable[int]) -> Iterator[tuple[int, Shift, str]]:
-    yield from product(seeds, TUNING + ASIDE, [*METHODS, *SKADA])
-    yield from product(seeds, DIAGNOSED, CAUSES)
-    yield from product(seeds, TUNING, ABLATIONS)
+    shifts = [shift for part in PARTS.values() for shift in part]
+    yield from product(seeds, shifts, METHODS)
+    yield from product([0], shifts, SKADA)
+    yield from product(seeds, ASIDE, HARMFUL)
+
+
+def calibration_error(scores: torch.Tensor, labels: np.ndarray) -> float:
+    """Return the mean gap between confidence and accuracy, in bins of equal width."""
+    confidence, classes = (column.numpy() for column in scores.max(1))
+    bins = np.minimum(confidence * BINS, BINS - 1).astype(int)
+    return float(np.abs(np.bincount(bins, confidence - (classes == labels))).sum() / len(labels))
 
 
 def scored(panel: Panel, seed: int, shift: Shift, column: str) -> dict[str, Any]:
-    """A run's accuracy in percent, by each rule for choosing the epoch, and its verdict."""
-
-    def chosen(run: dict[str, Any], rule: str = "ami") -> torch.Tensor:
-        return run["predictions"][chosen_epoch(run["history"], rule)]
-
-    def accuracy(predictions: torch.Tensor) -> float:
-        return 100 * (predictions.numpy() == target.labels).mean()
-
-    (source, target), run = panel.pair(shift), panel.run(shift, column, seed)
-    row = {"part": "aside" if shift in ASIDE else "tuning", "shift": shift.name, "column": column}
-    row |= {rule: accuracy(chosen(run, rule)) for rule in RULES}
-    row["oracle"] = max(map(accuracy, run["predictions"]))
-    if column in JUDGED:
-        plain, rows = chosen(panel.run(shift, "ERM", seed)), sampled_rows(0 * target.labels)
-        labels = torch.from_numpy(source.labels)
-        start = Start(source.features[0], labels, target.features[0, rows], rows)
-        row["verdict"] = judge(plain, chosen(run), start).outcome
-        row["gain"] = row["ami"] - accuracy(plain)
-        row["fall-back"] = accuracy(plain) if row["verdict"] == "hurt" else row["ami"]
+    """Return a run's accuracy in percent, and how true what it says of itself is."""
+    pair, run = panel.pair(shift), panel.run(shift, column, seed)
+    labels = pair[1].labels
+    part = next(name for name, shifts in PARTS.items() if shift in shifts)
+    row = {"part": part, "shift": shift.name, "column": column, "accuracy": accuracy(run, labels)}
+    row["calibration"] = 100 * calibration_error(run["scores"], labels)
+    if column == "ensemble":
+        before, after = (
+            100 * (run[key].numpy() == labels).mean() for key in ("baseline", "adapted")
+        )
+        estimate = {key: 100 * value for key, value in run["estimate"].items()}
+        row |= {"verdict": run["verdict"], "gain": after - before, "estimate": estimate["accuracy"]}
+        row["error"] = abs(estimate["accuracy"] - row["accuracy"])
+        row["held"] = 100 * (estimate["low"] <= row["accuracy"] <= estimate["high"])
+        row["width"] = estimate["high"] - estimate["low"]
+    elif part == "set aside" and column not in ("ERM", *SKADA):
+        plain = panel.run(shift, "ERM", seed)
+        judged = partial(verdict_on, pair, plain["scores"], run["scores"])
+        row |= panel.kept(shift, f"{column}_{seed}_verdict", judged)
+        row["gain"] = row["accuracy"] - accuracy(plain, labels)
     return row
 
 
-def by_shift(runs: pd.DataFrame, columns: Iterable[str], value: str = "ami") -> pd.DataFrame:
-    """The mean over the seeds, on the shifts that have all these columns."""
-    return runs.pivot_table(value, "shift", "column", sort=False)[list(columns)].dropna()
-
-
 def tables(runs: pd.DataFrame) -> None:
-    for part, some in [*runs.groupby("part", sort=False), ("all", runs)]:
-        table = by_shift(some, ["ERM", *SKADA, *JUDGED]).join(
-            by_shift(some, JUDGED[1:], "fall-back").add_suffix(" + fall-back")
-        )
-        show(f"Accuracy: {part}", with_mean(table).tail(1 if part == "all" else len(table) + 1))
-        rules = some[some.column.isin(METHODS)].groupby("column", sort=False)[[*RULES, "oracle"]]
-        show(f"Choosing the epoch: {part}", with_mean(rules.mean()).rename_axis("column"))
-    show("The oracle", by_shift(runs, METHODS, "oracle"))
-    show("Causes", with_mean(by_shift(runs, ["ERM", "paper", *CAUSES])).T)
-    ablated = by_shift(runs, ["ERM", "robust", *ABLATIONS])
-    gains = ablated.sub(ablated.ERM, axis=0)
-    show("Ablation", pd.DataFrame({"mean": ablated.mean(), "worst against ERM": gains.min()}))
+    for part, some in runs.groupby("part", sort=False):
+        table = some.pivot_table("accuracy", "shift", "column", sort=False)
+        own = some[some.column == "ensemble"].groupby("shift", sort=False)
+        table = table[[*SKADA, *METHODS]].join(own[["gain", "estimate"]].mean())
+        show(f"Accuracy: {part}", with_mean(table))
+    ours = runs[runs.column == "ensemble"].groupby("part", sort=False)
+    show("The estimate", ours[["error", "held", "width", "calibration"]].mean())
+    others = runs[runs.column.isin(METHODS)]
+    show("Calibration error", others.pivot_table("calibration", "part", "column", sort=False))
     judged = runs.dropna(subset="verdict")
-    names = ["lost more than 5", "lost up to 5, or tied", "gained"]
-    gains = pd.cut(judged.gain.round(6), [-100, -5.000001, 0, 100], labels=names)
+    names = ["lost more than 1", "within 1", "gained more than 1"]
+    gains = pd.cut(judged.gain.round(6), [-100, -1.000001, 1, 100], labels=names)
     show("Verdicts", pd.crosstab([judged.part, gains], judged.verdict))
     show("Verdicts by method", pd.crosstab([judged.column, gains], judged.verdict))
 

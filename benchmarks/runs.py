@@ -16,22 +16,18 @@ from wilds_icon.api import Modality, RawInputs, register_modality
 from wilds_icon.data.files.samples import UNKNOWN, Listing
 from wilds_icon.data.labels import Coding
 from wilds_icon.data.modalities import modality_named
-from wilds_icon.data.own_data import Domains, prepare_encoded
+from wilds_icon.data.own_data import Answers, Domains, OwnData, prepare_encoded
+from wilds_icon.runs.adapt_assembly import build_learner, build_split, own_shift
 from wilds_icon.runs.adapt_model import build_classifier
+from wilds_icon.runs.adapt_review import Review
 from wilds_icon.runs.adapt_settings import resolve_adapt
 from wilds_icon.runs.adapt_summary import Outcome
 from wilds_icon.runs.adapt_training import train_models
+from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.storage.files import replacing
 
 ALONE = {"verdict": False, "estimate": False}
 PAPER, ROBUST = ALONE | {"recipe": "paper"}, ALONE | {"recipe": "robust"}
-PAIRS = ("cluster", "cluster_source", "cluster_self_training", "consistency", "invariance")
-
-
-def without(*terms: str) -> dict[str, Any]:
-    return PAPER | {f"icon_{term}_weight": 0 for term in terms}
-
-
 METHODS = {
     "ERM": ALONE | {"algorithm": "ERM"},
     "FixMatch": ALONE | {"algorithm": "FixMatch"},
@@ -72,8 +68,9 @@ for _single in (False, True):
     register_modality(Features(single_view=_single))
 
 
-def train(pair: Pair, flags: dict[str, Any], given: np.ndarray | None = None) -> dict[str, Any]:
-    """Do what `adapt` does once it has the features. The rows `given` hand over their labels."""
+def prepared(
+    pair: Pair, flags: dict[str, Any], given: np.ndarray | None = None
+) -> tuple[AdaptConfig, OwnData, Answers]:
     source, target = pair
     is_table = isinstance(source.features, pd.DataFrame)
     modality = modality_named("table" if is_table else f"features_{len(source.features) == 1}")
@@ -85,7 +82,24 @@ def train(pair: Pair, flags: dict[str, Any], given: np.ndarray | None = None) ->
     if given is not None:
         taught = unknown.copy()
         taught[given] = target.labels[given]
-    data, answers = prepare_encoded(domains, coding, source.labels, unknown, taught)
+    return config, *prepare_encoded(domains, coding, source.labels, unknown, taught)
+
+
+def verdict_on(pair: Pair, plain: torch.Tensor, adapted: torch.Tensor) -> dict[str, str]:
+    """Judge two runs' probabilities for T, as one run with a verdict would have."""
+    config, data, answers = prepared(pair, {})
+    model = build_classifier(config, data)
+    source, target = (build_split(config, model, x, None) for x in (data.source, data.target))
+    shift = own_shift(config, data, source, target)
+    review = Review(config, build_learner(config, model, shift, logs=False)[0], shift, None)
+    classes = (scores.argmax(1)[answers.rows.argsort()] for scores in (plain, adapted))
+    return {"verdict": review.verdict(*classes).outcome}
+
+
+def train(pair: Pair, flags: dict[str, Any], given: np.ndarray | None = None) -> dict[str, Any]:
+    """Do what `adapt` does once it has the features. The rows `given` hand over their labels."""
+    source = pair[0]
+    config, data, answers = prepared(pair, flags, given)
     names = source.names if config.uses_names else None
     trained = train_models(config, build_classifier(config, data), data, answers, names=names)
 

@@ -6,6 +6,7 @@ and digits/{usps,mnistm}.npz. MNIST and the UCI digits come with mlxtend and sci
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from itertools import permutations
 from pathlib import Path
@@ -138,8 +139,6 @@ TUNING = [
     Shift("books", "books", lopsided),
     Shift("mnist", "mnist", lopsided),
 ]
-# Where the paper's objective loses most, and wins most: its terms are switched off on these.
-DIAGNOSED = [TUNING[number] for number in (3, 8, 12, 13, 6, 7)]
 # `robust` was fixed before these were run. `ensemble` was tuned on them too.
 LATER = [
     Shift("webcam", "amazon"),
@@ -162,6 +161,15 @@ ASIDE = [
     Shift("scale3", "scale1", missing),
     *(Shift("english", language) for language in LANGUAGES[1:]),
     Shift("white", "red"),
+]
+
+
+# With an image-text backbone, which is slow: a few images of each class, and the plain view alone.
+JOINT_MODEL, JOINT_IMAGES = "google/siglip-base-patch16-224", 240
+JOINT = [
+    Shift(f"{source}@joint", f"{target}@joint")
+    for pair in (("amazon", "webcam"), ("scale1", "scale3"))
+    for source, target in permutations(pair)
 ]
 
 
@@ -217,12 +225,19 @@ def table_of(name: str, data: Path) -> tuple[pd.DataFrame, pd.Series]:
 
 @cache
 def _domain(name: str, data: Path, work: Path) -> Domain:
+    name, _, joint = name.partition("@")
     if FAMILIES[name] == "tables":  # as classes, a wine is good from a quality of 6
         features, labels = table_of(name, data)
         return Domain(features, (labels > 5 if labels.name else labels).to_numpy(int))
-    config = resolve_adapt(flags_of(name, data, work) | {"strong_views": 2})  # for an ablation
+    flags = flags_of(name, data, work) | {"strong_views": 2}
+    config = resolve_adapt(flags | ({"model": JOINT_MODEL, "image_size": 224} if joint else {}))
     place, modality = Path(config.source), modality_of(config.source)
     samples = modality.read(place, "text", "label", labelled=True)
+    if joint:
+        config = replace(config, icon=replace(config.icon, single_view=True))
+        samples = [
+            samples[row] for row in np.linspace(0, len(samples) - 1, JOINT_IMAGES, dtype=int)
+        ]
     own, _ = prepare(modality, samples, samples[:1], place)
     model = build_classifier(config, own)
     split = build_split(config, model, own.source, work / "cache")

@@ -132,10 +132,14 @@ def _unchanged(batch: Any) -> Any:
 
 
 class Given(NamedTuple):
-    """The rows of T that the user labelled so that training may read them, and those labels."""
+    """The rows of T that the user labelled so that training may read them, and those labels.
+
+    With a `weight` of 1, they count together as much as S does.
+    """
 
     rows: np.ndarray
     labels: Tensor
+    weight: float = 1.0
 
     def labels_of(self, rows: Tensor) -> Tensor:
         return self.labels[np.searchsorted(self.rows, rows.numpy())]

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wilds_icon.method.ensemble import Hints, ensemble
+from wilds_icon.method.ensemble import Hints, ensemble, given_weight
 from wilds_icon.method.names import fitted_factor
 from wilds_icon.method.space import Space
 
 RIDGE, SMOOTHING = 0.1, 0.01
 # The judge's usual error where T lies among S, and what is added where it lies wholly apart.
 NEAR_ERROR, FAR_ERROR = 0.025, 0.11
-STAND_IN_ERROR, FOLDS = 0.03, 5
+TAUGHT_GAIN, TAUGHT_DOUBT = 0.2, 0.2
+# The model errs less often than its stand-in does on the given labels, and by an uncertain share.
+STAND_IN_POWER, STAND_IN_DOUBT, FOLDS = 1.2, 0.2, 3
 NINE_IN_TEN = 1.645  # standard deviations
 NEAR_CHANCE = 0.15  # of the way from guessing to always being right
 WANTED = (0.8, 0.9, 0.95, 0.99)
@@ -55,11 +57,16 @@ class SecondOpinion:
         self._logits = (target @ weights * fitted_factor(left_out, space.labels)).float()
 
     def agreement(self, classes: Tensor) -> float:
-        """Return its mean probability for these classes of T, in the shares that they have."""
+        """Return its mean probability for these classes of T.
+
+        Their shares are half believed: in full, a model would gain by giving every sample one class.
+        """
         space = self.space
         shares = classes.bincount(minlength=space.n_classes) / len(classes)
         change = (shares + SMOOTHING) / (space.counts / len(space.labels) + SMOOTHING)
-        return float((self._logits + change.log()).softmax(1).gather(1, classes[:, None]).mean())
+        return float(
+            (self._logits + change.log() / 2).softmax(1).gather(1, classes[:, None]).mean()
+        )
 
     def estimate(self, classes: Tensor, checked: Tensor | None = None) -> Estimate:
         """Estimate how many of these classes are right. `checked` is from `cross_checked`."""
@@ -67,10 +74,13 @@ class SecondOpinion:
         noise = accuracy * (1 - accuracy) * (1 / len(classes) + 1 / len(space.labels))
         variance = (NEAR_ERROR + FAR_ERROR * (1 - space.overlap)) ** 2 + noise
         if checked is not None:
-            count = len(checked) + 2
-            measured = (float(checked.sum()) + 2 * accuracy) / count
-            cautious = (float(checked.sum()) + 1) / count
-            own = cautious * (1 - cautious) / len(checked) + STAND_IN_ERROR**2
+            # The judge knows nothing of what the labels have taught.
+            taught = given_weight(space, len(checked))
+            accuracy += TAUGHT_GAIN * taught * (1 - accuracy)
+            variance += (TAUGHT_DOUBT * taught) ** 2
+            wrong = (float((~checked).sum()) + 0.5) / (len(checked) + 1)
+            measured = 1 - wrong**STAND_IN_POWER
+            own = (wrong * (1 - wrong) + 0.02) / len(checked) + (STAND_IN_DOUBT * wrong) ** 2
             accuracy += (measured - accuracy) * variance / (variance + own)
             variance = 1 / (1 / variance + 1 / own)
         return _with_range(accuracy, variance, space.n_classes)

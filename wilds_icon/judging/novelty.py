@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from wilds_icon.method.space import Space
 
-CHOSEN_WEIGHT, RIDGE = 0.3, 0.05
-UNFAMILIAR = 0.65  # a score above this is unfamiliar
+NEAREST, CHOSEN_WEIGHT, RIDGE = 5, 0.3, 0.05
+UNFAMILIAR = 0.6  # a score above this is unfamiliar
 NOTABLE = 0.15  # with more than this share unfamiliar, a run warns
 
 
@@ -20,12 +20,27 @@ def novelty(space: Space) -> Tensor:
     source, target, means = (
         functional.normalize(x, dim=1) for x in (space.source, space.target, space.means)
     )
-    count = max(5, len(target) // (2 * space.n_classes))
+    count = max(NEAREST, len(target) // (2 * space.n_classes))
     picks = (source @ target.T).topk(count).indices.flatten().bincount(minlength=len(target))
     chosen = (picks / picks.float().mean() + 0.1).log()
-    nearness, chosen = space.spread(torch.stack([(target @ means.T).amax(1), chosen], 1)).T
-    nearness = nearness / nearness.quantile(0.8).clamp_min(1e-6)
-    return -nearness.clamp_min(0.05).log() - CHOSEN_WEIGHT * chosen
+    similar = (target @ source.T).topk(NEAREST).values.mean(1)
+    measures = (target @ means.T).amax(1), similar, chosen, _reach(space.target, space.source)
+    to_class, to_samples, chosen, reach = space.spread(torch.stack(measures, 1)).T
+    # A class that is only commoner in T also scores high. It is near S's samples, though.
+    usual = _reach(space.source, space.source, skip=1)
+    beyond = UNFAMILIAR + (reach - usual.quantile(0.75)) / usual.std().clamp_min(1e-6)
+    limit = torch.minimum(beyond, 0.15 + 2 * _shortfall(to_samples))
+    return torch.minimum(_shortfall(to_class) - CHOSEN_WEIGHT * chosen, limit.clamp_min(0))
+
+
+def _reach(points: Tensor, source: Tensor, skip: int = 0) -> Tensor:
+    """Return each point's mean distance to its nearest samples of S, but for the first `skip`."""
+    return torch.cdist(points, source).topk(NEAREST + skip, largest=False).values[:, skip:].mean(1)
+
+
+def _shortfall(similarity: Tensor) -> Tensor:
+    """Say how far each similarity is below the high ones of T, as a logarithm."""
+    return -(similarity / similarity.quantile(0.8).clamp_min(1e-6)).clamp_min(0.05).log()
 
 
 def as_linear(features: Tensor, scores: Tensor) -> tuple[Tensor, float]:

@@ -13,10 +13,10 @@ from wilds_icon.method.space import Space
 
 EM_STEPS = 8
 SHRINKAGE, SOURCE_SHARE, JITTER_SHARE = 0.3, 0.4, 0.3  # of the mixture's covariance
-SOURCE_SAMPLES = 2.0  # S's mean of a class counts for so many of T's samples
+SOURCE_SAMPLES = 2.0  # in EM, S's mean of a class counts for so many of T's samples
 ANCHOR = 0.5  # how far each step of EM heeds the probabilities that it began with
+NETWORK_SHARE = 0.35  # of the start; the rest is from a Gaussian for each class of S
 NETWORK_VOTE, GRAPH_VOTE, SURENESS = 0.25, 0.5, 0.8
-GIVEN_SAMPLES = 5.0  # a sample that the user labelled counts for so many
 TINY = 1e-4
 
 
@@ -33,24 +33,33 @@ class Hints(NamedTuple):
 
 def ensemble(space: Space, network: Tensor | None, hints: Hints) -> Tensor:
     """Return T's probabilities, starting from those of the `network`, if there is one."""
-    even = torch.full((space.n_classes,), 1 / space.n_classes)
-    shares = even if network is None else (network.mean(0) + even) / 2
+    shares = torch.full((space.n_classes,), 1 / space.n_classes)
+    if network is not None:  # far from S, its shares may be no more than those of S
+        shares = shares.lerp(network.mean(0), space.overlap)
     start = _from_source(space, shares, hints.given)
-    start = start if network is None else (start + network) / 2
+    start = start if network is None else start.lerp(network, NETWORK_SHARE)
     if hints.names is not None:
-        named = (hints.names + shares.log()).softmax(1)
+        named = (hints.names + _log(shares)).softmax(1)
         start = (start + hints.trust * named) / (1 + hints.trust)
     start = _clamped(start, hints.given)
 
     spread = space.spread(start)
     spread *= start.sum(0) / spread.sum(0).clamp_min(TINY)  # or large classes swallow small ones
-    # Where T lies among S, S's labels say more than T's clusters do.
-    votes = [(1 - space.overlap, _mixture(space, start, hints)), (GRAPH_VOTE, _log(spread))]
+    votes, starts = [(GRAPH_VOTE, _log(spread))], [start]
     if network is not None:
         votes.append((NETWORK_VOTE, _log(network)))
+        starts.append(_clamped(network, hints.given))  # EM ends elsewhere from another start
+    # Where T lies among S, S's labels say more than T's clusters do.
+    votes += [((1 - space.overlap) / len(starts), _mixture(space, x, hints)) for x in starts]
     sureness = SURENESS + (1 - SURENESS) / space.n_classes
     total = sum(w * (x * sharpening(x, sureness)).softmax(1) for w, x in votes)
     return _clamped(functional.normalize(torch.as_tensor(total), p=1), hints.given)
+
+
+def given_weight(space: Space, count: int) -> float:
+    """Weigh the loss on so many labelled samples of T against that on S, from near 0 to 1."""
+    each = count / space.n_classes
+    return min(2 * each / (each + space.source_worth), 1.0)
 
 
 def sharpening(logits: Tensor, confidence: float) -> float:
@@ -68,10 +77,10 @@ def _from_source(space: Space, shares: Tensor, given: Tensor | None) -> Tensor:
     means = space.means
     if given is not None:
         known = _clamped(torch.zeros(len(given), space.n_classes), given)
-        counts = known.sum(0)[:, None] + SOURCE_SAMPLES
-        means = (known.T @ space.target + SOURCE_SAMPLES * means) / counts
+        counts = known.sum(0)[:, None] + space.source_worth
+        means = (known.T @ space.target + space.source_worth * means) / counts
     covariance = _source_covariance(space) + JITTER_SHARE * _covariance(space.jitter)
-    return (shares.log() - _distances(space.target, means, covariance) / 2).softmax(1)
+    return (_log(shares) - _distances(space.target, means, covariance) / 2).softmax(1)
 
 
 def _mixture(space: Space, start: Tensor, hints: Hints) -> Tensor:
@@ -79,20 +88,16 @@ def _mixture(space: Space, start: Tensor, hints: Hints) -> Tensor:
     target, probabilities, anchor = space.target, start, ANCHOR * _log(start)
     if hints.names is not None:
         anchor = anchor + hints.trust * hints.names
-    weights = torch.ones(len(target), 1)
-    if hints.given is not None:
-        weights[hints.given >= 0] = GIVEN_SAMPLES
     whole = _covariance(target)
     fixed = SOURCE_SHARE * _source_covariance(space) + JITTER_SHARE * _covariance(space.jitter)
     for _ in range(EM_STEPS):
         sizes, sums = probabilities.sum(0) + TINY, probabilities.T @ target
         within = whole - (sums.T / sizes) @ sums / len(target)
-        weighted = probabilities * weights
-        counts = weighted.sum(0) + SOURCE_SAMPLES
-        means = (weighted.T @ target + SOURCE_SAMPLES * space.means) / counts[:, None]
+        counts = sizes + SOURCE_SAMPLES
+        means = (sums + SOURCE_SAMPLES * space.means) / counts[:, None]
         distances = _distances(target, means, (1 - SOURCE_SHARE) * within + fixed)
         # A sample is measured against the mean of the others, so that it cannot vouch for itself.
-        distances *= (counts / (counts - weighted)).square()
+        distances *= (counts / (counts - probabilities)).square()
         logits = anchor + sizes.log() - distances / 2
         probabilities = _clamped(logits.softmax(1), hints.given)
     return logits

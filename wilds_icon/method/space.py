@@ -65,6 +65,17 @@ class Space:
         return min(1.0, 2 * float((nearest >= count).float().mean()))
 
     @cached_property
+    def source_worth(self) -> float:
+        """How many labelled samples of T it takes to place a class's mean as well as S does.
+
+        That is many where classes are diffuse or the shift is small, and few where it is large.
+        """
+        shares = self.counts / len(self.labels)
+        between = shares @ (self.means - shares @ self.means).square().sum(1)
+        within = (self.source - self.means[self.labels]).square().sum(1).mean()
+        return max(float(within / (between.clamp_min(1e-9) * (1.05 - self.overlap))), 0.5)
+
+    @cached_property
     def graph(self) -> Tensor:
         """T's symmetrically normalised adjacency, as a sparse matrix."""
         size = len(self.target)

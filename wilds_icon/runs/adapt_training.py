@@ -2,11 +2,10 @@
 
 import copy
 import logging
-from functools import cache as memoise
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,24 +13,12 @@ from wilds_icon.data.own_data import Answers, OwnData
 from wilds_icon.data.shift import TARGET, Shift
 from wilds_icon.errors import DivergedError
 from wilds_icon.judging.scoring import metrics
-from wilds_icon.judging.verdict import Verdict, judge
+from wilds_icon.judging.verdict import Verdict
 from wilds_icon.method.alignment import Aligner
-from wilds_icon.method.ensemble import Hints
 from wilds_icon.models.lora import merge_adapters
 from wilds_icon.results.classifier import Classifier, rescaled
 from wilds_icon.runs.adapt_assembly import build_learner, build_split, own_shift
-from wilds_icon.runs.adapt_review import (
-    Features,
-    Novelty,
-    calibrated,
-    can_review,
-    find_hints,
-    refine,
-    sample_features,
-    second_opinion,
-    with_estimate,
-    with_novelty,
-)
+from wilds_icon.runs.adapt_review import Review
 from wilds_icon.runs.adapt_store import AdaptStore, MemoryStore
 from wilds_icon.runs.adapt_summary import Outcome
 from wilds_icon.runs.evidence import pictured_rows
@@ -75,66 +62,47 @@ def train_models(
     cache = folder.cache if folder else None
     source = build_split(config, model, data.source, cache, centred=config.center_crop)
     shift = own_shift(config, data, source, build_split(config, model, data.target, cache))
-    baseline = None
-    if config.trains_source_only:
-        plain_folder = folder and folder.source_only()
-        plain_config = plain_folder.config if plain_folder else config.source_only()
-        baseline = Stage(plain_config, plain_folder, copy.deepcopy(model), shift, answers)
-    new_stage = memoise(lambda: Stage(config, folder, model.serving("source"), shift, answers))
-
-    reviews = config.classifies and can_review(shift) and config.reviews
-    start, hints = None, None
-    if reviews or (config.classifies and config.verdict):
-        learner = (baseline or new_stage()).learner
-        start = sample_features(learner, shift, np.arange(len(shift.source)))
-        hints = find_hints(shift, start, names) if reviews else None
-
-    plain = None
+    plain, baseline = None, _baseline(config, model, shift, answers, folder)
+    stage = Stage(config, folder, model.serving("source"), shift, answers)
+    review = None
+    if config.classifies and (config.verdict or config.reviews):
+        review = Review(config, stage.learner, shift, names)
+        stage.weigh_given_labels(review.given_weight)
     if baseline is not None:
         if not model.came_trained:
             logger.info("First a model of S alone." if shift.given is None else "First a baseline.")
             baseline.train()
         plain = baseline.finish()
-    stage = new_stage()
-    if baseline is not None:
         stage.learner.teacher = partial(baseline.learner.network.to, stage.learner.device)
     stage.train()
-    novelty = None
-    if hints is not None and (config.ensemble or config.unknown):
-        novelty = refine(config, stage.learner, shift, hints)
-    trained = _judged(config, Trained(stage.finish(), plain), start, hints)
-    return _finished(config, trained, novelty)
-
-
-def _judged(
-    config: AdaptConfig, trained: Trained, start: Features | None, hints: Hints | None
-) -> Trained:
-    """Add the estimates and the verdict. There are `hints` if the run can be reviewed."""
-    (adapted, plain, _), opinion = trained, None
-    if start is None:
+    if review is None:
         unjudged = Verdict("unclear", ONLY_CLASSES, 0.0, {})
-        return trained._replace(verdict=unjudged if config.verdict else None)
-    if hints is not None:
-        opinion = second_opinion(config, start, len(adapted.model.classes))
-        adapted = with_estimate(adapted, opinion, start.rows, hints if config.ensemble else None)
-        plain = None if plain is None else with_estimate(plain, opinion, start.rows)
-    if plain is None or not config.verdict:
-        return Trained(adapted, plain)
-    verdict = judge(plain.predictions, adapted.predictions, start.start, opinion)
-    return Trained(adapted, plain, verdict)
+        return Trained(stage.finish(), plain, unjudged if config.verdict else None)
+
+    review.refine(stage.learner)
+    adapted = review.estimated(stage.finish(), learnt_ensemble=config.ensemble)
+    plain = None if plain is None else review.estimated(plain)
+    verdict = None
+    if plain is not None and config.verdict:
+        verdict = review.verdict(plain.predictions, adapted.predictions)
+    trained = Trained(review.finished(adapted), plain, verdict)
+    if plain is not None and trained.falls_back(config):
+        return trained._replace(plain=review.finished(plain))
+    return trained
 
 
-def _finished(config: AdaptConfig, trained: Trained, novelty: Novelty | None) -> Trained:
-    """Calibrate the models that the user may get, and let them score novelty."""
-
-    def finish(outcome: Outcome) -> Outcome:
-        if config.calibrate and outcome.estimate is not None:
-            outcome = calibrated(outcome)
-        return outcome if novelty is None else with_novelty(outcome, novelty)
-
-    adapted, plain, verdict = trained
-    plain = finish(plain) if plain is not None and trained.falls_back(config) else plain
-    return Trained(finish(adapted), plain, verdict)
+def _baseline(
+    config: AdaptConfig,
+    model: Classifier,
+    shift: Shift,
+    answers: Answers,
+    folder: AdaptFolder | None,
+) -> "Stage | None":
+    if not config.trains_source_only:
+        return None
+    own_folder = folder and folder.source_only()
+    own_config = own_folder.config if own_folder else config.source_only()
+    return Stage(own_config, own_folder, copy.deepcopy(model), shift, answers)
 
 
 class Stage:
@@ -158,6 +126,11 @@ class Stage:
             if folder
             else MemoryStore(config, self.learner, self._score)
         )
+
+    def weigh_given_labels(self, weight: float) -> None:
+        shift = self.learner.shift
+        if shift.given is not None:
+            self.learner.shift = replace(shift, given=shift.given._replace(weight=weight))
 
     def train(self) -> None:
         store = self.store

@@ -25,9 +25,9 @@ def split_given(target: Domain, given: Given, count: int) -> tuple[Domain | None
     return rest if len(rest.weak) else None, replace(last, labels=labels)
 
 
-def with_given(loss: Loss, heads: Heads, task: Task, given: Domain) -> Loss:
-    """Add the task's loss on both views of these rows. Together they weigh as much as S."""
+def with_given(loss: Loss, heads: Heads, task: Task, given: Domain, weight: float) -> Loss:
+    """Add the task's loss on both views of these rows."""
     assert given.labels is not None
     outputs = heads.classifier(heads.dropout(torch.stack([given.weak, given.strong]).float()))
     term = torch.cat([task.loss(view, given.labels) for view in outputs]).mean()
-    return loss._replace(total=loss.total + term, terms=loss.terms | {TERM: term})
+    return loss._replace(total=loss.total + weight * term, terms=loss.terms | {TERM: term})

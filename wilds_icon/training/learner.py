@@ -169,7 +169,9 @@ class Learner:
         else:
             rest, given = split_given(domains[TARGET], self.shift.given, self.draw.n_given)
             loss = objective(domains[SOURCE], rest)
-            loss = with_given(loss, self.network.heads, self.shift.task, given)
+            loss = with_given(
+                loss, self.network.heads, self.shift.task, given, self.shift.given.weight
+            )
         return loss if detections is None else loss._replace(source_outputs=detections)
 
     def end_epoch(self) -> None:
