@@ -8,14 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from wilds_icon.data.files.samples import UNKNOWN
 from wilds_icon.data.labels import common_sets, range_edges, strata
 from wilds_icon.data.own_data import Answers, OwnData
 from wilds_icon.data.shift import SOURCE, TARGET
+from wilds_icon.judging.novelty import UNFAMILIAR
 from wilds_icon.judging.verdict import Start
+from wilds_icon.results.column_gaps import column_gaps, named_cells
 from wilds_icon.runs.adapt_summary import Outcome
 from wilds_icon.training.learner import Learner
 
-POINTS, DIRECTIONS, DOUBTFUL = 1000, 32, 24
+POINTS, DIRECTIONS, DOUBTFUL, MOST_UNFAMILIAR = 1000, 32, 24, 12
+EXAMPLE_CLASSES, EXAMPLES = 6, 4
+MISTAKES = 200  # all of them, up to 14 classes
+Describer = Callable[[int], dict[str, Any]]
 
 
 def starting_features(learner: Learner) -> Start:
@@ -34,14 +40,60 @@ def pictured_rows(count: int) -> np.ndarray:
 def evidence_of(outcome: Outcome, data: OwnData, answers: Answers) -> dict[str, Any]:
     """Return the content of evidence.json for a model of `adapt` or `classic`."""
     ids = dict(zip(answers.rows.tolist(), answers.ids, strict=True))
+    classes, labels, predicted = as_classes(data.classes, data.labels, outcome.scores)
+    truth = _true_classes(answers.labels, data.labels)
+    columns = data.description["columns"] if data.modality.name == "table" else None
+
+    def preview(content: Any) -> dict[str, str]:
+        if columns is None:
+            return data.modality.preview(content)
+        return {"text": named_cells(content, columns)}
 
     def describe_row(row: int) -> dict[str, Any]:
-        return {"id": ids[row], **data.modality.preview(data.target.contents[row])}
+        label = {} if truth[row] == UNKNOWN else {"label": classes[truth[row]]}
+        return {"id": ids[row], **label, **preview(data.target.contents[row])}
 
-    classes, labels, predicted = as_classes(data.classes, data.labels, outcome.scores)
-    return gather_evidence(
-        classes, labels, outcome.pictured, outcome.features, predicted, describe_row
+    evidence = gather_evidence(
+        classes,
+        labels,
+        outcome.pictured,
+        outcome.features,
+        predicted,
+        describe_row,
+        None if columns else lambda row: preview(data.source.contents[row]),
     )
+    evidence |= confusion(predicted.argmax(1).numpy(), truth, len(classes))
+    if columns:
+        evidence["columns"] = column_gaps(data.source.contents, data.target.contents, columns)
+    if outcome.novelty is not None:
+        scores, rows = outcome.novelty.topk(min(MOST_UNFAMILIAR, len(truth)))
+        evidence["unfamiliar"] = [
+            _prediction(classes, predicted[row]) | describe_row(row)
+            for row in rows[scores > UNFAMILIAR].tolist()
+        ]
+    return evidence
+
+
+def _true_classes(answers: np.ndarray, source_labels: np.ndarray) -> np.ndarray:
+    """Sort T's labels into the classes of `as_classes`. One that is partly missing is UNKNOWN."""
+    if answers.dtype.kind != "f":
+        return answers
+    missing = np.isnan(answers).reshape(len(answers), -1).any(1)
+    return np.where(missing, UNKNOWN, strata(answers, like=source_labels))
+
+
+def confusion(predictions: np.ndarray, labels: np.ndarray, n_classes: int) -> dict[str, Any]:
+    """Count each class's labels, and the commonest mistakes as [label, prediction, count]."""
+    known = labels != UNKNOWN
+    if not known.any():
+        return {}
+    pairs = np.stack([labels, predictions], 1)[known & (labels != predictions)].astype(int)
+    pairs, counts = np.unique(pairs, axis=0, return_counts=True)
+    commonest = np.argsort(-counts, kind="stable")[:MISTAKES]
+    return {
+        "label_counts": np.bincount(labels[known], minlength=n_classes).tolist(),
+        "mistakes": np.column_stack([pairs, counts])[commonest].tolist(),
+    }
 
 
 def as_classes(
@@ -71,12 +123,14 @@ def gather_evidence(
     source_features: Tensor,
     target_features: Tensor,
     probabilities: Tensor,
-    describe_row: Callable[[int], dict[str, Any]],
+    describe_row: Describer,
+    describe_source_row: Describer | None = None,
 ) -> dict[str, Any]:
     """Return the content of evidence.json.
 
     `labels` are all of S's, and `source_features` those of its `pictured_rows`. `describe_row`
     gives the id and the preview of the sample in a row of `target_features` and `probabilities`.
+    With `describe_source_row`, there are samples of both domains to compare.
     """
     confidence, predictions = (column.numpy() for column in probabilities.max(1))
     source_rows, target_rows = pictured_rows(len(labels)), pictured_rows(len(predictions))
@@ -84,16 +138,41 @@ def gather_evidence(
     centred = features - features.mean(0)
     points = centred @ np.linalg.svd(centred, full_matrices=False)[2][:DIRECTIONS].T
     doubtful = [
-        {"prediction": classes[predictions[row]], "confidence": float(confidence[row])}
-        | describe_row(row)
+        _prediction(classes, probabilities[row]) | describe_row(row)
         for row in confidence.argsort(kind="stable")[:DOUBTFUL].tolist()
     ]
-    return {
+    counts = np.bincount(predictions, minlength=len(classes))
+    sureness = np.bincount(predictions, confidence, len(classes)) / counts.clip(1)
+    evidence = {
         "classes": list(classes),
         "source_counts": np.bincount(labels, minlength=len(classes)).tolist(),
-        "target_counts": np.bincount(predictions, minlength=len(classes)).tolist(),
+        "target_counts": counts.tolist(),
+        "class_confidence": sureness.round(4).tolist(),
         "points": points.astype(float).round(3).tolist(),
         "point_classes": [*labels[source_rows].tolist(), *predictions[target_rows].tolist()],
         "source_points": len(source_rows),
         "doubtful": doubtful,
     }
+    if describe_source_row is not None:
+        commonest = np.argsort(-counts, kind="stable")[:EXAMPLE_CLASSES]
+        evidence["examples"] = [
+            {
+                "class": classes[number],
+                "source": [*map(describe_source_row, _drawn(labels == number))],
+                "target": [*map(describe_row, _drawn(predictions == number))],
+            }
+            for number in sorted(commonest[counts[commonest] > 0].tolist())
+        ]
+    return evidence
+
+
+def _prediction(classes: Sequence[str], probabilities: Tensor) -> dict[str, Any]:
+    """Name a sample's class and, if another has any probability, the second likeliest."""
+    values, numbers = (x.numpy() for x in probabilities.sort(descending=True, stable=True))
+    found = {"prediction": classes[numbers[0]], "confidence": float(values[0])}
+    return found | ({"runner_up": classes[numbers[1]]} if values[1:2].any() else {})
+
+
+def _drawn(members: np.ndarray) -> list[int]:
+    """Draw a few rows at random, since the surest ones would flatter the model."""
+    return np.random.default_rng(0).permutation(np.flatnonzero(members))[:EXAMPLES].tolist()

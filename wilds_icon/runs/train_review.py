@@ -18,7 +18,7 @@ from wilds_icon.judging.verdict import Verdict, judge
 from wilds_icon.method.alignment import sampled_rows
 from wilds_icon.models.lora import merge_adapters
 from wilds_icon.models.weights import load_weights
-from wilds_icon.runs.evidence import gather_evidence, pictured_rows, starting_features
+from wilds_icon.runs.evidence import confusion, gather_evidence, pictured_rows, starting_features
 from wilds_icon.settings.train import TrainConfig
 from wilds_icon.storage.files import write_json
 from wilds_icon.storage.predictions import read_predictions
@@ -57,9 +57,19 @@ def review(config: TrainConfig, learner: Learner) -> Verdict | None:
         index = int(inputs.contents[rows[row]])
         return {"id": index, **_preview(inputs.decode(index))}
 
+    def describe_source_row(row: int) -> dict[str, Any]:
+        source = shift.source.inputs
+        assert isinstance(source, RawInputs)
+        return _preview(source.decode(int(source.contents[row])))
+
     def write() -> None:
         labels = shift.source.labels.numpy()
-        evidence = gather_evidence(classes, labels, pictured, features, probabilities, describe_row)
+        evidence = gather_evidence(
+            classes, labels, pictured, features, probabilities, describe_row, describe_source_row
+        )
+        if "test" in shift.splits and (path := folder.predictions("test", "best")).exists():
+            truth = shift.splits["test"].labels.numpy()
+            evidence |= confusion(read_predictions(path)[:, 0].numpy(), truth, len(classes))
         accuracy = {
             name: class_accuracies(read_predictions(path)[:, 0], shift.splits[name].labels.numpy())
             for name in ("val", "test")
