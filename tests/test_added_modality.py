@@ -97,4 +97,4 @@ def test_every_modality_goes_from_its_files_to_a_report(cli, request, monkeypatc
     cli("predict model.safetensors --out again.csv", summary("run")["config"]["target"]).ok()
     assert read_csv("again.csv") == read_csv("run/predictions.csv")
     cli("report run").ok()
-    assert Path("run/report.html").read_text(encoding="utf-8").count("<figure>") == 24
+    assert Path("run/report.html").read_text(encoding="utf-8").count("% sure") == 24

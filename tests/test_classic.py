@@ -287,10 +287,9 @@ def test_phase_test_scores_the_saved_model_and_phase_analysis_reports_on_it(cli,
     assert all(words in printed for words in ("from Ar to Cl", "on Pr: 1.0000", folder.name))
     assert files_of("logs") == before
 
-    # UMAP takes half a minute to compile.
     monkeypatch.setattr("wilds_icon.results.figures._flattened", lambda points: points[:, :2])
     assert "report.html" in cli(*command, "--phase analysis").ok().out
-    assert "A UMAP picture" in Path("logs/Ar2Cl/report.html").read_text(encoding="utf-8")
+    assert "A map of both" in Path("logs/Ar2Cl/report.html").read_text(encoding="utf-8")
 
     for folder in list(Path("other/Product").iterdir()):
         folder.rename(folder.with_name(f"no {folder.name}"))

@@ -32,7 +32,7 @@ ADAPT = (
 @pytest.fixture(autouse=True)
 def examples(tmp_path, monkeypatch):
     shutil.unpack_archive(REPO / "tests" / "format_1.tar.xz", tmp_path)
-    monkeypatch.setattr("wilds_icon.results.figures.domain_map", lambda _: "")  # UMAP is slow
+    monkeypatch.setattr("wilds_icon.results.figures.domain_map", lambda _: "")
 
 
 def assert_same_predictions(first, second):
@@ -83,7 +83,7 @@ def test_both_runs_are_reported(cli):
     cli("report adapt train --out page.html").ok()
     page = Path("page.html").read_text(encoding="utf-8")
     assert "gin-virtual" in page
-    assert "The verdict" in page
+    assert "+25.0 points" in page
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def without_this_package(code):
 
 @pytest.fixture
 def quick_map(monkeypatch):
-    """UMAP takes half a minute to compile."""
+    """t-SNE takes a few seconds."""
     monkeypatch.setattr(figures, "_flattened", lambda points: points[:, :2])
 
 
@@ -182,15 +182,14 @@ def test_one_page_covers_runs_of_every_kind_and_needs_no_other_file(cli, folders
         cli("report run texts logs --out page.html").ok()
     page = Page("page.html")
     sources = [it["src"] for tag, it in page.tags if tag == "img"]
-    assert [source[:15] for source in sources].count("data:image/jpeg") == 2 * 24
-    assert [source[:14] for source in sources].count("data:image/png") == 6
+    assert {source.split(";")[0] for source in sources} == {"data:image/jpeg", "data:image/png"}
+    assert page.text.count("Did adapting help?") == page.text.count("A map of both") == 3
     assert not [tag for tag, it in page.tags if "href" in it or tag in ("script", "u")]
-    assert page.text.count("Accuracy on target") == 1
+    assert page.text.count("Accuracy on the new data") == 1
     accuracy = json.loads(Path("run/summary.json").read_text())["class_accuracy"]["target"]["Bike"]
-    assert re.search(rf"Bike\s+33\.3%\s+[\d.]+%.*{100 * accuracy:.1f}%", page.text, re.S)
+    assert re.search(rf"Bike\s+33\.3%\s+[\d.]+%\s+\S+\s+{accuracy:.0%}", page.text)
 
 
-@pytest.mark.slow
 def test_the_picture_of_s_and_t_keeps_apart_what_is_apart():
     torch.manual_seed(0)
     points = torch.randn(60, 8) + 20 * (torch.arange(60) < 30)[:, None]

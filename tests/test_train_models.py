@@ -160,8 +160,11 @@ def test_the_report_shows_a_runs_samples_classes_and_verdict(cli, train, dataset
     train(dataset, True, "--algorithm", algorithm).ok()
     cli("report logs").ok()
     page = Page("logs/report.html")
-    assert "Accuracy on test" in page.text
-    assert ("The verdict" in page.text) == ("verdict" in algorithm)
+    assert "Accuracy on the test split" in page.text
+    evidence = json.loads(Path("logs/evidence.json").read_text())
+    wrong = sum(count for _, _, count in evidence["mistakes"]) / sum(evidence["label_counts"])
+    assert 1 - wrong == pytest.approx(summary()["metrics"]["test"]["acc_avg"])
+    assert ("Not tried" not in page.text) == ("verdict" in algorithm)
     assert [tag for tag, _ in page.tags].count("figure") > 5
     pictures = [it for tag, it in page.tags if it.get("src", "").startswith("data:image/jpeg")]
     assert bool(pictures) == (dataset == "fmow")

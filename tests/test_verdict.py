@@ -132,7 +132,7 @@ def test_where_adapting_hurts_the_user_gets_the_model_of_s_alone(cli, larger, mo
     monkeypatch.setattr("wilds_icon.results.figures.domain_map", lambda _: "")
     cli("report run").ok()
     page = Path("run/report.html").read_text(encoding="utf-8")
-    assert all(words in page for words in ("seems to have hurt", "model of S alone", "Reverse"))
+    assert all(words in page for words in ("adapting hurt", "and not the adapted one"))
     cli(larger, FROZEN, "--overwrite --verdict False").ok()
     assert not Path("run/adapted.safetensors").exists()
     assert not Path("run/source_only/summary.json").exists()
