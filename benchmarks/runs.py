@@ -40,7 +40,7 @@ HARMFUL = {
     "no align": ROBUST | {"align": False},
     "too many neighbours": ROBUST | {"icon_neighbours_weight": 10.0, "icon_warm_up": 0.0},
 }
-COLUMNS = METHODS | HARMFUL | {"no names": {"use_names": False}}
+COLUMNS = METHODS | HARMFUL | {"no names": ALONE | {"use_names": False}}
 
 
 class Features(Modality):

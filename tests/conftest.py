@@ -43,7 +43,7 @@ def hidden_checkout():
 
 @pytest.fixture(autouse=True)
 def threads():
-    """Results depend on their number, which a test or a report's UMAP may change."""
+    """Results depend on their number, which a test or UMAP may change."""
     count = torch.get_num_threads()
     yield
     torch.set_num_threads(count)

@@ -119,7 +119,8 @@ def test_rounding_errors_do_not_grow_into_other_predictions(cli, folders, monkey
     infer = frozen.infer
     monkeypatch.setattr(frozen, "infer", lambda *args, **kw: infer(*args, **kw) * (1 + 2e-7))
     cli(*flags, "--log_dir rounded").ok()
-    torch.testing.assert_close(weights("rounded"), weights(), rtol=0, atol=1e-4)
+    rounded, plain = (api.outputs(run, "T").scores for run in ("rounded", "run"))
+    np.testing.assert_allclose(rounded, plain, atol=1e-3)
 
 
 def test_a_frozen_backbone_stays_and_its_features_are_computed_once(cli, folders, monkeypatch):

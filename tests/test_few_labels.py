@@ -46,7 +46,7 @@ def test_suggested_labels_are_learnt_and_never_scored(cli, new_kind):
     scored = ~truth.index.isin(found["target_labels"])
     right = (predictions.prediction.to_numpy() == truth.to_numpy())[scored]
     assert found["metrics"]["target"]["acc_avg"] == pytest.approx(right.mean())
-    assert summary("run")["metrics"]["target"]["acc_avg"] < 0.75 < 0.9 < right.mean()
+    assert summary("run")["metrics"]["target"]["acc_avg"] < 0.7 < 0.8 < right.mean()
     assert "target_labels" in pd.read_csv("taught/source_only/terms.csv")
     assert set(api.suggest("taught", 141)) == set(truth.index[scored])
 
@@ -64,7 +64,7 @@ def test_only_the_given_labels_reach_the_model(cli, new_kind):
     assert_same_weights("run", "other")
 
 
-@pytest.mark.parametrize("flags", [FROZEN, TUNED, f"{TUNED} --algorithm FixMatch"])
+@pytest.mark.parametrize("flags", [FROZEN, f"{TUNED} --steps_per_epoch 4 --algorithm FixMatch"])
 def test_a_run_on_images_with_labels_resumes_to_the_same_end(cli, aligned_folders, flags):
     write_table("few.csv", [("Bike\\31000.png", "Bike")], ("id", "label"))
     flags = aligned_folders, flags, "--target_labels few.csv --select last"

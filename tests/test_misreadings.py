@@ -52,17 +52,13 @@ def test_a_released_model_reads_images_as_it_was_trained(cli, folders):
     np.testing.assert_array_equal(scores("run", "dark.tif"), scores("run", "dark.png"))
 
 
-def test_a_subject_at_the_edge_is_seen(cli, folders):
-    for folder in ("S", "T"):
-        for number, path in enumerate(sorted(Path(folder).glob("*/*"))):
-            pixels = np.full((32, 400), 128, np.uint8)
-            pixels[:, :15] = 100 * (number // 8) + number + (folder == "T")
-            Image.fromarray(pixels).save(path)
-    flags = folders, FROZEN, "--steps_per_epoch 50 --algorithm ERM"
-    cli(*flags).ok()
-    cli(*flags, "--crop_share 0.8 --log_dir cropped").ok()
-    whole, cropped = (summary(run)["metrics"]["target"]["acc_avg"] for run in ("run", "cropped"))
-    assert cropped < 0.4 < 0.9 < whole
+@pytest.mark.parametrize(("flags", "is_seen"), [("", True), ("--crop_share 0.8", False)])
+def test_a_subject_at_the_edge_is_seen_unless_a_crop_is_asked_for(cli, folders, flags, is_seen):
+    cli(folders, FROZEN, QUICK, flags).ok()
+    empty, marked = np.full((2, 32, 400), 128, np.uint8)
+    marked[:, :15] = 255
+    first, second = api.outputs("run", [empty, marked], features=True).features
+    assert (np.abs(first - second).max() > 1e-4) == is_seen
 
 
 def test_new_data_inside_the_labelled_folder_is_no_class(cli, folders):

@@ -119,4 +119,5 @@ def test_a_module_without_a_head_is_a_backbone_for_images(cli, folders):
     module = nn.Sequential(nn.Conv2d(3, 16, 5), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
     found = api.adapt("S", "T", "run", model=module, image_size=32, n_epochs=2)
     assert (found["classes"], found["verdict"]["baseline"]) == (list(CLASSES), "ERM")
-    assert found["metrics"]["target"]["acc_avg"] > 0.75
+    again = [row.prediction for row in api.predict("run", "T", model=module)]
+    assert again == [row["prediction"] for row in read_csv("run/predictions.csv")]

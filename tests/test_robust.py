@@ -115,6 +115,7 @@ def test_a_shift_of_features_is_undone_and_folds_into_a_layer():
     "flags", [FROZEN, f"{TINY} --n_epochs 3 --batch_size 8 --select source_val"]
 )
 def test_predict_repeats_an_aligned_run(cli, aligned_folders, flags):
+    flags += " --recipe robust"
     cli(aligned_folders, flags, "--verdict False").ok()
     cli(aligned_folders, flags, "--verdict False --align False --log_dir plain").ok()
     cli("predict run T --out again.csv").ok()
@@ -130,7 +131,7 @@ def test_predict_repeats_an_aligned_run(cli, aligned_folders, flags):
 @pytest.mark.parametrize(
     ("command", "default"),
     [
-        ("adapt --source S --target T --log_dir run", "robust"),
+        ("adapt --source S --target T --log_dir run", "ensemble"),
         ("classic DIR -d OfficeHome -s Ar -t Cl", "paper"),
         ("classic DIR -d VisDA2017 -s Synthetic -t Real", "paper"),
         ("train --algorithm ICON --dataset fmow", "paper"),

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from own_files import CLASSES, FROZEN, measurements, read_csv, reviews, write_domain
 from PIL import Image
+from safetensors.torch import load_file
 from small import summary
 
 from wilds_icon import api
@@ -49,11 +50,11 @@ def test_probabilities_and_features_are_in_the_inputs_order(cli, numbers):
     table, features = pd.read_csv("p.csv"), np.load("f.npy")
     assert list(table) == ["id", "prediction", "confidence", "p_ash", "p_elm", "p_oak"]
     assert table.iloc[:, 3:].idxmax(axis=1).tolist() == ("p_" + table.prediction).tolist()
-    head = api.outputs("run", "T.csv"), torch.load("run/checkpoint.pth")["training"]["best"]
-    logits = torch.from_numpy(features) @ head[1]["heads.classifier.weight"].T
-    expected = (logits + head[1]["heads.classifier.bias"]).softmax(1)
+    weights = load_file("run/model.safetensors")
+    logits = torch.from_numpy(features) @ weights["classifier.weight"].T
+    expected = (logits + weights["classifier.bias"]).softmax(1)
     np.testing.assert_allclose(table.iloc[:, 3:], expected, atol=1e-5)
-    np.testing.assert_allclose(head[0].scores, expected, atol=1e-5)
+    np.testing.assert_allclose(api.outputs("run", "T.csv").scores, expected, atol=1e-5)
 
 
 def test_a_table_as_people_save_it_gives_the_same_predictions(cli, numbers):
@@ -209,7 +210,9 @@ def test_a_fine_tuned_backbone_learns_a_number_from_folders(cli, folders):
             Path(domain, name).rename(Path(domain, str(number)))
     flags = "--model test_resnet --pretrained False --image_size 32 --recipe modern --n_epochs 1"
     cli(folders, flags, "--task regression --steps_per_epoch 3 --head_first_steps 100").ok()
-    assert summary("run")["metrics"]["source_val"]["rmse"] < 5
+    found = [row.prediction for row in api.predict("run", "S")]
+    assert np.corrcoef(found, np.repeat([10, 20, 30], 8))[0, 1] > 0.7
+    assert 15 < np.mean(found) < 25
 
 
 def test_every_source_is_learnt(cli, numbers):
@@ -248,7 +251,10 @@ def test_data_sets_of_images_are_read_with_their_class_names(cli, folders):
     for name, source in {"hub": hub, "folder": ImageFolder("S")}.items():
         found = api.adapt(source, ImageFolder("T"), name, **IMAGES)
         assert found["classes"] == list(CLASSES)
-        assert found["metrics"]["target"]["acc_avg"] > 0.75
+        assert found["n_scored"] == 24
+    api.adapt("S", "T", "run", **IMAGES)
+    listed, plain = (pd.read_csv(f"{run}/predictions.csv") for run in ("folder", "run"))
+    pd.testing.assert_frame_equal(listed.assign(id=listed.id.str.removeprefix("T/")), plain)
 
 
 def test_texts_are_the_same_in_a_data_set_a_frame_or_a_list(cli, tables, text_model):

@@ -14,8 +14,8 @@ from wilds_icon.settings.layers import describe_sources
 from wilds_icon.settings.reading import Reading
 
 MAIN_FLAGS = (
-    "source", "target", "log_dir", "freeze_backbone", "model", "task", "text_column",
-    "label_column", "target_labels", "n_epochs", "resume", "overwrite",
+    "source", "target", "log_dir", "freeze_backbone", "model", "task", "label_column",
+    "target_labels", "resume", "overwrite",
 )  # fmt: skip
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from wilds_icon.method.space import Space
 
 RIDGE, SMOOTHING = 0.1, 0.01
 # The judge's usual error where T lies among S, and what is added where it lies wholly apart.
-NEAR_ERROR, FAR_ERROR = 0.025, 0.11
+NEAR_ERROR, FAR_ERROR = 0.025, 0.10
 TAUGHT_GAIN, TAUGHT_DOUBT = 0.2, 0.2
 # The model errs less often than its stand-in does on the given labels, and by an uncertain share.
 STAND_IN_POWER, STAND_IN_DOUBT, FOLDS = 1.2, 0.2, 3
@@ -57,9 +57,10 @@ class SecondOpinion:
         self._logits = (target @ weights * fitted_factor(left_out, space.labels)).float()
 
     def agreement(self, classes: Tensor) -> float:
-        """Return its mean probability for these classes of T.
+        """Return the mean of its probability for these classes of T, and of how often it picks them.
 
-        Their shares are half believed: in full, a model would gain by giving every sample one class.
+        The first alone is too low where there are many classes, and the second too high. Their
+        shares are half believed: in full, a model would gain by giving every sample one class.
         """
         space = self.space
         shares = classes.bincount(minlength=space.n_classes) / len(classes)

@@ -110,9 +110,11 @@ def idle_flags(flags: Mapping[str, Any], config: AdaptConfig) -> list[str]:
     idle += (
         ["backbone_lr_share", "compile", "head_first_steps", "layer_decay"]
         if config.freeze_backbone
-        else ["strong_views", "cache_dir"]
+        else ["strong_views", "cache_dir"] * (not config.may_freeze)
     )
     idle += {"adamw": ["momentum", "rho"], "sgd": ["rho"], "sam": []}[config.optimizer]
+    if not config.ensemble:
+        idle += ["use_names"]
     if config.augment is None:
         idle += ["augment_kwargs"]
     if "self_training" not in config.icon.terms:

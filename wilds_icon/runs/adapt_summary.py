@@ -124,17 +124,19 @@ def describe(config: AdaptConfig, summary: dict[str, Any]) -> str:
         shown = "  ".join(f"{split} {scored[config.metric]:.4f}" for split, scored in found.items())
         return f"  {shown}" if epoch is None else f"  {title} epoch {epoch:2}  {shown}  (by {by})"
 
-    def lines_of(name: str, result: dict[str, Any]) -> list[str]:
-        chosen = line("chosen", result["selected_epoch"], result["metrics"], summary["selected_by"])
+    def lines_of(name: str, result: dict[str, Any], *, refined: bool = False) -> list[str]:
+        by = summary["selected_by"] + ", and then the ensemble" * refined
+        chosen = line("chosen", result["selected_epoch"], result["metrics"], by)
         lines = [f"{name}, {METRIC_NAMES[config.metric]}:", chosen]
-        if oracle := result.get("oracle"):
+        if (oracle := result.get("oracle")) and not refined:  # it knows only the epochs before
             lines.append(line("oracle", oracle["epoch"], oracle["metrics"], "T's own labels"))
         return lines
 
     folder, verdict = AdaptFolder(config), summary.get("verdict")
     baseline = _baseline_name(config, verdict or {})
     lines = lines_of(baseline[0].upper() + baseline[1:], summary["source_only"]) if verdict else []
-    lines += lines_of(config.algorithm, summary.get("adapted", summary))
+    adapted = summary.get("adapted", summary)
+    lines += lines_of(config.algorithm, adapted, refined=config.ensemble and "estimate" in adapted)
     if config.per_class_eval:
         by_class = summary["class_accuracy"].get("target", {})
         lines += [f"    {name:24}{x:.4f}" for name, x in by_class.items()]

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class Images(Modality):
-    name, form, default_model = "image", "a folder or a list of images", "facebook/dinov2-small"
+    name, form, default_model = "image", "a folder of images", "facebook/dinov2-small"
 
     def recognises(self, path: Path) -> bool:
         is_bare = not path.suffix and not path.is_file()

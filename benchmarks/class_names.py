@@ -1,0 +1,32 @@
+"""What the classes' names gain, with an image-text backbone and with a sentence encoder."""
+
+import argparse
+from itertools import product
+from pathlib import Path
+
+import pandas as pd
+from markdown_tables import show
+from runs import Panel, accuracy
+from shifts import JOINT, LANGUAGES, Shift
+
+COLUMNS = ("ERM", "no names", "ensemble")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, metavar="DATA", help="see shifts.py")
+    parser.add_argument("work", type=Path, metavar="WORK")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    given = parser.parse_args()
+    panel = Panel(given.data, given.work)
+    shifts = [*JOINT, *(Shift("english", language) for language in LANGUAGES[1:])]
+    rows = [
+        (shift.name, column, accuracy(panel.run(shift, column, seed), panel.pair(shift)[1].labels))
+        for shift, column, seed in product(shifts, COLUMNS, given.seeds)
+    ]
+    runs = pd.DataFrame(rows, columns=["shift", "column", "accuracy"])
+    show("Accuracy", runs.pivot_table("accuracy", "shift", "column", sort=False))
+
+
+if __name__ == "__main__":
+    main()

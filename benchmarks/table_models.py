@@ -1,0 +1,94 @@
+"""The estimators on tables, beside gradient boosting and skada; and their time and memory.
+
+The classes come from the runs of panel.py. Wine is a regression here, scored by 100 R squared.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from markdown_tables import show, with_mean
+from peers import SKADA, peer_predictions
+from runs import Panel, accuracy
+from shifts import TABLES, Shift, table_of
+from sklearn.metrics import r2_score
+
+from wilds_icon import ICONRegressor
+
+# Prints the seconds of one `adapt` and the megabytes that it adds, both after the imports.
+MEASURE = """
+import resource, time, torch._dynamo, torch.utils.tensorboard
+from wilds_icon import api
+peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+before, start = peak(), time.perf_counter()
+api.adapt("S.csv", "T.csv", "run")
+print(time.perf_counter() - start, peak() - before)
+"""
+
+
+def _boosted(panel: Panel, shift: Shift) -> dict[str, torch.Tensor]:
+    source, target = panel.pair(shift)
+    found = peer_predictions("boosting", source.features, source.labels, target.features)
+    return {"scores": torch.nn.functional.one_hot(torch.from_numpy(found))}
+
+
+def classes(panel: Panel, shift: Shift, seeds: list[int]) -> dict[str, float]:
+    labels = panel.pair(shift)[1].labels
+    row = {
+        "boosting": accuracy(panel.kept(shift, "boosting", partial(_boosted, panel, shift)), labels)
+    }
+    for column in (*SKADA, "ERM", "ensemble"):
+        row[column] = np.mean([accuracy(panel.run(shift, column, seed), labels) for seed in seeds])
+    return row
+
+
+def wine(data: Path, seeds: list[int]) -> dict[str, float]:
+    (old, y), (new, truth) = table_of("white", data), table_of("red", data)
+    found = {x: [peer_predictions(x, old, y.to_numpy(float), new)] for x in ("boosting", *SKADA)}
+    for column, algorithm in {"ERM": "ERM", "ensemble": "ICON"}.items():
+        models = (ICONRegressor(algorithm=algorithm, random_state=seed) for seed in seeds)
+        found[column] = [model.fit(old, y, X_target=new).predict(new) for model in models]
+    return {name: 100 * np.mean([r2_score(truth, x) for x in runs]) for name, runs in found.items()}
+
+
+def cost(n_rows: int) -> dict[str, float]:
+    """Adapt between two CSV files of so many rows by 128 columns, in a process of its own."""
+    rng = np.random.default_rng(0)
+    means, labels = rng.normal(0, 0.3, (6, 128)), np.arange(n_rows) % 6
+    with tempfile.TemporaryDirectory() as folder:
+        for name, drift in (("S.csv", 0), ("T.csv", rng.normal(0, 1, 128))):
+            table = pd.DataFrame(means[labels] + drift + rng.normal(0, 1, (n_rows, 128)))
+            table.round(4).add_prefix("x").assign(label=labels).to_csv(
+                Path(folder, name), index=False
+            )
+        printed = subprocess.check_output([sys.executable, "-c", MEASURE], cwd=folder)
+    return dict(zip(("seconds", "megabytes"), map(float, printed.split()), strict=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, metavar="DATA", help="see shifts.py")
+    parser.add_argument("work", type=Path, metavar="WORK")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument(
+        "--cost", action="store_true", help="time and memory; keep the machine idle"
+    )
+    given = parser.parse_args()
+    if given.cost:
+        costs = pd.DataFrame({rows: cost(rows) for rows in (2000, 20_000, 200_000)}).T
+        show("Time and memory", costs.join((costs / costs.shift()).add_suffix(": ratio")))
+        return
+    panel = Panel(given.data, given.work)
+    rows = pd.DataFrame({x.name: classes(panel, x, given.seeds) for x in TABLES}).T
+    show("Accuracy", with_mean(rows))
+    show("Wine", pd.DataFrame({"white-red": wine(given.data, given.seeds)}).T)
+
+
+if __name__ == "__main__":
+    main()
