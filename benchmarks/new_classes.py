@@ -1,4 +1,4 @@
-"""How well `novelty` finds the samples of classes that S lacks. A third of S's classes are removed."""
+"""How well `novelty` finds samples of classes that S lacks. A third of S's classes are removed."""
 
 import argparse
 from functools import partial

@@ -1,6 +1,7 @@
 """The ensemble, the classes' names, and the defaults that go with them."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -51,10 +52,11 @@ def test_the_overlap_falls_and_given_labels_count_for_more_as_the_shift_grows():
 
 
 def test_given_labels_are_kept_and_spread_to_their_clusters():
-    space, _ = blobs(0, 4)
+    space, _ = blobs(0, 3)
+    space = replace(space, labels=(LABELS + 1) % 5)  # so that S misleads
     given = torch.where(torch.arange(300) < 15, LABELS, -1)
     found = ensemble(space, None, Hints(given))
-    assert accuracy(ensemble(space, None, Hints())) < 0.85 < 0.99 < accuracy(found)
+    assert accuracy(ensemble(space, None, Hints())) < 0.5 < 0.95 < accuracy(found)
     assert torch.equal(found[:15], one_hot(LABELS[:15]).float())
 
 
@@ -70,8 +72,8 @@ def test_names_are_trusted_as_far_as_they_classify_s():
     logits, trust = name_logits(names, source, LABELS, target)
     assert min(trust, accuracy(logits)) > 0.95
     assert name_logits(names.roll(1, 0), source, LABELS, target)[1] == 0
-    space, _ = blobs(0, 4)
-    assert accuracy(ensemble(space, None, Hints(None, logits, trust))) > 0.95
+    misled = replace(blobs(0, 3)[0], labels=(LABELS + 1) % 5)
+    assert accuracy(ensemble(misled, None, Hints(None, logits, trust))) > 0.9
 
 
 @pytest.fixture
@@ -150,4 +152,4 @@ def test_the_saved_model_gives_the_ensembles_labels_to_new_samples(cli):
     for name in ("refined", "plain"):
         api.adapt((source, LABELS), target, name, ensemble=name == "refined", verdict=False)
         right[name] = accuracy(torch.from_numpy(api.outputs(name, later).scores))
-    assert right["plain"] + 0.05 < right["refined"]
+    assert 1 - right["refined"] < (1 - right["plain"]) / 2

@@ -54,20 +54,25 @@ class SecondOpinion:
         wanted = functional.one_hot(space.labels, space.n_classes).double()
         weights, leverage = inverse @ source.T @ wanted, ((source @ inverse) * source).sum(1)
         left_out = (source @ weights - leverage[:, None] * wanted) / (1 - leverage[:, None])
+        self._accuracy = float((left_out.argmax(1) == space.labels).float().mean())
         self._logits = (target @ weights * fitted_factor(left_out, space.labels)).float()
 
     def agreement(self, classes: Tensor) -> float:
-        """Return the mean of its probability for these classes of T, and of how often it picks them.
+        """Average its probability for these classes of T, and how often it picks them.
 
-        The first alone is too low where there are many classes, and the second too high. Their
-        shares are half believed: in full, a model would gain by giving every sample one class.
+        The first alone is too low where there are many classes. The second counts shared mistakes,
+        so it is cut to its accuracy on S. The classes' shares are half believed: in full, a model
+        would gain by giving every sample one class.
         """
         space = self.space
         shares = classes.bincount(minlength=space.n_classes) / len(classes)
         change = (shares + SMOOTHING) / (space.counts / len(space.labels) + SMOOTHING)
-        return float(
-            (self._logits + change.log() / 2).softmax(1).gather(1, classes[:, None]).mean()
+        probability = (self._logits + change.log() / 2).softmax(1).gather(1, classes[:, None])
+        soft, hard = (
+            float(probability.mean()),
+            float((self._logits.argmax(1) == classes).float().mean()),
         )
+        return (soft + min(hard, max(soft, self._accuracy))) / 2
 
     def estimate(self, classes: Tensor, checked: Tensor | None = None) -> Estimate:
         """Estimate how many of these classes are right. `checked` is from `cross_checked`."""
@@ -112,7 +117,7 @@ def cross_checked(space: Space, hints: Hints) -> Tensor:
 
 
 def acceptance(confidence: np.ndarray) -> list[dict[str, float]]:
-    """For some wanted accuracies, find the least confidence to accept, and the share that has it."""
+    """For some wanted accuracies, find the least confidence to accept, and the share with it."""
     ranked = np.sort(confidence.astype(float))[::-1]
     expected = ranked.cumsum() / np.arange(1, len(ranked) + 1)
     rows = []

@@ -17,6 +17,7 @@ SOURCE_SAMPLES = 2.0  # in EM, S's mean of a class counts for so many of T's sam
 ANCHOR = 0.5  # how far each step of EM heeds the probabilities that it began with
 NETWORK_SHARE = 0.35  # of the start; the rest is from a Gaussian for each class of S
 NETWORK_VOTE, GRAPH_VOTE, SURENESS = 0.25, 0.5, 0.8
+NAMES_WEIGHT = 0.5
 TINY = 1e-4
 
 
@@ -53,7 +54,10 @@ def ensemble(space: Space, network: Tensor | None, hints: Hints) -> Tensor:
     votes += [((1 - space.overlap) / len(starts), _mixture(space, x, hints)) for x in starts]
     sureness = SURENESS + (1 - SURENESS) / space.n_classes
     total = sum(w * (x * sharpening(x, sureness)).softmax(1) for w, x in votes)
-    return _clamped(functional.normalize(torch.as_tensor(total), p=1), hints.given)
+    logits = _log(torch.as_tensor(total))
+    if hints.names is not None:  # they owe nothing to S, and so are evidence of their own
+        logits = logits + NAMES_WEIGHT * hints.trust * hints.names
+    return _clamped(logits.softmax(1), hints.given)
 
 
 def given_weight(space: Space, count: int) -> float:

@@ -54,7 +54,7 @@ class Space:
 
     @cached_property
     def overlap(self) -> float:
-        """How much T mingles with S: 1 if a sample's nearest are as often S's as T's, 0 if never."""
+        """How T mingles with S: 1 if a sample's nearest are as often S's as T's, 0 if never."""
         count = min(len(self.source), len(self.target), OVERLAP_ROWS)
         generator = torch.Generator().manual_seed(0)
         target, source = (

@@ -89,7 +89,7 @@ class Review:
 
     @property
     def given_weight(self) -> float:
-        """The weight of the user's labels in training. The ensemble's recipe suits it to the shift."""
+        """The weight of the user's labels in training. With the ensemble, it suits the shift."""
         if self.opinion is None or self.shift.given is None or not self.config.ensemble:
             return 1.0
         return given_weight(self.opinion.space, len(self.shift.given.rows))

@@ -166,8 +166,8 @@ def _closing_lines(config: AdaptConfig, summary: dict[str, Any], baseline: str) 
         )
     if estimate := summary.get("estimate"):
         lines.append(
-            f"On the new data the model is about {estimate['accuracy']:.0%} right, probably between "
-            f"{100 * estimate['low']:.0f} and {100 * estimate['high']:.0f}."
+            f"On the new data the model is about {estimate['accuracy']:.0%} right, probably "
+            f"between {100 * estimate['low']:.0f} and {100 * estimate['high']:.0f}."
             + " That may be little better than guessing." * estimate["near_chance"]
             + f" Checking {estimate['labels_to_halve']} random samples would halve that range."
         )

@@ -14,7 +14,8 @@ from wilds_icon.settings.tuning import Tuning
 
 Selection = Literal["last", "source_val", "ami"]
 FINE_TUNING_FLAGS = (
-    "freeze_backbone", "backbone_lr_share", "layer_decay", "lora_rank", "head_first_steps", "compile",
+    "freeze_backbone", "backbone_lr_share", "layer_decay", "lora_rank", "head_first_steps",
+    "compile",
 )  # fmt: skip
 CLASS_TERMS = ("entropy", "eqinv_contrast", "eqinv_variance")
 
