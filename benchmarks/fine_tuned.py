@@ -17,8 +17,8 @@ from wilds_icon.api import adapt
 from wilds_icon.storage.files import read_json
 
 IMAGES_KEPT, TEXTS_KEPT = 400, 600  # at most, in each domain
-COMMON = {"recipe": "modern", "batch_size": 16, "n_epochs": 2}
-IMAGES = {"model": "facebook/dinov2-small", "image_size": 70}
+COMMON = {"recipe": "modern", "batch_size": 16, "n_epochs": 2, "stratify": False}
+IMAGES = {"model": "facebook/dinov2-small", "image_size": 70, "crop_share": 0.875}
 TEXTS = {"model": "sentence-transformers/all-MiniLM-L6-v2", "max_token_length": 64}
 PLACES = {
     **{name: f"wbc/{name}" for name in ("jiangxi", "cellavision")},

@@ -3,7 +3,8 @@
 In it, `train` and `adapt` are finished runs of the commands below, and `*_stopped` are the same
 runs within their second epoch. The rest is their data and backbone, and two exports of `adapt`.
 
-The same holds for format_2.tar.xz: an export of a `train` run, and its predictions for that T.
+The same holds for format_2.tar.xz: an export of a `train` run, and its predictions for that T. And for
+format_3.tar.xz: runs of `adapt` that have each newer key, with their data. Each has its own T.
 """
 
 import json
@@ -11,6 +12,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from conftest import REPO
@@ -69,6 +71,21 @@ def test_an_export_of_train_predicts(cli):
     shutil.unpack_archive(REPO / "tests" / "format_2.tar.xz")
     cli("predict train.safetensors T --out again.csv").ok()
     assert_same_predictions("again.csv", "train.csv")
+
+
+@pytest.mark.parametrize("run", ["classes", "number", "labels", "deep", "own"])
+def test_a_run_of_format_3_predicts_and_is_reported(cli, run):
+    shutil.unpack_archive(REPO / "tests" / "format_3.tar.xz")
+    cli("predict", run, summary(run)["config"]["target"], "--out again.csv").ok()
+    stored = pd.read_csv(f"{run}/predictions.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("again.csv"), stored, atol=0.002)
+    cli("report", run).ok()
+
+
+def test_a_released_run_serves_the_old_place_with_its_baseline(cli):
+    cli("predict adapt T --out old.csv --domain source").ok()
+    assert_same_predictions("old.csv", "adapt/source_only/predictions.csv")
+    cli("predict export.safetensors T --out other.csv --domain source").refused("alignment")
 
 
 def test_the_onnx_example_in_the_docs_reads_the_export(cli, capsys):

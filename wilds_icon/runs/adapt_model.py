@@ -112,6 +112,10 @@ def _saved_classifier(
 ) -> tuple[Classifier, Sequence[str]] | None:
     """Load a timm or transformers classifier whole, if it is one that knows these classes."""
     kind, saved = data.modality.name, classifiers.saved_classes(config.model)
+    if saved is None and config.model_classes:
+        raise UserError(
+            f"--model_classes names a classifier's outputs, and {config.model} is none."
+        )
     if saved is None or _matches(config, data, names := config.model_classes or saved) is None:
         return None
     if kind == "image":
