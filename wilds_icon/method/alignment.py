@@ -8,12 +8,11 @@ from scipy.optimize import nnls
 from torch import Tensor, nn
 from torch.nn import functional
 
-# Among few features, a drift passes more easily for a change of shares, so it counts for more.
-SHRINKAGE, FEW_FEATURES = 0.1, 4
+SHRINKAGE, FEW_FEATURES = 0.1, 25
 FLOOR = 1e-3
 LEAST_SAMPLES, ROWS = 30, 5000
 MOST_CLASSES = 1000  # the estimate takes time as their cube
-LONE_GAP, RIDGE, COVARIANCE_ROWS = 2.0, 0.05, 2000
+LONE_GAP, MANY, RIDGE, COVARIANCE_ROWS = 2.0, 0.25, 0.05, 2000
 
 
 class Alignment(NamedTuple):
@@ -58,7 +57,9 @@ def sampled_rows(labels: np.ndarray) -> np.ndarray:
     return np.union1d(drawn, np.unique(labels, return_index=True)[1])
 
 
-def estimate_shares(source: Tensor, labels: Tensor, target: Tensor) -> Tensor:
+def estimate_shares(
+    source: Tensor, labels: Tensor, target: Tensor, shrinkage: float = SHRINKAGE
+) -> Tensor:
     """The mix of S's classes whose mean is nearest to T's. Features are (rows, width).
 
     The more of the gap no mix explains, the closer the estimate stays to S's own shares. A class
@@ -66,11 +67,11 @@ def estimate_shares(source: Tensor, labels: Tensor, target: Tensor) -> Tensor:
     """
     classes, places = labels.unique(return_inverse=True)
     shares = torch.zeros(int(classes[-1]) + 1)
-    shares[classes] = _nearest_mix(source, places, target)
+    shares[classes] = _nearest_mix(source, places, target, shrinkage)
     return shares
 
 
-def _nearest_mix(source: Tensor, labels: Tensor, target: Tensor) -> Tensor:
+def _nearest_mix(source: Tensor, labels: Tensor, target: Tensor, shrinkage: float) -> Tensor:
     """Estimate the shares of classes that are numbered without gaps."""
     counts = labels.bincount()
     if len(counts) > MOST_CLASSES:
@@ -93,7 +94,7 @@ def _nearest_mix(source: Tensor, labels: Tensor, target: Tensor) -> Tensor:
         return shares / shares.sum()
 
     unexplained = np.square(gaps @ nearest(0)).sum()
-    return torch.from_numpy(nearest(max(SHRINKAGE, FEW_FEATURES / len(gaps)) * unexplained)).float()
+    return torch.from_numpy(nearest(shrinkage * unexplained)).float()
 
 
 def align(
@@ -106,13 +107,15 @@ def align(
     """Give each of T's features the mean and spread that S's would have in T's class shares.
 
     Features are (views, rows, width). Without `shares`, they are estimated from the features. A
-    domain too small to measure leaves T as it is. With a `least_gap`, only features that are
-    `out_of_reach` move.
+    domain too small to measure leaves T as it is. With a `least_gap`, which is for tables, only
+    features that are `out_of_reach` move.
     """
     if min(source.shape[1], target.shape[1]) < LEAST_SAMPLES:
         return Alignment(torch.ones_like(target[:, :1]), torch.zeros_like(target[:, :1]))
     if shares is None or not shares[labels].any():
-        shares = estimate_shares(source[0], labels, target[0])
+        # Among a table's few features, a drift passes more easily for a change of shares.
+        shrinkage = max(SHRINKAGE, FEW_FEATURES / source.shape[2]) if least_gap else SHRINKAGE
+        shares = estimate_shares(source[0], labels, target[0], shrinkage)
     weights = functional.normalize(shares[labels] / labels.bincount()[labels], p=1, dim=0)
     mean = (weights @ source)[:, None]
     variance = (weights @ (source - mean).square())[:, None]
@@ -129,14 +132,14 @@ def out_of_reach(source: Tensor, target: Tensor, least_gap: float) -> Tensor:
 
     If T's mean would be an ordinary sample of S, the difference is likely real, as when one
     hospital's patients are older, and aligning would erase what the classifier needs. So only a
-    feature that is far off by itself counts, unless the others together lie `least_gap` away, by
-    the Mahalanobis distance. Then all count, as when sensors drift.
+    feature that is far off by itself counts, unless many are, or the others together lie
+    `least_gap` away by the Mahalanobis distance. Then all count, as when sensors drift.
     """
     spread = (source.var(0) + FLOOR).sqrt()
     gap = (target.mean(0) - source.mean(0)) / spread
     alone = gap.abs() > LONE_GAP
-    if alone.all():
-        return alone
+    if alone.float().mean() >= MANY:
+        return torch.ones_like(alone)
     sample = ((source - source.mean(0)) / spread)[:: -(-len(source) // COVARIANCE_ROWS), ~alone]
     _, singular, axes = torch.linalg.svd(sample, full_matrices=False)
     variances, along = singular.square() / len(sample), axes @ gap[~alone]
