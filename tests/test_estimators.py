@@ -143,6 +143,7 @@ def test_images_are_the_same_as_paths_or_opened_or_arrays(tmp_path):
     [
         (ICONClassifier(settings={"log_dir": "x"}), {}, "no setting log_dir"),
         (ICONClassifier(settings={"n_epoch": 1}), {}, "Did you mean n_epochs"),
+        (ICONClassifier(settings={"group_column": "ward"}), {}, "no column ward"),
         (ICONClassifier(model=3), {}, "nn.Module"),
         (ICONClassifier(), {"X_target": X_NEW.iloc[:, :2].to_numpy()}, "has 2 features"),
         (ICONClassifier(), {"X_target": ["a text"]}, "of one kind"),
@@ -154,3 +155,20 @@ def test_images_are_the_same_as_paths_or_opened_or_arrays(tmp_path):
 def test_a_mistake_is_a_value_error_that_names_it(estimator, arguments, words):
     with pytest.raises(ValueError, match=words):
         estimator.fit(X, Y, **arguments)
+
+
+def test_minus_one_is_never_taken_for_a_mask_or_a_class_in_silence():
+    signs = np.where(Y == "ash", -1, 1)
+    with pytest.raises(ValueError, match="None or NaN"):
+        ICONClassifier().fit(X, signs, X_NEW, y_target=np.r_[1, np.full(149, -1)])
+    with pytest.warns(UserWarning, match="give sample_domain"):
+        ICONClassifier(n_epochs=1).fit(BOTH, np.where(DOMAINS < 0, -1, np.arange(300) % 3))
+
+
+def test_a_modules_outputs_are_numbers_in_their_order_even_without_gradients():
+    module = torch.nn.Linear(4, 3)
+    module.load_state_dict({"weight": torch.eye(3, 4), "bias": torch.zeros(3)})
+    labels = np.array([5, 10, 20])[np.arange(150) % 3]
+    with torch.no_grad():
+        model = ICONClassifier(module, n_epochs=1).fit(BOTH[:150], labels)
+    assert model.score(BOTH[:150], labels) == 1

@@ -110,3 +110,27 @@ def test_each_cluster_gets_a_sample_however_small_it_is(seed):
     features = np.eye(4)[clusters] + rng.normal(0, 0.02, (320, 4))
     rows = worth_labelling(features, np.full((320, 2), 0.5), "classification", 4, clusters < 0)
     assert sorted(clusters[rows]) == [0, 1, 2, 3]
+
+
+def test_suggest_writes_each_label_column_and_reads_it_back(cli, numbers):
+    table = measurements()
+    table.assign(p=(table.a > 11.5) * 1, q=(table.b > 11.5) * 1).to_csv("S.csv", index=False)
+    flags = numbers, "--n_epochs 1 --verdict False --task multilabel --label_columns p q"
+    cli(*flags).ok()
+    cli("suggest run --n 2 --out few.csv").ok()
+    few = pd.read_csv("few.csv")
+    assert list(few) == ["id", "p", "q"]
+    few.assign(p=1, q=0).to_csv("few.csv", index=False)
+    cli(*flags, "--target_labels few.csv --log_dir taught").ok()
+    given = {few.id[0]: ["p"], few.id[1]: "p", 149: np.nan}
+    same = {"task": "multilabel", "label_columns": ["p", "q"], "n_epochs": 1, "verdict": False}
+    api.adapt("S.csv", "T.csv", "other", target_labels=pd.Series(given), **same)
+    assert_same_weights("taught", "other")
+
+
+def test_row_numbers_beside_a_column_of_ids_are_pointed_out(cli, tables):
+    pd.read_csv("T.csv").assign(id=range(1, 41)).to_csv("T.csv", index=False)
+    write_table("few.csv", [(1, "positive")], ("id", "label"))
+    flags = tables, "--n_epochs 1 --verdict False --target_labels few.csv --overwrite"
+    assert "add --id_column id" in cli(*flags).ok().err
+    assert "Warning" not in cli(*flags, "--id_column id").ok().err

@@ -3,8 +3,8 @@
 In it, `train` and `adapt` are finished runs of the commands below, and `*_stopped` are the same
 runs within their second epoch. The rest is their data and backbone, and two exports of `adapt`.
 
-The same holds for format_2.tar.xz: an export of a `train` run, and its predictions for that T. And for
-format_3.tar.xz: runs of `adapt` that have each newer key, with their data. Each has its own T.
+The same holds for format_2.tar.xz: an export of a `train` run, and its predictions for that T.
+And for format_3.tar.xz: runs of `adapt` that have each newer key, with their data.
 """
 
 import json

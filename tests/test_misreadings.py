@@ -142,3 +142,33 @@ def test_no_command_replaces_a_file_that_it_reads(cli, numbers):
         cli(command, "--overwrite").refused("would replace it")
     assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
     assert len(read_csv("run/predictions.csv")) == 150
+
+
+def test_a_copy_of_the_labels_is_no_feature_and_a_file_of_them_goes_by_id(cli, numbers):
+    old, new = (pd.read_csv(name).rename(columns={"label": "tree"}) for name in ("S.csv", "T.csv"))
+    cli(numbers, QUICK).ok()
+    old.assign(id=range(150)).to_csv("S.csv", index=False)
+    new.to_csv("T.csv", index=False)
+    pd.DataFrame({"id": range(150), "label": old.tree})[::-1].to_csv("trees.csv", index=False)
+    notes = cli(numbers, QUICK, "--source_labels trees.csv --log_dir apart").ok().err
+    assert "tree repeats the labels" in notes
+    assert read_csv("apart/predictions.csv") == read_csv("run/predictions.csv")
+
+
+def test_several_labels_are_the_same_with_any_mark_and_a_matrix_keeps_its_gaps(cli):
+    coding = find_coding([("a,b",), ("b",)], Reading(task="multilabel"), "S")
+    assert coding.encode([("b;a",), ("a|b",)], "T").tolist() == [[1, 1], [1, 1]]
+    rows, labels = measurements().iloc[:, :4], np.eye(3, 12)[np.arange(150) % 3]
+    labels[::2, 2] = np.nan
+    flags = {"task": "multilabel", "n_epochs": 3, "verdict": False}
+    assert api.adapt((rows, labels), rows, "run", **flags)["classes"] == [*map(str, range(12))]
+    np.testing.assert_array_equal(scores("run", rows) > 0.5, np.eye(3, 12)[np.arange(150) % 3])
+
+
+def test_predict_falls_back_on_the_runs_encoding(cli, numbers):
+    for name in ("S.csv", "T.csv"):
+        pd.read_csv(name).replace("north", "süd").to_csv(name, index=False, encoding="cp1252")
+    cli(numbers).refused("--encoding")
+    cli(numbers, QUICK, "--encoding cp1252").ok()
+    pd.read_csv("T.csv", encoding="cp1252").to_csv("utf8.csv", index=False)
+    np.testing.assert_array_equal(scores("run", "T.csv"), scores("run", "utf8.csv"))

@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from own_files import CLASSES, FROZEN, measurements, read_csv, reviews, write_domain
+from own_files import CLASSES, FROZEN, measurements, read_csv, reviews, write_domain, write_table
 from PIL import Image
 from safetensors.torch import load_file
 from small import summary
@@ -204,15 +204,20 @@ def test_several_labels_a_sample_are_the_same_in_a_list_or_in_columns(cli, numbe
     cli("report run").ok()
 
 
-def test_a_fine_tuned_backbone_learns_a_number_from_folders(cli, folders):
+def test_a_fine_tuned_backbone_learns_a_number(cli, tables):
+    for name, topic in (("S.csv", "book"), ("T.csv", "oven")):
+        write_table(name, [(text, 10 + 20 * (x == "positive")) for text, x in reviews(topic)])
+    cli(tables, "--task regression --recipe modern --n_epochs 1 --head_first_steps 100").ok()
+    assert score(metric="rmse") < 5
+
+
+def test_folders_may_be_named_by_numbers(cli, folders):
     for domain in ("S", "T"):
         for name, number in zip(CLASSES, (10, 20, 30), strict=True):
             Path(domain, name).rename(Path(domain, str(number)))
-    flags = "--model test_resnet --pretrained False --image_size 32 --recipe modern --n_epochs 1"
-    cli(folders, flags, "--task regression --steps_per_epoch 3 --head_first_steps 100").ok()
-    found = [row.prediction for row in api.predict("run", "S")]
-    assert np.corrcoef(found, np.repeat([10, 20, 30], 8))[0, 1] > 0.7
-    assert 15 < np.mean(found) < 25
+    cli(folders, FROZEN, "--task regression").ok()
+    errors = pd.read_csv("run/predictions.csv").prediction - np.repeat([10, 20, 30], 8)
+    assert score(metric="mae") == pytest.approx(errors.abs().mean(), rel=1e-4)
 
 
 def test_every_source_is_learnt(cli, numbers):

@@ -4,14 +4,13 @@ Mistakes raise `errors.UserError`. Progress goes to the logger `wilds_icon`, at 
 function leaves the caller's random generators and cuDNN flags as they were.
 """
 
-from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from wilds_icon.data.files.samples import Sample
 from wilds_icon.data.inputs import RawInputs
-from wilds_icon.data.memory import are_places, is_place, modality_in
+from wilds_icon.data.memory import are_places, is_place, modality_in, named_label_columns
 from wilds_icon.data.modalities import register_modality
 from wilds_icon.data.modalities.base import Modality
 from wilds_icon.results.predict import Outputs, Prediction
@@ -21,6 +20,7 @@ from wilds_icon.runs.adapt_settings import resolve_objects
 from wilds_icon.runs.adapt_stages import adapt_files
 from wilds_icon.seeds import keeping_random_state
 from wilds_icon.settings.reading import Reading
+from wilds_icon.training.hardware import usual_torch
 
 __all__ = [
     "Modality", "Outputs", "Prediction", "RawInputs", "Sample", "adapt", "outputs", "predict",
@@ -43,19 +43,23 @@ def adapt(source: Any, target: Any, log_dir: Place, **settings: Any) -> dict[str
     nothing trains and the resolved settings are returned.
     """
     flags = {"source": source, "target": target, "log_dir": log_dir, **settings}
+    if settings.get("task") == "multilabel":
+        flags.setdefault("label_columns", named_label_columns(source))
+    labels = settings.get("target_labels")
     in_memory = {
         "source": not (is_place(source) or are_places(source)),
         "target": not is_place(target),
-        "target_labels": isinstance(settings.get("target_labels"), Mapping),
+        "target_labels": labels is not None and not is_place(labels),
     }
     objects = {name: flags[name] for name, is_object in in_memory.items() if is_object}
-    with keeping_random_state():
+    with keeping_random_state(), usual_torch():
         modality = modality_in(source, Reading.from_values(flags)) if "source" in objects else None
         config = resolve_objects(flags | dict.fromkeys(objects, IN_MEMORY), modality)
         return config.to_flags() if config.dry_run else adapt_files(config, objects)
 
 
 @keeping_random_state()
+@usual_torch()
 def outputs(
     run: Place,
     data: Any,
@@ -92,6 +96,7 @@ def predict(run: Place, data: Any, **options: Any) -> list[Prediction]:
 
 
 @keeping_random_state()
+@usual_torch()
 def suggest(run: Place, n: int = 30, data: Any = None, *, model: Any = None) -> list[str | int]:
     """Return the ids of the `n` samples that are most worth labelling.
 

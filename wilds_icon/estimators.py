@@ -1,5 +1,6 @@
 """ICON as scikit-learn estimators. They write no file, and leave the random state alone."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
@@ -28,6 +29,7 @@ from wilds_icon.runs.adapt_training import train_models
 from wilds_icon.runs.class_names import name_embeddings
 from wilds_icon.seeds import keeping_random_state
 from wilds_icon.settings.reading import Reading
+from wilds_icon.training.hardware import usual_torch
 
 # These belong to a run's folder, or are arguments of `fit`.
 NOT_SETTINGS = frozenset({
@@ -43,7 +45,7 @@ class InputError(UserError, ValueError):
 @contextmanager
 def _as_estimator() -> Iterator[None]:
     try:
-        with keeping_random_state():
+        with keeping_random_state(), usual_torch():
             yield
     except UserError as error:
         raise InputError(str(error)) from None
@@ -245,16 +247,24 @@ class ICONClassifier(ClassifierMixin, _Adapter):
 
     def _learn_labels(self, y: Any) -> tuple[list[str], np.ndarray]:
         y = column_or_1d(y, warn=True)
+        if y.dtype == object and not isinstance(y[0], str):  # as when None masked the new data
+            y = np.array(y.tolist())
         if pd.isna(y).any():
             raise ValueError("Input y contains NaN. Rows without a label belong in X_target.")
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y has only one class, {listed(self.classes_)}, and needs two.")
+        if len(self.classes_) > 2 and self.classes_[0] == -1 and self.classes_[1] == 0:
+            warnings.warn(
+                "-1 is learnt as a class. If it masks new data, give sample_domain.", stacklevel=3
+            )
         return [str(name) for name in self.classes_], labels
 
     def _given_labels(self, y_target: Any) -> np.ndarray:
         given = pd.Series(np.asarray(y_target, object))
+        if -1 in self.classes_.tolist() and given.notna().all():
+            raise ValueError("-1 is a class, so in y_target mark unknown labels with None or NaN.")
         labels = pd.Index(self.classes_, dtype=object).get_indexer(given)
         new = given[(labels == UNKNOWN) & given.notna() & ~given.isin([-1, "-1"])]
         if len(new):

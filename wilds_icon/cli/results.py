@@ -92,7 +92,7 @@ def suggest(run: Path, n: int, out: Path, overwrite: bool, target: Path | None) 
     _claim(out, "--out", overwrite, run, target)
     suggestions = suggest_samples(run, n, target, progress_bar=sys.stderr.isatty())
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_suggestions(out, suggestions)
+    write_suggestions(out, suggestions, run)
     print(
         f"{len(suggestions)} samples are in {out}. Fill in their labels, and run `adapt` again "
         f"with --target_labels {out} and another --log_dir."

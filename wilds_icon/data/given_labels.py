@@ -1,7 +1,6 @@
 """The labels that a user hands over for some samples of T, which training may then read."""
 
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +31,31 @@ def read_given(path: Path, reading: Reading) -> Listing:
     return _filled(cells("id", reading.id_column), list(zip(*columns, strict=True)))
 
 
-def given_in(labels: Mapping[Any, Any]) -> Listing:
-    """List the labels of a mapping from ids. A list is one sample's several labels."""
-    cells = [
-        ";".join(map(str, label)) or NO_LABELS if isinstance(label, list | tuple | set) else label
-        for label in labels.values()
-    ]
-    return _filled([*map(str, labels)], [("" if cell is None else str(cell),) for cell in cells])
+def given_in(labels: Any, reading: Reading) -> Listing:
+    """List labels by id, from a mapping or a Series. A list is one sample's several labels."""
+    import pandas as pd
+
+    if isinstance(labels, pd.DataFrame) or not hasattr(labels, "items"):
+        raise UserError(
+            "target_labels must be a path, or map each id to its label, as a dict does."
+        )
+
+    def cells(label: Any) -> tuple[str, ...]:
+        if not isinstance(label, list | tuple | set):
+            if pd.isna(label) or label == "":
+                return ("",)
+            if not reading.label_columns:
+                return (str(label),)
+            label = [label]
+        names = [str(name) for name in label]
+        if not reading.label_columns:
+            return (";".join(names) or NO_LABELS,)
+        if unknown := sorted(set(names) - set(reading.label_columns)):
+            raise UserError(f"{FLAG} has labels that label_columns lacks: {listed(unknown)}.")
+        return tuple(str(int(name in names)) for name in reading.label_columns)
+
+    pairs = list(labels.items())
+    return _filled([str(name) for name, _ in pairs], [cells(label) for _, label in pairs])
 
 
 def _filled(ids: list[str], names: list[tuple[str, ...]]) -> Listing:
@@ -92,7 +109,7 @@ def _refuse_new_classes(given: Listing, labels: np.ndarray, coding: Coding) -> N
         ]
     else:
         allowed |= {NO_LABELS, *map(class_key, coding.classes)}
-        found = [item for row in given.names for item in items_of(row[0], coding.separator)]
+        found = [item for row in given.names for item in items_of(row[0], coding.separators)]
     if new := sorted({name for name in found if class_key(name) not in allowed}):
         raise UserError(
             f"{FLAG} has labels that the labelled data lacks: {listed(new)}. Its classes are: "

@@ -36,6 +36,7 @@ NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?")
 YES, NO = {"1", "true", "yes", "y"}, {"0", "false", "no", "n"}
 # Numbers are taken for classes up to so many, or while each has a few samples on average.
 FEW_CLASSES, FEW_SAMPLES = 20, 3
+SEPARATORS = ";|,"
 RANGES, COMBINATIONS = 5, 20
 logger = logging.getLogger(__name__)
 
@@ -92,14 +93,14 @@ def common_sets(labels: np.ndarray) -> np.ndarray:
 class Coding:
     """What the labels of a run mean. `classes` name the model's outputs.
 
-    `separator` stands between the labels of one cell, where a sample has several. With
+    Any of the `separators` stands between the labels of one cell, where a sample has several. With
     `vectors`, the cell has a 0 or a 1 for each label instead.
     """
 
     task: str
     classes: list[str]
     reading: Reading
-    separator: str = ";"
+    separators: str = SEPARATORS
     vectors: bool = False
 
     def encode(self, names: Names, where: str) -> np.ndarray:
@@ -114,7 +115,7 @@ class Coding:
             samples = [Sample(0, None, row) for row in names]
             return np.array(class_numbers(samples, self.classes, self.reading.exact_labels), int)
         if self.vectors:
-            names = [tuple(items_of(row[-1], self.separator)) if row else () for row in names]
+            names = [tuple(items_of(row[-1], self.separators)) if row else () for row in names]
             if {len(row) for row in names} - {0, len(self.classes)}:
                 raise UserError(f"In {where}, each label must list {len(self.classes)} of 0 and 1.")
         if self.reading.label_columns or self.vectors:
@@ -134,19 +135,19 @@ class Coding:
         for row, cells in enumerate(names):
             if cells == ("",):
                 labels[row] = np.nan
-            for item in items_of(cells[-1], self.separator) if cells else ():
+            for item in items_of(cells[-1], self.separators) if cells else ():
                 if key(item) in places:
                     labels[row, places[key(item)]] = 1
         return labels
 
 
-def items_of(cell: str, separator: str) -> list[str]:
+def items_of(cell: str, separators: str) -> list[str]:
     """Split a cell into its labels. It may also be a list as Python or JSON writes one."""
     cell = cell.strip()
     if cell.startswith("[") and cell.endswith("]"):
         items = [item.strip().strip("'\"") for item in cell[1:-1].split(",")]
     else:
-        items = [item.strip() for item in cell.split(separator)]
+        items = [item.strip() for item in re.split(f"[{re.escape(separators)}]", cell)]
     return [item for item in items if item]
 
 
@@ -198,12 +199,15 @@ def find_coding(names: Names, reading: Reading, where: str) -> Coding:
 
 
 def _multilabel_coding(cells: list[str], reading: Reading, where: str) -> Coding:
-    separator = next((mark for mark in ";|," if any(mark in cell for cell in cells)), ";")
+    separator = next((mark for mark in SEPARATORS if any(mark in cell for cell in cells)), ";")
     lists = [items_of(cell, separator) for cell in cells]
     items, lengths = [item for row in lists for item in row], {len(row) for row in lists}
-    if len(lengths) == 1 and lengths != {1} and {class_key(x) for x in set(items)} <= YES | NO:
-        return Coding("multilabel", [*map(str, range(*lengths))], reading, separator, vectors=True)
-    return Coding("multilabel", _classes(items, reading, where), reading, separator)
+    keys = {class_key(item) for item in set(items)}
+    if len(lengths) == 1 and lengths != {1} and keys <= YES | NO | {"nan"}:
+        return Coding("multilabel", [*map(str, range(*lengths))], reading, vectors=True)
+    # Another file may use another mark, unless that is part of a label.
+    free = "".join(mark for mark in SEPARATORS if not any(mark in item for item in set(items)))
+    return Coding("multilabel", _classes(items, reading, where), reading, free or separator)
 
 
 def _classes(cells: list[str], reading: Reading, where: str) -> list[str]:

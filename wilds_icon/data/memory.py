@@ -75,6 +75,12 @@ def modality_in(data: Any, reading: Reading) -> Modality:
     return MODALITIES[_kind(inputs, reading)]
 
 
+def named_label_columns(source: Any) -> list[str]:
+    """Return the names of y's columns, where the source is a pair (X, y) with a DataFrame."""
+    labels = _split_pair(source)[1]
+    return [str(name) for name in labels.columns] if isinstance(labels, pd.DataFrame) else []
+
+
 def list_object(
     modality: Modality, data: Any, reading: Reading, name: str, *, labelled: bool
 ) -> Listing:
@@ -118,7 +124,7 @@ def _names(labels: Any, reading: Reading) -> list[tuple[str, ...]]:
             return rows
         if reading.task != "multilabel":
             raise UserError(f'The labels have {table.shape[1]} columns. Give task="multilabel".')
-        labels = [[str(x) for x in table.columns[row == 1]] for row in table.to_numpy()]
+        return [(";".join(cell or "nan" for cell in row),) for row in rows]
     labels = labels.tolist() if hasattr(labels, "tolist") else labels
     cells = [";".join(map(str, x)) if isinstance(x, list | tuple | set) else x for x in labels]
     return [(cell,) if cell.strip() else () for cell in texts_of(pd.Series(cells, dtype=object))]
@@ -205,6 +211,10 @@ def _inputs(data: Any, name: str) -> Any:
                 f"In {name}, the sample {odd[0]} is {data[odd[0]]!r}, unlike the first."
             )
         return [str(item) if isinstance(item, str) else item for item in data]
+    if isinstance(data, list | tuple) and len({getattr(x, "ndim", 0) for x in data}) > 1:
+        raise UserError(f"The samples of {name} differ in form. A pair (X, y) must be a tuple.")
+    if isinstance(data[0], pd.DataFrame):
+        raise UserError(f"{name.capitalize()} is several DataFrames. Join them with pd.concat.")
     dimensions = len(getattr(data[0], "shape", [0] * isinstance(data[0], Sequence)))
     if dimensions > 1:
         return [_picture(np.asarray(item), name) for item in data]

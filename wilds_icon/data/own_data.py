@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wilds_icon.data.files.samples import Listing, Sample, Unlabelled, listed
+from wilds_icon.data.files.samples import Listing, Sample, Unlabelled, class_key, listed
 from wilds_icon.data.given_labels import encode_given
 from wilds_icon.data.labels import Coding, find_coding, has_label, without
 from wilds_icon.data.modalities.base import Description, Modality
@@ -105,7 +105,13 @@ def prepare_encoded(
     """Convert, check and order both domains, whose labels are already arrays."""
     modality, reading = domains.modality, coding.reading
     kept = _labelled_rows(labels, domains.places[0])
-    raw = domains.source.contents, domains.target.contents
+    if reading.group_column and domains.source.groups is None:
+        raise UserError(
+            f"{domains.places[0]} has no column {reading.group_column}, for the groups."
+        )
+    raw = [domains.source.contents, domains.target.contents]
+    if modality.name == "table":
+        raw[0] = _without_the_labels(raw[0], coding, labels)
     description = modality.survey(*raw, reading, domains.places[0], stored or {})
     source, target = (
         modality.convert(contents, description, reading, domain, place)
@@ -128,6 +134,32 @@ def prepare_encoded(
     data = OwnData(modality, coding.classes, sources, labels[source_order], targets, coding.task)
     data = data._replace(description=description, groups=groups, given=given)
     return data, Answers(domains.target.ids, order.argsort(), answers)
+
+
+def _without_the_labels(features: Any, coding: Coding, labels: np.ndarray) -> Any:
+    """Leave out a column that only repeats S's labels, or T's would reach the model through it."""
+    from wilds_icon.data.files.cells import texts_of
+
+    def repeats(column: Any, rows: np.ndarray) -> bool:
+        cells = texts_of(column.iloc[rows])
+        if coding.task == "classification":
+            return all(map(_same_name, cells, (coding.classes[x] for x in labels[rows])))
+        try:
+            numbers = np.array(cells, np.float32)
+        except ValueError:
+            return False
+        return bool((numbers[:, None] == labels[rows].reshape(len(rows), -1)).all(0).any())
+
+    rows = np.flatnonzero(has_label(labels))
+    copies = [name for name, x in features.items() if repeats(x, rows[:5]) and repeats(x, rows)]
+    if not copies or len(copies) == features.shape[1]:
+        return features
+    logger.info("Note: the column %s repeats the labels, so it is no feature.", listed(copies))
+    return features.drop(columns=copies)
+
+
+def _same_name(first: str, second: str) -> bool:
+    return class_key(first) == class_key(second)
 
 
 def _check(modality: Modality, *domains: Sequence[Any]) -> None:

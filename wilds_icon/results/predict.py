@@ -95,8 +95,10 @@ def compute_outputs(
         return torch.cat(kept[: 2 + features], dim=1)
 
     batches = model.split_of(arranged.contents, workers).in_order()
+    home = model.first_layer.weight.device
     model.to(default_device())
     found = apply_to_all(model, outputs_of, batches, "Predicting" * progress_bar).numpy()
+    model.to(home)
     novelty, scores, embedded = np.split(found[order.argsort()], [1, 1 + len(model.classes)], 1)
     extras = embedded if features else None, novelty[:, 0] if unknown else None
     return Outputs(listing.ids, model.task, model.classes, scores, *extras)

@@ -45,8 +45,9 @@ def suggest_samples(
     return [Suggestion(listing.ids[i], listing.contents[i] if has_texts else None) for i in rows]
 
 
-def write_suggestions(path: Path, suggestions: list[Suggestion]) -> None:
+def write_suggestions(path: Path, suggestions: list[Suggestion], run: Path) -> None:
     """Write each id with an empty label. Texts stand beside them, to be read while labelling."""
+    labels = (stored_flags(run) or {}).get("label_columns") or ["label"]
     has_texts = any(text is not None for _, text in suggestions)
-    rows = ([name, "", text or ""][: 2 + has_texts] for name, text in suggestions)
-    write_csv(path, ["id", "label", "text"][: 2 + has_texts], rows)
+    rows = ([name, *[""] * len(labels), *[text or ""] * has_texts] for name, text in suggestions)
+    write_csv(path, ["id", *labels, *["text"] * has_texts], rows)

@@ -24,18 +24,25 @@ def outputs_for(
     model = load_serving(run, domain, module)
     reading, where = _reading(model, flags), str(data) if is_place(data) else "the new data"
 
-    def read(reading: Reading) -> Listing:
+    def attempt(reading: Reading) -> tuple[Outputs, Listing]:
         if is_place(data):
-            return list_path(model.modality, Path(data), reading, labelled=False)
-        return list_object(model.modality, data, reading, where, labelled=False)
+            listing = list_path(model.modality, Path(data), reading, labelled=False)
+        else:
+            listing = list_object(model.modality, data, reading, where, labelled=False)
+        return compute_outputs(model, listing, reading, where=where, domain=domain, **how), listing
 
-    try:
-        listing = read(reading)
-    except UserError:
-        if flags.get("id_column") or not reading.id_column:
-            raise
-        listing = read(replace(reading, id_column=None))  # only the run had that column
-    return compute_outputs(model, listing, reading, where=where, domain=domain, **how), listing
+    # A file may lack the run's id column. The run's other flags only settle what is unclear.
+    stored = stored_flags(run) or {}
+    unclear = {k: stored[k] for k in ("encoding", "decimal") if k in stored and not flags.get(k)}
+    no_ids = {} if flags.get("id_column") else {"id_column": None}
+    changes: list[Any] = [{}, no_ids, unclear, no_ids | unclear]
+    refusals = []
+    for each in dict.fromkeys(replace(reading, **change) for change in changes):
+        try:
+            return attempt(each)
+        except UserError as error:
+            refusals.append(error)
+    raise refusals[-1]
 
 
 def marks_unknown(run: Path) -> bool:

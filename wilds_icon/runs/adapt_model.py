@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from wilds_icon.data.augment.aimed import aimed_augmentation
 from wilds_icon.data.files.samples import UNKNOWN, Sample, class_numbers, listed
+from wilds_icon.data.labels import NUMBER
 from wilds_icon.data.modalities.base import Description
 from wilds_icon.data.own_data import OwnData
 from wilds_icon.errors import UserError
@@ -170,7 +171,8 @@ def _head_rows(
         names = [str(number) for number in range(head.out_features)]
         numbered = set(data.classes) <= set(names)
         if not numbered and len(names) == len(data.classes) > 1:
-            names = sorted(data.classes)
+            are_numbers = all(map(NUMBER.fullmatch, data.classes))
+            names = sorted(data.classes, key=_as_number if are_numbers else str)
             logger.info(
                 "Note: the module's outputs are taken to be: %s. If their order is another, give "
                 "it as model_classes.",
@@ -182,6 +184,10 @@ def _head_rows(
             f"outputs. Name each output, in order."
         )
     return _matches(config, data, names)
+
+
+def _as_number(name: str) -> float:
+    return float(name.replace(",", "."))
 
 
 def _matches(config: AdaptConfig, data: OwnData, names: Sequence[str]) -> list[int] | None:

@@ -75,6 +75,8 @@ def train_models(
         plain = baseline.finish()
         stage.learner.teacher = partial(baseline.learner.network.to, stage.learner.device)
     stage.train()
+    if plain is not None:
+        plain.model.cpu()  # as the teacher, it went back to the device
     if review is None:
         unjudged = Verdict("unclear", ONLY_CLASSES, 0.0, {})
         return Trained(stage.finish(), plain, unjudged if config.verdict else None)

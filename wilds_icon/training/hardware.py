@@ -1,5 +1,8 @@
 """The device and the precision."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from wilds_icon import processes
@@ -28,6 +31,18 @@ def claim_device(config: TrainConfig) -> None:
 def default_device() -> torch.device:
     """Return the GPU that "cuda" means if there is one, and else the CPU."""
     return processes.require_usable(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+@contextmanager
+def usual_torch() -> Iterator[None]:
+    """Have gradients and float32 within the block, whatever the calling program has set."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 def native_bfloat16(device: torch.device) -> bool:

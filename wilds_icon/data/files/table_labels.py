@@ -9,7 +9,7 @@ from wilds_icon.data.files.arrays import column_of, load_array
 from wilds_icon.data.files.cells import LISTS, as_text, find_column, is_index, places_of, texts_of
 from wilds_icon.data.files.numbers import is_number
 from wilds_icon.data.files.opening import open_text, refusing_damage, suffix_of
-from wilds_icon.data.files.samples import class_key
+from wilds_icon.data.files.samples import class_key, listed
 from wilds_icon.data.files.tables import SEPARATED, SUFFIXES, read_table
 from wilds_icon.errors import UserError
 from wilds_icon.settings.reading import Reading
@@ -35,8 +35,13 @@ def labels_in(table: pd.DataFrame, reading: Reading, where: object, *, required:
     return list(zip(*cells, strict=True))
 
 
-def labels_beside(path: Path, rows: int, reading: Reading, where: object) -> Names:
-    """Read the file of `--source_labels`, which has a label for each of the rows of `where`."""
+def labels_beside(
+    path: Path, rows: int, reading: Reading, where: object, ids: list[str] | None = None
+) -> Names:
+    """Read the file of `--source_labels`, which has a label for each of the rows of `where`.
+
+    They are in the same order, unless both files have `ids`.
+    """
     suffix = suffix_of(path)
     names = None
     with refusing_damage(path):
@@ -51,12 +56,24 @@ def labels_beside(path: Path, rows: int, reading: Reading, where: object) -> Nam
             names = _names_of(table.iloc[:, named[0]])
         else:
             names = labels_in(table, reading, path, required=True)
+            if ids and (places := places_of(table.columns.tolist(), reading.id_column or "id")):
+                own = [text.strip() for text in texts_of(table.iloc[:, places[0]])]
+                names = names if own == ids else _by_id(names, own, ids, path)
     if len(names) != rows:
         raise UserError(
             f"{path} has {len(names):,} labels, but {where} has {rows:,} rows. Give one label for "
             f"each row, in the same order. A header above them should be {reading.label_column}."
         )
     return names
+
+
+def _by_id(names: Names, own: list[str], wanted: list[str], path: Path) -> Names:
+    labels = dict(zip(own, names, strict=True))
+    if len(labels) < len(own):
+        raise UserError(f"{path} has some ids more than once. Keep one row for each.")
+    if missing := [name for name in wanted if name not in labels]:
+        raise UserError(f"{path} has no label for these ids: {listed(missing)}.")
+    return [labels[name] for name in wanted]
 
 
 def _names_of(column: pd.Series) -> Names:

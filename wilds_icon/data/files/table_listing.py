@@ -96,7 +96,7 @@ def list_table(
     if found is None and kind != "text":
         found = _cells(frame, "id", where, "--id_column", required=False)
     if labelled and reading.source_labels:
-        names = labels_beside(Path(reading.source_labels), len(frame), reading, where)
+        names = labels_beside(Path(reading.source_labels), len(frame), reading, where, found)
     else:
         names = labels_in(frame, reading, where, required=labelled)
     groups = _cells(frame, reading.group_column, where, "--group_column", required=labelled)
