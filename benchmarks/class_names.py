@@ -1,23 +1,17 @@
 """What the classes' names gain, with an image-text backbone and with a sentence encoder."""
 
-import argparse
 from itertools import product
-from pathlib import Path
 
 import pandas as pd
 from markdown_tables import show
-from runs import Panel, accuracy
+from runs import Panel, accuracy, panel_parser
 from shifts import JOINT, LANGUAGES, Shift
 
 COLUMNS = ("ERM", "no names", "ensemble")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, metavar="DATA", help="see shifts.py")
-    parser.add_argument("work", type=Path, metavar="WORK")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    given = parser.parse_args()
+    given = panel_parser(__doc__).parse_args()
     panel = Panel(given.data, given.work)
     shifts = [*JOINT, *(Shift("english", language) for language in LANGUAGES[1:])]
     rows = [

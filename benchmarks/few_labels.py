@@ -3,16 +3,14 @@
 Each run gets three labels a class. All are scored on the rows that none of them was given.
 """
 
-import argparse
 from functools import partial
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from markdown_tables import show, with_mean
-from runs import Panel, accuracy, train
+from runs import Panel, accuracy, panel_parser, train
 from shifts import TUNING, Shift
 
 from wilds_icon.judging.worth_labelling import worth_labelling
@@ -49,11 +47,7 @@ def scored(panel: Panel, shift: Shift, seed: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, metavar="DATA", help="see shifts.py")
-    parser.add_argument("work", type=Path, metavar="WORK")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    given = parser.parse_args()
+    given = panel_parser(__doc__).parse_args()
     panel = Panel(given.data, given.work)
     runs = pd.DataFrame(
         [scored(panel, shift, seed) for seed, shift in product(given.seeds, TUNING)]

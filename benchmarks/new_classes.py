@@ -1,14 +1,12 @@
 """How well `novelty` finds samples of classes that S lacks. A third of S's classes are removed."""
 
-import argparse
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from markdown_tables import show, with_mean
-from runs import Panel, train
+from runs import Panel, panel_parser, train
 from shifts import ASIDE, LATER, TABLES, TUNING, Shift
 from sklearn.metrics import roc_auc_score
 
@@ -36,11 +34,7 @@ def scored(panel: Panel, shift: Shift, seed: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, metavar="DATA", help="see shifts.py")
-    parser.add_argument("work", type=Path, metavar="WORK")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    given = parser.parse_args()
+    given = panel_parser(__doc__).parse_args()
     panel = Panel(given.data, given.work)
     for title, pairs in {"Office-31": OFFICE, "Set aside": OTHERS}.items():
         jobs = product([Shift(*pair) for pair in pairs], given.seeds)

@@ -4,11 +4,9 @@ Finished runs are kept in WORK and skipped, so the command can be stopped and st
 several can share the work. It needs skada.
 """
 
-import argparse
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ import pandas as pd
 import torch
 from markdown_tables import show, with_mean
 from peers import SKADA
-from runs import HARMFUL, METHODS, Panel, accuracy, verdict_on
+from runs import HARMFUL, METHODS, Panel, accuracy, panel_parser, verdict_on
 from shifts import ASIDE, LATER, TABLES, TUNING, Shift
 from tqdm import tqdm
 
@@ -80,11 +78,7 @@ def tables(runs: pd.DataFrame) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, metavar="DATA", help="see shifts.py")
-    parser.add_argument("work", type=Path, metavar="WORK")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    arguments = parser.parse_args()
+    arguments = panel_parser(__doc__).parse_args()
     panel, jobs = Panel(arguments.data, arguments.work), list(plan(arguments.seeds))
     tables(pd.DataFrame([scored(panel, *job) for job in tqdm(jobs, disable=None)]))
 

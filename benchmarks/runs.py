@@ -1,6 +1,7 @@
 """The panel's columns, and one run of a column on a shift. T's labels reach no run unasked."""
 
 import hashlib
+from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -147,6 +148,14 @@ class Panel:
             with replacing(path) as aside:
                 torch.save(compute(), aside)
         return torch.load(path, weights_only=True)
+
+
+def panel_parser(description: str) -> ArgumentParser:
+    parser = ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, metavar="DATA", help="see shifts.py")
+    parser.add_argument("work", type=Path, metavar="WORK")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    return parser
 
 
 def _peer(pair: Pair, name: str) -> dict[str, Any]:

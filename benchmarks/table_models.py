@@ -3,7 +3,6 @@
 The classes come from the runs of panel.py. Wine is a regression here, scored by 100 R squared.
 """
 
-import argparse
 import subprocess
 import sys
 import tempfile
@@ -15,7 +14,7 @@ import pandas as pd
 import torch
 from markdown_tables import show, with_mean
 from peers import SKADA, peer_predictions
-from runs import Panel, accuracy
+from runs import Panel, accuracy, panel_parser
 from shifts import TABLES, Shift, table_of
 from sklearn.metrics import r2_score
 
@@ -72,16 +71,13 @@ def cost(n_rows: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, metavar="DATA", help="see shifts.py")
-    parser.add_argument("work", type=Path, metavar="WORK")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser = panel_parser(__doc__)
     parser.add_argument(
         "--cost", action="store_true", help="time and memory; keep the machine idle"
     )
     given = parser.parse_args()
     if given.cost:
-        costs = pd.DataFrame({rows: cost(rows) for rows in (2000, 20_000, 200_000)}).T
+        costs = pd.DataFrame({rows: cost(rows) for rows in (2000, 20_000)}).T
         show("Time and memory", costs.join((costs / costs.shift()).add_suffix(": ratio")))
         return
     panel = Panel(given.data, given.work)

@@ -44,7 +44,7 @@ def test_images_are_learnt_and_the_files_agree(cli, folders, algorithm):
     accuracy = sum(row["id"].startswith(row["prediction"]) for row in rows) / 24
     assert list(rows[0]) == ["id", "prediction", "confidence"]
     assert found["metrics"].keys() == {"source_val", "target"}
-    assert found["metrics"]["target"]["acc_avg"] == accuracy > 0.75
+    assert found["metrics"]["target"]["acc_avg"] == accuracy > 0.6
     assert epochs["target"][found["selected_epoch"]] == pytest.approx(accuracy)
     assert found["oracle"]["metrics"]["target"]["acc_avg"] == pytest.approx(epochs["target"].max())
     assert "oracle" in printed

@@ -112,7 +112,7 @@ def prepare_encoded(
     raw = [domains.source.contents, domains.target.contents]
     if modality.name == "table":
         raw[0] = _without_the_labels(raw[0], coding, labels)
-    description = modality.survey(*raw, reading, domains.places[0], stored or {})
+    description = modality.survey(raw[0], raw[1], reading, domains.places[0], stored or {})
     source, target = (
         modality.convert(contents, description, reading, domain, place)
         for contents, domain, place in zip(raw, ("source", "target"), domains.places, strict=True)
