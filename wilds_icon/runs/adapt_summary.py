@@ -161,8 +161,8 @@ def _closing_lines(config: AdaptConfig, summary: dict[str, Any], baseline: str) 
     if summary.get("unfamiliar", {}).get("notable"):
         lines.append(
             f"Warning: {summary['unfamiliar']['share']:.0%} of the new data looks like nothing in "
-            f"the labelled data, and may be of other classes. The report shows these samples, and "
-            f"--unknown marks them. The estimate does not allow for them."
+            f"the labelled data, and may be of other classes, or far shifted. The report shows "
+            f"these samples, and --unknown marks them. The estimate does not allow for them."
         )
     if estimate := summary.get("estimate"):
         lines.append(
