@@ -8,14 +8,15 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from timeit import repeat
 
 import numpy as np
 import pandas as pd
 import torch
 from markdown_tables import show, with_mean
 from peers import SKADA, peer_predictions
-from runs import Panel, accuracy, panel_parser
-from shifts import TABLES, Shift, table_of
+from runs import Panel, accuracy, panel_parser, train
+from shifts import TABLES, TUNING, Shift, table_of
 from sklearn.metrics import r2_score
 
 from wilds_icon import ICONRegressor
@@ -70,17 +71,30 @@ def cost(n_rows: int) -> dict[str, float]:
     return dict(zip(("seconds", "megabytes"), map(float, printed.split()), strict=True))
 
 
+def time_against_robust(panel: Panel, shift: Shift) -> float:
+    """Time both recipes from the features on, each with its baseline and its verdict."""
+    pair = panel.pair(shift)
+    ours, robust = (
+        min(repeat(partial(train, pair, flags), number=1, repeat=2))
+        for flags in ({}, {"recipe": "robust", "estimate": False})
+    )
+    return 100 * ours / robust
+
+
 def main() -> None:
     parser = panel_parser(__doc__)
     parser.add_argument(
         "--cost", action="store_true", help="time and memory; keep the machine idle"
     )
     given = parser.parse_args()
+    panel = Panel(given.data, given.work)
     if given.cost:
         costs = pd.DataFrame({rows: cost(rows) for rows in (2000, 20_000)}).T
-        show("Time and memory", costs.join((costs / costs.shift()).add_suffix(": ratio")))
+        costs.loc["ratio"] = costs.iloc[1] / costs.iloc[0]
+        show("Time and memory", costs)
+        ratios = {x.name: time_against_robust(panel, x) for x in (TUNING[0], TUNING[4], TUNING[6])}
+        show("The default's time, in percent of robust's", pd.Series(ratios).to_frame("time"))
         return
-    panel = Panel(given.data, given.work)
     rows = pd.DataFrame({x.name: classes(panel, x, given.seeds) for x in TABLES}).T
     show("Accuracy", with_mean(rows))
     show("Wine", pd.DataFrame({"white-red": wine(given.data, given.seeds)}).T)
