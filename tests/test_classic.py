@@ -260,7 +260,8 @@ def test_the_features_for_umap_are_sent_to_other_processes_once(cli, monkeypatch
     cli("classic DIR -d VisDA2017 -s Synthetic -t Real", TINY, "--reduced-dim 8").ok()
     (features,) = fitted
     assert len(features.unique(dim=0)) == len(features) == 96
-    assert max(sent) < 1.5 * features[:48].nbytes
+    # The largest message holds one domain's features, or T's before and after the bottleneck.
+    assert max(sent) < 1.75 * features[:48].nbytes
 
 
 def files_of(folder):

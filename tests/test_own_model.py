@@ -45,7 +45,9 @@ def assert_pipeline_agrees(pipeline, inputs, run, tolerance=2e-4):
 
 def test_a_fine_tuned_classifier_is_the_baseline_and_comes_back_in_its_own_form(cli, tables):
     fine_tuned(tables[1], ["POSITIVE", "NEGATIVE"])
-    assert "Your model as it came" in cli(tables, QUICK, "--model mine").ok().out
+    printed = cli(tables, QUICK, "--model mine").ok()
+    assert "Your model as it came" in printed.out
+    assert "fitted anew" not in printed.err
     assert summary("run")["verdict"]["baseline"] == "own"
     texts = pd.read_csv("T.csv").text.tolist()
     theirs = transformers.pipeline("text-classification", "mine")
@@ -112,6 +114,25 @@ def test_any_module_is_adapted_as_a_copy(cli, numbers):
     assert again == pd.read_csv("run/predictions.csv").prediction.tolist()
     with pytest.raises(UserError, match="does not fit this module"):
         api.predict("run", new, model=nn.Linear(4, 3))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_untrained_module_is_taught_from_the_start(cli, seed, caplog):
+    old, new = (measurements(drift=x).drop(columns="site") for x in (0, 5))
+    torch.manual_seed(seed)
+    with caplog.at_level("INFO", "wilds_icon"):
+        found = api.adapt(old, new, "run", model=nn.Linear(4, 3))
+    assert "fitted anew" in caplog.text
+    assert found["source_only"]["metrics"]["target"]["acc_avg"] < 0.7
+    assert found["metrics"]["target"]["acc_avg"] > 0.97
+
+
+def test_an_untrained_module_learns_a_number(cli):
+    old, new = (measurements(seed=x).iloc[:, :4].to_numpy() for x in (0, 1))
+    torch.manual_seed(0)
+    domains = ((x, x @ [5, -3, 0, 1]) for x in (old, new))
+    found = api.adapt(*domains, "run", model=nn.Linear(4, 1), task="regression")
+    assert found["metrics"]["target"]["r2"] > 0.9
 
 
 def test_a_module_without_a_head_is_a_backbone_for_images(cli, folders):

@@ -138,7 +138,7 @@ def test_a_damaged_checkpoint_with_none_before_it_is_not_replaced_unasked(cli):
 def test_adapt_refuses_other_settings_while_s_alone_trains(cli, folders, losses):
     losses.at[3] = lambda: signal.raise_signal(signal.SIGTERM)
     assert cli(folders, FROZEN).status == 143
-    cli(folders, FROZEN, "--resume --recipe paper").refused("--recipe was robust")
+    cli(folders, FROZEN, "--resume --recipe paper").refused("--recipe was ensemble")
 
 
 def test_damaged_frozen_features_are_computed_again(cli, folders):

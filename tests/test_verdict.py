@@ -120,7 +120,7 @@ def test_a_model_of_s_alone_that_began_without_dropout_resumes_without(cli, fold
 
 
 def test_where_adapting_hurts_the_user_gets_the_model_of_s_alone(cli, larger, monkeypatch):
-    monkeypatch.setattr(verdict, "weigh", lambda *_, **__: ("hurt", "It seems to have hurt."))
+    monkeypatch.setattr(verdict, "second_thoughts", lambda *_: ("hurt", "It seems to have hurt."))
     assert "You get the model of S alone" in cli(larger, FROZEN).ok().out
     cli(larger, FROZEN, "--fall_back False --log_dir kept").ok()
     assert_same_weights("run", "run/source_only")

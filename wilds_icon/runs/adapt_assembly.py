@@ -169,6 +169,7 @@ def build_learner(
         n_epochs=config.n_epochs,
         accumulation=accumulation,
         head_first_steps=head_first_steps,
+        checks_head=model.came_trained,
         predicted_shares_from=0 if head_first_steps and config.classifies else math.inf,
         align_gap=config.align_gap,
         log_every=config.log_every,

@@ -29,6 +29,7 @@ from wilds_icon.training.given_labels import split_given, with_given
 from wilds_icon.training.head_first import train_head_first
 from wilds_icon.training.monitor import Monitor, require_finite
 from wilds_icon.training.passes import apply_to_all, label_all, visit_all
+from wilds_icon.training.weak_head import refit_weak_head
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Plan:
     predicted_shares_from: float = math.inf
     align_gap: float = 0.0
     head_first_steps: int = 0
+    checks_head: bool = False  # it came with the user's model, and may not know S
     log_every: int = 50
     progress_bar: bool = False
 
@@ -127,6 +129,8 @@ class Learner:
                 self.plan.name, len(self.shift.source), len(self.shift.target or ()), self.n_steps,
                 self.device, "bf16" if network.autocast else "fp32",
             )  # fmt: skip
+        if epoch == 0 and self.plan.checks_head:
+            refit_weak_head(network, self.shift)
         head_first = epoch == 0 and self.plan.head_first_steps > 0
         if epoch == 0 and not head_first:
             self._realign()
