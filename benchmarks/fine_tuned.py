@@ -38,8 +38,12 @@ PAPER_TERMS = {
     "icon_self_training_weight": 0.5,
 }
 ALONE = {"verdict": False}  # with no model of S alone
+ENSEMBLE = {"recipe": "ensemble", "freeze_backbone": False}
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
+    "ensemble, no head first": ENSEMBLE | {"head_first_steps": 0},
+    "ensemble, head first": ENSEMBLE | {"head_first_steps": 500},
+    "ensemble, frozen": ENSEMBLE | {"freeze_backbone": True},
     "stain jitter": {"augment": "stain_jitter"},
     "no align": ALONE | {"align": False},
     "no neighbours": ALONE | {"icon_neighbours_weight": 1e-9},
@@ -83,7 +87,12 @@ def scores(data: Path, work: Path, shift: str, variant: str, seed: int) -> dict[
     models = {"ICON": summary}
     if "verdict" in summary:
         models = {"ERM": summary["source_only"], "ICON": summary["adapted"], "given": summary}
-    return {name: 100 * it["metrics"]["target"]["acc_avg"] for name, it in models.items()}
+    found = {name: 100 * it["metrics"]["target"]["acc_avg"] for name, it in models.items()}
+    if "estimate" in summary:
+        found |= {
+            f"estimate, {x}": 100 * summary["estimate"][x] for x in ("accuracy", "low", "high")
+        }
+    return found
 
 
 def main() -> None:

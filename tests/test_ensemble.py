@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from own_files import WORDS, reviews, write_table
+from own_files import TINY, WORDS, reviews, write_table
 from small import summary
 from torch.nn.functional import one_hot
 
@@ -129,6 +129,12 @@ def test_without_a_gpu_the_backbone_is_frozen_unless_a_flag_fine_tunes(cli, tabl
         assert summary("run")["config"]["freeze_backbone"] == is_frozen
     cli(*flags).ok()
     assert "has finished" in cli(tables, flags[1].replace("overwrite", "resume")).ok().err
+
+
+def test_fine_tuning_on_images_trains_new_heads_first_and_leaves_trained_ones(cli, folders):
+    flags = folders, TINY, "--n_epochs 1 --steps_per_epoch 2"
+    assert cli(*flags).ok().err.count("heads first") == 2  # the baseline's too
+    assert "heads first" not in cli(*flags, "--model run --log_dir next").ok().err
 
 
 def test_texts_that_are_not_english_get_a_multilingual_model(cli, tables, text_model, monkeypatch):

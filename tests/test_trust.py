@@ -13,7 +13,7 @@ from wilds_icon import api
 from wilds_icon.judging.estimate import Estimate, SecondOpinion, acceptance, cross_checked
 from wilds_icon.judging.novelty import UNFAMILIAR, novelty
 from wilds_icon.judging.verdict import second_thoughts
-from wilds_icon.method.ensemble import Hints
+from wilds_icon.method.ensemble import Hints, ensemble
 from wilds_icon.method.space import Space
 
 
@@ -70,7 +70,24 @@ def test_given_labels_narrow_the_range_and_never_vouch_for_themselves():
     true = opinion.estimate(LABELS, cross_checked(space, Hints(LABELS.where(rows, -1))))
     assert true.high - true.low < (alone.high - alone.low) / 2
     noise = torch.randint(5, (300,), generator=rng).where(rows, -1)
-    assert cross_checked(space, Hints(noise)).float().mean() < 0.4
+    assert cross_checked(space, Hints(noise)).right.float().mean() < 0.4
+    assert cross_checked(space, Hints(LABELS)).typical == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_labels_of_the_hardest_samples_are_not_taken_for_typical(seed):
+    rng = torch.Generator().manual_seed(seed)
+    means = 0.5 * torch.randn(5, 20, generator=rng)
+    source, target = means[LABELS] + torch.randn(2, 1, 300, 20, generator=rng)
+    space = Space.of(source, LABELS, target, 5)
+    confidence, classes = ensemble(space, None, Hints()).max(1)
+    hard = confidence < confidence.quantile(0.2)
+    checked = cross_checked(space, Hints(LABELS.where(hard, -1)))
+    truth, opinion = (classes == LABELS)[~hard].float().mean(), SecondOpinion(space)
+    allowed, naive = (opinion.estimate(classes, x) for x in (checked, checked._replace(typical=1)))
+    assert checked.typical < 0.5
+    assert naive.accuracy < allowed.accuracy
+    assert abs(allowed.accuracy - truth) < abs(naive.accuracy - truth)
 
 
 def test_the_least_confidence_keeps_the_most_samples_that_reach_the_wanted_accuracy():

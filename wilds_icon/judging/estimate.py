@@ -18,6 +18,7 @@ NEAR_ERROR, FAR_ERROR = 0.025, 0.10
 TAUGHT_GAIN, TAUGHT_DOUBT = 0.2, 0.2
 # The model errs less often than its stand-in does on the given labels, and by an uncertain share.
 STAND_IN_POWER, STAND_IN_DOUBT, FOLDS = 1.2, 0.2, 3
+TYPICAL_DOUBT = 0.5  # of the correction for samples that are harder than most
 NINE_IN_TEN = 1.645  # standard deviations
 NEAR_CHANCE = 0.15  # of the way from guessing to always being right
 WANTED = (0.8, 0.9, 0.95, 0.99)
@@ -34,6 +35,17 @@ class Estimate(NamedTuple):
     high: float
     labels_to_halve: int
     near_chance: bool
+
+
+class Checked(NamedTuple):
+    """Whether each sample that the user labelled is classified rightly without its label.
+
+    `typical` is the doubt about the rest of T as a share of that about these, and at most 1. It is
+    low for samples that were chosen for being hard, as those of `suggest` are.
+    """
+
+    right: Tensor
+    typical: float
 
 
 class SecondOpinion:
@@ -74,19 +86,22 @@ class SecondOpinion:
         )
         return (soft + min(hard, max(soft, self._accuracy))) / 2
 
-    def estimate(self, classes: Tensor, checked: Tensor | None = None) -> Estimate:
-        """Estimate how many of these classes are right. `checked` is from `cross_checked`."""
+    def estimate(self, classes: Tensor, checked: Checked | None = None) -> Estimate:
+        """Estimate how many of these classes are right."""
         space, accuracy = self.space, self.agreement(classes)
         noise = accuracy * (1 - accuracy) * (1 / len(classes) + 1 / len(space.labels))
         variance = (NEAR_ERROR + FAR_ERROR * (1 - space.overlap)) ** 2 + noise
         if checked is not None:
             # The judge knows nothing of what the labels have taught.
-            taught = given_weight(space, len(checked))
+            count = len(checked.right)
+            taught = given_weight(space, count)
             accuracy += TAUGHT_GAIN * taught * (1 - accuracy)
             variance += (TAUGHT_DOUBT * taught) ** 2
-            wrong = (float((~checked).sum()) + 0.5) / (len(checked) + 1)
+            seen = (float((~checked.right).sum()) + 0.5) / (count + 1)
+            wrong = seen * checked.typical
             measured = 1 - wrong**STAND_IN_POWER
-            own = (wrong * (1 - wrong) + 0.02) / len(checked) + (STAND_IN_DOUBT * wrong) ** 2
+            own = (wrong * (1 - wrong) + 0.02) / count + (STAND_IN_DOUBT * wrong) ** 2
+            own += (TYPICAL_DOUBT * (seen - wrong)) ** 2
             accuracy += (measured - accuracy) * variance / (variance + own)
             variance = 1 / (1 / variance + 1 / own)
         return _with_range(accuracy, variance, space.n_classes)
@@ -100,20 +115,24 @@ def _with_range(accuracy: float, variance: float, n_classes: int) -> Estimate:
     return Estimate(accuracy, low, high, labels, low < chance + NEAR_CHANCE * (1 - chance))
 
 
-def cross_checked(space: Space, hints: Hints) -> Tensor:
-    """Say for each sample that the user labelled whether it is classified rightly without that.
+def cross_checked(space: Space, hints: Hints) -> Checked:
+    """Classify the samples that the user labelled, a third at a time, without their labels.
 
     The network has learnt these labels, so the rest of the ensemble stands in for it.
     """
     assert hints.given is not None
     rows = (hints.given >= 0).nonzero()[:, 0]
     rows = rows[hints.given[rows].argsort(stable=True)]  # so that each fold has each class
-    right = []
+    right, doubts, usual = [], [], []
     for fold in range(min(FOLDS, len(rows))):
         hidden = rows[fold::FOLDS]
         others = hints._replace(given=hints.given.index_fill(0, hidden, -1))
-        right.append(ensemble(space, None, others)[hidden].argmax(1) == hints.given[hidden])
-    return torch.cat(right)
+        confidence, classes = ensemble(space, None, others).max(1)
+        right.append(classes[hidden] == hints.given[hidden])
+        doubts.append(1 - confidence[hidden])
+        usual.append(1 - confidence[hints.given < 0])
+    rest, own = (float(torch.cat(x).mean()) for x in (usual, doubts))
+    return Checked(torch.cat(right), rest / own if rest < own else 1.0)  # NaN, if there is no rest
 
 
 def acceptance(confidence: np.ndarray) -> list[dict[str, float]]:

@@ -161,7 +161,8 @@ def build_learner(
     a_pass = max(len(rows), len(target)) // (config.batch_size * accumulation)
     steps = config.steps_per_epoch or max(a_pass, LEAST_STEPS[frozen])
     draw = CyclingDraw(shift, config.icon, config.seed, steps * accumulation, config.batch_size)
-    head_first_steps = 0 if frozen else config.head_first_steps
+    keeps_head = model.came_trained and "head_first_steps" not in config.given
+    head_first_steps = 0 if frozen or keeps_head else config.head_first_steps
     plan = Plan(
         name=config.algorithm,
         icon=config.icon,
