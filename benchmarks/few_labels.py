@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from markdown_tables import show, with_mean
 from runs import Panel, accuracy, panel_parser, train
-from shifts import TUNING, Shift
+from shifts import ASIDE, TUNING, Shift
 
 from wilds_icon.judging.worth_labelling import worth_labelling
 
@@ -47,10 +47,12 @@ def scored(panel: Panel, shift: Shift, seed: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    given = panel_parser(__doc__).parse_args()
-    panel = Panel(given.data, given.work)
+    parser = panel_parser(__doc__)
+    parser.add_argument("--aside", action="store_true", help="use the shifts that are set aside")
+    given = parser.parse_args()
+    panel, shifts = Panel(given.data, given.work), ASIDE if given.aside else TUNING
     runs = pd.DataFrame(
-        [scored(panel, shift, seed) for seed, shift in product(given.seeds, TUNING)]
+        [scored(panel, shift, seed) for seed, shift in product(given.seeds, shifts)]
     )
     table = runs.groupby("shift", sort=False).mean()
     show("Accuracy", with_mean(table[[name for name in table if ":" not in name]]))

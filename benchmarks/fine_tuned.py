@@ -1,4 +1,4 @@
-"""The tables of docs/modern.md: `adapt --recipe modern` on real shifts, cut down to suit a CPU.
+"""Fine-tuning with `adapt` on real shifts, cut down to suit a CPU, for the docs' tables.
 
 DATA is that of shifts.py, with aerial/SCALE/CLASS/IMAGE too. Finished runs are kept in WORK and
 skipped, so several commands can share the work.
