@@ -3,12 +3,13 @@
     python benchmarks/stand_ins.py DATA ROOT NAME
 
 ROOT becomes `--root_dir`, and NAME is one of `STAND_INS`. DATA holds digits/{usps,mnistm}.npz,
-reviews/{books,kitchen}.csv.gz, and aerial.tar, whose members are aerial/SCALE/CLASS/IMAGE.
+reviews/{books,kitchen,instruments}.csv.gz, and aerial.tar, with members aerial/SCALE/CLASS/IMAGE.
 docs/stand-ins.md credits the data. None of it is tissue, fmow's imagery or a comment: it shows
 whether a recipe helps or harms under some real shift, and nothing about its score on WILDS.
 """
 
 import argparse
+import csv
 import tarfile
 import tempfile
 from collections.abc import Callable
@@ -195,6 +196,36 @@ def civilcomments(source: str, target: str, skewed: bool, data: Path, root: Path
     unlabelled.to_csv(folder / "unlabeled_data_with_identities.csv")
 
 
+def amazon(data: Path, root: Path) -> None:
+    """Reviews of musical instruments, split by reviewer as WILDS splits its own.
+
+    Half of the five-star reviews are dropped, or no small model beats always answering five.
+    Whoever wrote at least 8 gives 4 reviews to `test` and the rest to T. Of the other reviewers,
+    about an eighth are in `val`. T's stars are erased.
+    """
+    train, val, id_val, test, id_test, test_unlabelled = 0, 1, 2, 3, 4, 12
+    reviews = pd.read_csv(data / "reviews" / "instruments.csv.gz").sample(frac=1, random_state=0)
+    is_kept = (reviews["label"] < 5) | (np.arange(len(reviews)) % 2 == 0)
+    is_new = (reviews.groupby("domain")["text"].transform("size") >= 8)[is_kept]
+    reviews = reviews[is_kept]
+    place, turn = reviews.groupby("domain").cumcount(), reviews.groupby("domain").ngroup() % 8
+    splits = {
+        test: is_new & (place < 4),
+        test_unlabelled: is_new,
+        val: turn == 0,
+        id_val: (turn == 1) & (place == 0),
+        id_test: (turn == 2) & (place == 0),
+    }
+    split = np.select(list(splits.values()), list(splits), train)
+    names = {"domain": "reviewerID", "text": "reviewText", "time": "reviewYear", "label": "overall"}
+    table = reviews.rename(columns=names).assign(asin="none", category="Musical_Instruments")
+    table.loc[split == test_unlabelled, "overall"] = 1  # WILDS needs some number
+    folder = release(root, "amazon", "2.1")
+    table.to_csv(folder / "reviews.csv", index=False, quoting=csv.QUOTE_NONNUMERIC)
+    (folder / "splits").mkdir()
+    pd.DataFrame({"split": split}).to_csv(folder / "splits" / "user.csv", index=False)
+
+
 class StandIn(NamedTuple):
     """The data set that it stands in for, its writer, and the flags that fit it to a CPU.
 
@@ -245,6 +276,13 @@ STAND_INS |= {
     )
     for skewed in (False, True)
 }
+STAND_INS["instruments"] = StandIn(
+    "amazon",
+    amazon,
+    "--model google/bert_uncased_L-2_H-128_A-2 --max_token_length 64",
+    "--lr 3e-4 --gradient_accumulation_steps 2 --val_metric acc_avg --save_last False "
+    "--evaluate_all_splits False --eval_splits test",
+)
 
 
 def root_of(name: str, data: Path, work: Path) -> Path:
