@@ -249,6 +249,20 @@ def test_less_usual_flags_run_in_either_loop(cli, loop, flags):
     assert {"val", "test"} <= summary("logs")["metrics"].keys()
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "split"), [("ICON", "val"), ("ERM", "val"), ("ERM", "train")]
+)
+def test_naming_a_split_to_evaluate_does_not_step_the_schedule_again(cli, loop, algorithm, split):
+    halving = f"--lr 0.04 --scheduler StepLR --scheduler_kwargs gamma=0.5 --algorithm {algorithm}"
+    splits = f"--scheduler_metric_split {split} --eval_splits {split} test test"
+    cli(SHORT, loop, halving, splits, "--evaluate_all_splits False").ok()
+    saved = checkpoint("logs")
+    optimizer = saved["icon"]["optimizer"] if "icon" in saved else saved["wilds"]["states"][0]
+    assert optimizer["param_groups"][0]["lr"] == pytest.approx(0.01)
+    for name in ("val", "test"):
+        assert pd.read_csv(f"logs/{name}_eval.csv")["epoch"].tolist() == [0, 1]
+
+
 def test_an_interrupted_run_resumes_to_the_same_end(cli, loop, monkeypatch):
     flags = ICON, STATEFUL, loop, "--log_every 1"
     assert "nothing to resume" in cli(*flags, "--log_dir whole --resume").ok().err

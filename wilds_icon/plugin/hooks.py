@@ -65,9 +65,11 @@ def namespace_of(config: TrainConfig) -> Namespace:
     flags = config.to_flags() | {"resume": RunFolder(config).resumes}
     if not config.needs_target:
         flags["unlabeled_split"] = None
-    if config.icon is not None and not config.eval_only:
-        # Its loader gives the learner's batches, and training scores it anyway.
-        flags["eval_splits"] = [split for split in config.eval_splits if split != "train"]
+    if not config.eval_only:
+        # Each epoch scores `val` anyway, and a second pass would step the schedule again.
+        # For our objective, the loader of `train` gives the learner's batches.
+        scored = ("val",) if config.icon is None else ("val", "train")
+        flags["eval_splits"] = [x for x in dict.fromkeys(config.eval_splits) if x not in scored]
     return _Settings(**flags)
 
 
@@ -215,7 +217,9 @@ class Hooks:
         if train and isinstance(algorithm, ICON):
             algorithm.learner.start_epoch(epoch)
         split = given.get("dataset", {}).get("split")
-        with timed("training" if train else "evaluation", split):
+        with timed("training" if train else "evaluation", split), ExitStack() as stack:
+            if split == "train" and not train:  # the pass that trained has stepped the schedule
+                stack.enter_context(patch.object(algorithm, "step_schedulers"))
             results = self._run_epoch(*args, **kwargs)
         if train and isinstance(algorithm, ICON):
             algorithm.learner.end_epoch()
