@@ -1,12 +1,16 @@
 """The curves that reach TensorBoard and Weights & Biases."""
 
+import os
 from pathlib import Path
+from unittest.mock import Mock, create_autospec
 
 import pandas as pd
 import pytest
 from own_files import FROZEN
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_training import ICON
+from test_training import ICON, STATEFUL
+
+from wilds_icon.training.tracking import require_tracker
 
 
 def curve(folder, name):
@@ -52,3 +56,47 @@ def test_wandb_that_is_not_installed_is_named_at_the_start(cli, folders, monkeyp
     cli(ICON, "--use_wandb --trial").refused("pip install wandb")
     cli(folders, FROZEN, "--use_wandb").refused("pip install wandb")
     assert not [*Path().glob("logs/*"), *Path().glob("run/*")]
+
+
+@pytest.fixture
+def refused_keys(monkeypatch):
+    """A wandb that is online, refuses every login, and starts no run. Returns the keys it saw."""
+    import wandb
+
+    keys = []
+
+    def login(verify=False):
+        keys.append(os.environ["WANDB_API_KEY"])
+        if verify:
+            raise wandb.errors.AuthenticationError("The key is not valid.")
+
+    monkeypatch.setenv("WANDB_API_KEY", "from the environment")
+    monkeypatch.setattr(wandb, "login", login)
+    monkeypatch.setattr(wandb, "setup", lambda: Mock(settings=Mock(mode="online")))
+    monkeypatch.setattr(wandb, "init", create_autospec(wandb.init, side_effect=AssertionError))
+    return keys
+
+
+def test_a_failed_login_ends_train_before_its_teacher(cli, loop, refused_keys):
+    Path("key").write_text("from the file\n")
+    flags = ICON, STATEFUL, loop, "--use_wandb --wandb_api_key_path key"
+    cli(*flags).refused("Cannot log in", "The key is not valid")
+    cli(*flags, "--trial").refused("Cannot log in")
+    assert refused_keys == ["from the file"] * 2
+    assert not list(Path().glob("logs/*"))
+
+
+def test_a_failed_login_ends_adapt_before_it_trains(cli, folders, refused_keys):
+    cli(folders, FROZEN, "--use_wandb").refused("Cannot log in")
+    assert not list(Path().glob("run/*"))
+
+
+def test_a_misspelt_argument_for_wandb_is_named_at_the_start(cli, refused_keys):
+    cli(ICON, "--use_wandb --wandb_kwargs projet=mine").refused("--wandb_kwargs", "projet")
+    assert not list(Path().glob("logs/*"))
+
+
+@pytest.mark.parametrize("flags", [{"wandb_kwargs": {"mode": "offline"}}, {"eval_only": True}])
+def test_a_run_that_sends_nothing_needs_no_login(refused_keys, flags):
+    require_tracker({"use_wandb": True, "loop": "builtin", **flags})
+    assert not refused_keys

@@ -1,5 +1,6 @@
 """Sends a run's curves to TensorBoard and, with `--use_wandb`, to Weights & Biases."""
 
+import inspect
 import os
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -13,15 +14,33 @@ from wilds_icon.errors import UserError, as_user_error, require_path
 from wilds_icon.storage.folder import TENSORBOARD
 
 PROJECT = "wilds-icon"
+MODES_WITHOUT_LOGIN = ("offline", "dryrun", "disabled")
 
 
 def require_tracker(flags: Mapping[str, Any]) -> None:
-    """Refuse `--use_wandb` at the start of a run if it could not work."""
-    if flags.get("use_wandb"):
-        if find_spec("wandb") is None:
-            raise UserError("--use_wandb needs wandb. Run `pip install wandb`, or leave it out.")
-        if path := flags.get("wandb_api_key_path"):
-            require_path(path, "Check --wandb_api_key_path.")
+    """Log in for `--use_wandb` at the start of a run, or refuse the flag if it could not work."""
+    if not flags.get("use_wandb"):
+        return
+    if find_spec("wandb") is None:
+        raise UserError("--use_wandb needs wandb. Run `pip install wandb`, or leave it out.")
+    if path := flags.get("wandb_api_key_path"):
+        require_path(path, "Check --wandb_api_key_path.")
+        os.environ["WANDB_API_KEY"] = Path(path).read_text(encoding="utf-8").strip()
+    # Only WILDS' loop logs a run that does not train.
+    if not flags.get("eval_only") or flags.get("loop") == "wilds":
+        processes.on_main(lambda: _log_in(flags.get("wandb_kwargs") or {}))
+
+
+def _log_in(kwargs: Mapping[str, Any]) -> None:
+    """Check the arguments for `wandb.init` and, unless the run is offline, the user's key."""
+    import wandb
+
+    with as_user_error("Weights & Biases cannot take these --wandb_kwargs"):
+        inspect.signature(wandb.init).bind(**kwargs)
+    advice = "Run `wandb login`, give --wandb_api_key_path, or set WANDB_MODE=offline"
+    with as_user_error(f"Cannot log in to Weights & Biases. {advice}", wandb.Error):
+        if (kwargs.get("mode") or wandb.setup().settings.mode) not in MODES_WITHOUT_LOGIN:
+            wandb.login(verify=True)
 
 
 class Trackers:
@@ -50,8 +69,6 @@ def _wandb(folder: Path, flags: Mapping[str, Any]) -> list[Any]:
     """Start a run through Accelerate. `--wandb_kwargs` go to `wandb.init`, as in WILDS."""
     from wandb import Error
 
-    if path := flags.get("wandb_api_key_path"):
-        os.environ["WANDB_API_KEY"] = Path(path).read_text(encoding="utf-8").strip()
     kwargs = {"dir": str(folder), "config": dict(flags), **(flags.get("wandb_kwargs") or {})}
     project = kwargs.pop("project", os.environ.get("WANDB_PROJECT", PROJECT))
     accelerator = processes.accelerator(log_with="wandb")
