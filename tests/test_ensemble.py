@@ -109,6 +109,15 @@ def test_an_image_text_model_reads_the_names_and_exports(cli, aligned_folders, j
     ).refused("--class_names needs")
 
 
+def test_an_earlier_run_leads_back_to_the_model_that_reads_names(cli, aligned_folders, joint_model):
+    """Model files do not record the folder that holds the half for texts."""
+    cli(aligned_folders, joint_model).ok()
+    cli("export run --out export.safetensors").ok()
+    again = aligned_folders, joint_model, "--keep_head False --log_dir again --overwrite --model"
+    assert "names get a weight" in cli(*again, "run").ok().err
+    assert "names are not read" in cli(*again, "export.safetensors").ok().err
+
+
 def test_names_that_are_numbers_change_nothing(cli, tables):
     write_table("S.csv", [(text, int(label == "positive")) for text, label in reviews("book")])
     assert "names get" not in cli(tables, "--n_epochs 1").ok().err

@@ -86,6 +86,24 @@ def test_predict_needs_neither_the_text_models_folder_nor_the_columns_name_again
     assert [row["id"] for row in read_csv("odd_out.csv")] == ["0", "1"]
 
 
+def test_no_model_file_names_the_folder_of_its_backbone(cli, tables, text_model):
+    def names_folder(path):
+        return text_model.name.encode() in Path(path).read_bytes()
+
+    cli(tables, "--n_epochs 1 --recipe paper --verdict False").ok()
+    assert not names_folder("run/model.safetensors")
+
+    with safe_open("run/model.safetensors", "pt") as file:
+        metadata = file.metadata()
+    for origin in (str(text_model), "someone/on-the-hub"):  # as earlier releases recorded them
+        config = json.dumps(json.loads(metadata["config"]) | {"_name_or_path": origin})
+        weights = {key: x.clone() for key, x in load_file("run/model.safetensors").items()}
+        save_file(weights, "run/model.safetensors", metadata | {"config": config})
+        cli("export run --out export.safetensors --overwrite").ok()
+        assert not names_folder("export.safetensors")
+    assert b"someone/on-the-hub" in Path("export.safetensors").read_bytes()
+
+
 @pytest.mark.parametrize("title", ["An image model in ONNX", "A timm model in safetensors"])
 @pytest.mark.slow
 def test_the_docs_examples_give_the_runs_classes_for_images(cli, folders, title):

@@ -1,8 +1,9 @@
 """A finished classifier, and the one safetensors file that holds it."""
 
 import json
+import re
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +28,7 @@ from wilds_icon.storage.folder import MODEL_FILE
 # A model is written in the oldest format that can hold it.
 FORMAT = 3
 KEYS_OF_FORMAT_3 = ("task", "columns", "pixel_range", "head_layer")
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 DAMAGE = (SafetensorError, KeyError, RuntimeError)
 # What a description says of the new data alone.
 OF_THE_TARGET = ("alignment", "calibration", "novelty")
@@ -142,7 +144,9 @@ class Classifier(nn.Sequential):
         description = self.description
         if _needs_format_3(description):
             version = 3
-        return {key: json.dumps(x) for key, x in {"format": version, **self.description}.items()}
+        if description.get("library") == "transformers":
+            description = description | {"config": _without_paths(description["config"])}
+        return {key: json.dumps(x) for key, x in {"format": version, **description}.items()}
 
     def save(self, path: Path) -> None:
         weights = {key: x.cpu().contiguous().clone() for key, x in self.state_dict().items()}
@@ -166,6 +170,19 @@ class Classifier(nn.Sequential):
         with as_user_error(f"{file} {fault}", RuntimeError):
             model.load_state_dict(weights)
         return model.eval()
+
+
+def _without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy a transformers config without the folders that it came from. A Hub name stays."""
+    return {
+        key: _without_paths(x) if isinstance(x, dict) else x
+        for key, x in config.items()
+        if not (key in ("_name_or_path", "name_or_path") and _is_path(str(x)))
+    }
+
+
+def _is_path(name: str) -> bool:
+    return not HUB_NAME.fullmatch(name) or Path(name).exists()
 
 
 def _needs_format_3(description: Description) -> bool:

@@ -1,5 +1,6 @@
 """Embeds the classes' names with the run's backbone, where that can read them."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,11 @@ from wilds_icon.data.labels import NUMBER
 from wilds_icon.errors import UserError
 from wilds_icon.models.joint import embed_names
 from wilds_icon.results.classifier import Classifier
+from wilds_icon.results.trained_model import is_ours
 from wilds_icon.settings.adapt import AdaptConfig
+from wilds_icon.storage.folder import MODEL_FILE, stored_flags
+
+logger = logging.getLogger(__name__)
 
 
 @torch.no_grad()
@@ -31,12 +36,28 @@ def name_embeddings(config: AdaptConfig, model: Classifier) -> Tensor | None:
     if all(NUMBER.fullmatch(word) for word in words):
         return None
     if is_joint:
-        return embed_names(about["config"].get("_name_or_path") or config.model, words)
+        if origin := about["config"].get("_name_or_path") or _first_model(config.model):
+            return embed_names(origin, words)
+        lacking = f"{config.model} has only the half of its image-text model that reads images"
+        if config.class_names is not None:
+            raise UserError(f"--class_names cannot be read: {lacking}. Give the whole as --model.")
+        logger.info("Note: the classes' names are not read, since %s.", lacking)
+        return None
     inputs, backbone = model.modality.inputs(words, about), model[0].eval()
     batches = (
         inputs.batch(np.array([row]), ["plain"], np.zeros(1, int)) for row in range(len(words))
     )
     return torch.cat([backbone(tokens) for (tokens,) in batches])
+
+
+def _first_model(model: str) -> str | None:
+    """Follow `--model` back through earlier runs to a library's model. An export has no trail."""
+    seen = set()
+    while model not in seen and is_ours(path := Path(model)):
+        seen.add(model)
+        run = path.parent if path.name == MODEL_FILE else path
+        model = (stored_flags(run) or {}).get("model", model)
+    return None if model in seen else model
 
 
 def class_words(classes: list[str], config: AdaptConfig) -> list[str]:
