@@ -52,6 +52,14 @@ def test_recipes_gives_the_flags_and_a_resumed_run_gets_them_unasked(cli, datase
     assert cli(command).json() == today
 
 
+def test_a_run_that_is_older_than_the_quick_umap_resumes_with_umaps_own(cli):
+    command = "train --dry_run --algorithm ICON -d digits --icon_umap_dim 8 --resume"
+    stored = cli(command).json()
+    assert stored.pop("icon_umap_components") == 128
+    write_config("logs", stored)
+    assert cli(command).json()["icon_umap_components"] == 0
+
+
 def test_a_flag_beats_a_former_value(cli):
     command = "train --dry_run --algorithm ICON -d globalwheat --resume"
     write_config("logs", cli(command, "--icon_different_ratio 0.5").json())

@@ -253,6 +253,26 @@ def test_a_partial_or_mixed_sweep_is_refused(cli, runs, damage, words):
     assert not list(Path().glob("entry*"))
 
 
+def make_older_than_the_quick_umap(folder):
+    content = summary(folder)
+    del content["config"]["icon_umap_components"]
+    (folder / "summary.json").write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    ("umap_dim", "components", "is_mixed"), [(50, 128, True), (50, 0, False), (0, 128, False)]
+)
+def test_replicates_must_share_their_kind_of_umap(cli, runs, umap_dim, components, is_mixed):
+    for run in runs.glob("seed_?"):
+        change_config(run, icon_umap_dim=umap_dim, icon_umap_components=components)
+    make_older_than_the_quick_umap(runs / "seed_0")
+    outcome = cli("submit runs --out entry")
+    if is_mixed:
+        outcome.refused("--icon_umap_components was 0, not 128")
+    else:
+        outcome.ok()
+
+
 def test_the_folds_of_poverty_must_share_their_seed():
     def run(fold, seed):
         flags = {"dataset": "poverty", "algorithm": "ICON", "dataset_kwargs": {"fold": fold}}

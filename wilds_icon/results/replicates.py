@@ -9,7 +9,7 @@ from wilds_icon.errors import UserError
 from wilds_icon.settings.layers import dataset_recipes
 from wilds_icon.settings.train import TrainConfig
 from wilds_icon.storage.files import FORMAT
-from wilds_icon.storage.folder import differences
+from wilds_icon.storage.folder import as_it_ran, differences
 from wilds_icon.storage.train_folder import RunFolder
 
 # Each replicate may have weights of its own here, but all or none must have some.
@@ -41,7 +41,7 @@ def _config_in(summary: Path) -> TrainConfig:
         content = json.loads(summary.read_bytes())
         if content["format"] > FORMAT:
             raise UserError(f"{summary} is in the format {content['format']}. Upgrade wilds-icon.")
-        return TrainConfig.from_flags(content["config"])
+        return TrainConfig.from_flags(as_it_ran(content["config"]))
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{summary} is damaged, or is not a summary of ours: {error!r}") from error
 

@@ -13,8 +13,9 @@ from wilds_icon.results.figures import Table
 from wilds_icon.results.replicates import WEIGHTS
 from wilds_icon.results.summary import metrics_by_epoch
 from wilds_icon.settings.adapt import main_metric
+from wilds_icon.settings.former import unrecorded_umap
 from wilds_icon.storage.files import read_json
-from wilds_icon.storage.folder import TERMS_FILE, differences
+from wilds_icon.storage.folder import TERMS_FILE, as_it_ran, differences
 
 
 @dataclass(frozen=True)
@@ -175,6 +176,7 @@ def _repeats(run: Run, setting: Setting) -> bool:
 
 def _shared_flags(run: Run) -> dict[str, Any]:
     """Leave out the seed and the fold, also where they number a file of weights."""
-    flags: dict[str, Any] = run.config | {"seed": None, "exp_name": None}
+    flags = as_it_ran(run.config) if run.is_train else run.config | unrecorded_umap(run.config)
+    flags |= {"seed": None, "exp_name": None}
     flags["dataset_kwargs"] = run.config.get("dataset_kwargs", {}) | {"fold": None}
     return flags | {name: re.sub(r"\d+|fold.?[A-E]", "", flags.get(name) or "") for name in WEIGHTS}

@@ -9,6 +9,7 @@ from wilds_icon.data.modalities import is_table, modality_for
 from wilds_icon.data.modalities.base import Modality
 from wilds_icon.errors import UserError
 from wilds_icon.settings.adapt import AdaptConfig
+from wilds_icon.settings.former import unrecorded_umap
 from wilds_icon.settings.layers import Layer, command_recipe, merge, modern_layers
 from wilds_icon.settings.limits import PAIR_FLAGS
 from wilds_icon.settings.reading import Reading
@@ -84,7 +85,7 @@ def _kept_values(flags: Mapping[str, Any]) -> dict[str, Any]:
     kept = {name: value for name, value in former.items() if stored.get(name, value) == value}
     if stored.get("algorithm") == flags.get("algorithm", "ICON"):
         kept |= {name: stored[name] for name in KEPT_ON_RESUME if name in stored}
-    return kept
+    return kept | unrecorded_umap(stored)
 
 
 def adapt_layers(flags: Mapping[str, Any], modality: Modality | None = None) -> list[Layer]:

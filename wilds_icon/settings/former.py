@@ -17,9 +17,15 @@ def kept_values(flags: Mapping[str, Any], stored: Mapping[str, Any] | None) -> d
     given = canonical(flags)
     return {
         name: value
-        for name, value in former_values(flags).items()
+        for name, value in (former_values(flags) | unrecorded_umap(stored)).items()
         if name not in given and stored.get(name, value) == value
     }
+
+
+def unrecorded_umap(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The kind of UMAP of a run that is older than `--icon_umap_components`: UMAP's own."""
+    is_older = stored.get("icon_umap_dim") and "icon_umap_components" not in stored
+    return {"icon_umap_components": 0} if is_older else {}
 
 
 def as_words(values: Mapping[str, Any]) -> list[str]:

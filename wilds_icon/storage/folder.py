@@ -8,7 +8,8 @@ from typing import Any
 
 from wilds_icon.errors import UserError
 from wilds_icon.method.terms import terms_in
-from wilds_icon.settings.layers import command_recipe
+from wilds_icon.settings.former import unrecorded_umap
+from wilds_icon.settings.layers import command_recipe, former_values
 from wilds_icon.settings.train import PLAIN_TUNING
 from wilds_icon.storage.files import FORMAT
 
@@ -96,6 +97,11 @@ def stored_flags(folder: Path) -> dict[str, Any] | None:
     return flags
 
 
+def as_it_ran(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the settings that are newer than a run of `train`, with the values that it had."""
+    return BEFORE_THE_FLAG | former_values(stored) | unrecorded_umap(stored) | dict(stored)
+
+
 def differences(
     then: Mapping[str, Any], now: Mapping[str, Any], ignored: Collection[str] = ()
 ) -> str:
@@ -105,6 +111,8 @@ def differences(
     if terms_in(then) and terms_in(now):
         off = {f"icon_{term}_weight": 0.0 for term in terms_in(then | now)}
         then, now = off | then, off | now
+    if not (then.get("icon_umap_dim") or now.get("icon_umap_dim")):
+        ignored = [*ignored, "icon_umap_components"]
     return "; ".join(
         f"--{name} was {then[name]}, not {now[name]}"
         for name in sorted((then.keys() & now.keys()) - set(ignored))
