@@ -12,6 +12,7 @@ from wilds_icon.settings.resolve import resolve
 
 # What the first release resolved, for each recipe that has changed since.
 FIRST_RELEASE = {
+    ("amazon", "paper"): {"icon_threshold": 0.7, "icon_different_ratio": 0.5},
     ("camelyon17", "paper"): {
         "icon_self_training_weight": 1,
         "icon_cluster_weight": 1,
@@ -58,6 +59,12 @@ def test_a_run_that_is_older_than_the_quick_umap_resumes_with_umaps_own(cli):
     assert stored.pop("icon_umap_components") == 128
     write_config("logs", stored)
     assert cli(command).json()["icon_umap_components"] == 0
+
+
+@pytest.mark.parametrize("recipe", ["released", "robust", "modern"])
+def test_amazons_other_recipes_keep_the_values_that_its_default_had(recipe):
+    flags = {"algorithm": "ICON", "dataset": "amazon"}
+    assert resolve(flags | {"recipe": recipe}).to_flags().items() >= former_values(flags).items()
 
 
 def test_a_flag_beats_a_former_value(cli):
