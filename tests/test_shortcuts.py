@@ -1,6 +1,7 @@
 """What is done for speed or memory leaves the result as it is."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from own_files import TINY
@@ -12,7 +13,7 @@ from test_training import ICON, SHORT, STATEFUL, summary
 from wilds_icon.method.config import IconConfig
 from wilds_icon.method.pairs import rank_pairs
 from wilds_icon.training import embedding, learner
-from wilds_icon.training.embedding import Embedder
+from wilds_icon.training.embedding import Embedder, centred_if_degenerate
 
 
 @pytest.fixture
@@ -60,6 +61,29 @@ def test_the_quick_umap_pairs_digits_of_one_class():
         assert same.float().mean() > 0.02
         right.append((labels[:, None] == labels)[same].float().mean())
     assert np.mean(right) > 0.75
+
+
+def test_an_embedding_far_from_the_origin_does_not_pair_every_sample(cli, linear_umap, monkeypatch):
+    finish, offset = Embedder.finish, 1000 * torch.arange(8.0)
+    monkeypatch.setattr(Embedder, "finish", lambda self: [x + offset for x in finish(self)])
+    assert "so it is centred" in cli(ICON, "--icon_umap_dim 8 --icon_topk 2").ok().err
+    assert pd.read_csv("logs/terms.csv")["rank_same"].max() < 0.3
+
+
+def test_centring_finds_the_classes_beside_a_far_island():
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(200) % 5
+    rows = torch.eye(8)[labels] + 0.05 * torch.randn(200, 8, generator=generator)
+    rows[:, 7] += 10
+    rows[190:, 6] -= 500  # this would drag a mean away from all the other rows
+    _, target = centred_if_degenerate([rows, rows], 1, labels)
+    assert torch.equal(rank_pairs(target[:190], 1) > 0, labels[:190, None] == labels[:190])
+
+
+@pytest.mark.parametrize("sizes", [[20] * 5, [90, 10]])
+def test_an_embedding_that_pairs_as_many_as_the_labels_do_is_left_alone(sizes):
+    labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    rows = 5 + torch.eye(8)[labels]
+    assert all(torch.equal(it, rows) for it in centred_if_degenerate([rows, rows], 1, labels))
 
 
 def test_relabelling_and_umap_share_a_pass(cli, linear_umap, monkeypatch):

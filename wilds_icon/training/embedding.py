@@ -1,5 +1,6 @@
 """The UMAP embedding of S and T that the rank statistics may read."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from wilds_icon.stopwatch import timed
 from wilds_icon.training.quick_umap import QuickUmap
 
 CHUNK = 16_384
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -101,6 +103,35 @@ class Embedder:
                 self._place(domain)
             whole = _joined(self._placed)
         return list(whole.split(self._sizes))
+
+
+def centred_if_degenerate(embeddings: list[Tensor], topk: int, classes: Tensor) -> list[Tensor]:
+    """Move the embeddings of S and T to T's median, if their ranks would pair most of T.
+
+    UMAP keeps distances, and where its result lies is chance. Far from the origin, the same few
+    coordinates are the largest in every row. "Most" is over halfway from the share of pairs that
+    are of one class in S, whose `classes` these are, to all pairs.
+    """
+    _, target = embeddings
+    paired = _share_of_ranks_paired(target, topk)
+    if paired <= (1 + _share_of_equal_pairs(classes)) / 2:
+        return embeddings
+    centre = target.median(0).values
+    logger.info(
+        "Note: UMAP's ranks matched %.0f%% of T's pairs, so it is centred. Now they match %.0f%%.",
+        100 * paired, 100 * _share_of_ranks_paired(target - centre, topk),
+    )  # fmt: skip
+    return [rows - centre for rows in embeddings]
+
+
+def _share_of_ranks_paired(rows: Tensor, topk: int) -> float:
+    """Find the share of pairs that `rank_pairs` calls the same, without a square matrix."""
+    return _share_of_equal_pairs(rows.topk(topk).indices.sort().values)
+
+
+def _share_of_equal_pairs(rows: Tensor) -> float:
+    _, counts = np.unique(rows.numpy(), axis=0, return_counts=True)
+    return float(np.square(counts / len(rows)).sum())
 
 
 def _joined(domains: list[list[Tensor]]) -> Tensor:

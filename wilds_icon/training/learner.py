@@ -24,7 +24,7 @@ from wilds_icon.seeds import seed_stage
 from wilds_icon.stopwatch import timed
 from wilds_icon.tasks.detection import Detection
 from wilds_icon.training.domains import region_domains, sample_domains
-from wilds_icon.training.embedding import Embedder
+from wilds_icon.training.embedding import Embedder, centred_if_degenerate
 from wilds_icon.training.given_labels import split_given, with_given
 from wilds_icon.training.head_first import train_head_first
 from wilds_icon.training.monitor import Monitor, require_finite
@@ -261,7 +261,8 @@ class Learner:
         else:
             with timed("UMAP", "target"):
                 add_all(TARGET)
-        self.embeddings = embedder.finish()
+        classes = self.shift.classes
+        self.embeddings = centred_if_degenerate(embedder.finish(), self.icon.topk, classes)
 
     def features_of(self, domain: int, rows: np.ndarray, view: View = "plain") -> Tensor:
         """Return the backbone's features of these rows."""
