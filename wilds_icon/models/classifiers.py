@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.models import hub
 from wilds_icon.models.hub import Description
+from wilds_icon.models.hub_kernels import use_torch_layers
 from wilds_icon.models.image_settings import processor_settings, timm_framing
 from wilds_icon.models.splitting import (
     MISFITS,
@@ -137,7 +138,9 @@ def module_parts(
     """
     label = f"The module {type(module).__name__}"
     with as_user_error(f"{label} cannot be copied", RuntimeError):
-        model = copy.deepcopy(_unwrapped(module)).cpu().float().eval()
+        model = copy.deepcopy(_unwrapped(module)).cpu().float()
+    use_torch_layers(model)
+    model.eval()
     if example is not None:
         rows = torch.cat([example[:2], example[:2]]).float().cpu()
         return Parts(*_split_any(label, model, rows), {"library": "module"})

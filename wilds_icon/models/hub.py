@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from wilds_icon.errors import UserError, as_user_error, suggestion
 from wilds_icon.models.backbones import build_backbone
+from wilds_icon.models.hub_kernels import use_torch_attention, use_torch_layers
 from wilds_icon.models.text import TextBackbone
 
 # What a backbone is, and what its inputs are, as JSON. docs/formats.md lists the keys.
@@ -138,7 +139,9 @@ def rebuild_backbone(description: Description) -> nn.Module:
         from transformers import AutoConfig, AutoModel
 
         auto = auto_classifier(description["input"]) if "head_layer" in description else AutoModel
-        model = auto.from_config(AutoConfig.for_model(**description["config"])).float()
+        config = AutoConfig.for_model(**description["config"])
+        use_torch_attention(config)
+        model = auto.from_config(config, trust_remote_code=False).float()
     if "head_layer" in description:
         model.set_submodule(description["head_layer"], nn.Identity())
     return wrapped(model, description)
@@ -293,9 +296,13 @@ def load_transformers(auto: Any, name: str, pretrained: bool) -> tuple[Any, set[
 
     quieten_transformers()
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    use_torch_attention(config)
     if not pretrained:
-        return auto.from_config(config).float(), set()
-    model, loading = auto.from_pretrained(name, config=config, output_loading_info=True)
+        return auto.from_config(config, trust_remote_code=False).float(), set()
+    model, loading = auto.from_pretrained(
+        name, config=config, output_loading_info=True, trust_remote_code=False
+    )
+    use_torch_layers(model)
     return model.float(), set(loading["missing_keys"])
 
 

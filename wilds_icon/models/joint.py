@@ -1,7 +1,6 @@
 """Models that put images and texts in one space, such as SigLIP and CLIP."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,8 +23,8 @@ def embed_names(name: str, words: Sequence[str]) -> Tensor:
     from transformers import AutoModel, AutoTokenizer
 
     with hub.fetching(name):
-        model: Any = AutoModel.from_pretrained(name).float().eval()
-        tokenizer = AutoTokenizer.from_pretrained(name)
+        model = hub.load_transformers(AutoModel, name, pretrained=True)[0].eval()
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     longest = model.config.text_config.max_position_embeddings
     embeddings = []
     for word in words:

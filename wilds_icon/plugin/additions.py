@@ -26,6 +26,7 @@ from wilds_icon.data.wilds.views import SampleViews, text_views
 from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.models.backbones import DETECTOR, LAST_LAYERS, build_backbone, building, freeze
 from wilds_icon.models.for_wilds import build_hub_backbone
+from wilds_icon.models.hub_kernels import use_torch_layers
 from wilds_icon.models.text import DISTILBERT, TextBackbone
 from wilds_icon.models.weights import load_weights
 from wilds_icon.plugin.workers import padded_tokens, transform_to_send, view_of_one
@@ -100,7 +101,10 @@ def _build_model(config: Namespace, d_out: int, is_featurizer: bool, **more: Any
             building(DISTILBERT) if config.model == DISTILBERT else refusal,
             numpy_scalars_allowed(),
         ):
-            return _initialize_model(config, d_out, is_featurizer, **more)
+            model = _initialize_model(config, d_out, is_featurizer, **more)
+        for part in model if isinstance(model, tuple) else [model]:
+            use_torch_layers(part)
+        return model
     if config.model == "small_cnn":
         model = _small_cnn(config, d_out, is_featurizer)
     elif is_hub_model:
