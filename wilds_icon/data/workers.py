@@ -17,16 +17,31 @@ from typing import Any
 
 import numpy as np
 import torch
+from joblib import cpu_count
 from PIL import ImageFile
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
+from wilds_icon import processes
 from wilds_icon.errors import UserError
 from wilds_icon.repairs import repair_wilds_package
 
 SHARED_FROM_BYTES = 2**20
+MOST_WORKERS = 8
 # Makes the block within which a new worker imports the modules that its data set needs.
 Importing = Callable[[], AbstractContextManager[Any]]
+
+
+def usual_workers() -> int:
+    """Choose the number of workers of a loader that feeds a GPU. Those of S and T share the cores.
+
+    A worker of joblib's or of a `multiprocessing.Pool` gets none, since it cannot start any.
+    """
+    methods = None, *multiprocessing.get_all_start_methods()
+    in_joblib = multiprocessing.get_start_method(allow_none=True) not in methods
+    if in_joblib or multiprocessing.current_process().daemon:
+        return 0
+    return min(max(cpu_count() // (2 * processes.count()), 1), MOST_WORKERS)
 
 
 class _CopyingPickler(ForkingPickler):

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from joblib import cpu_count
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from wilds_icon import processes
 from wilds_icon.data.modalities import modality_named
 from wilds_icon.data.modalities.base import Description, Modality
 from wilds_icon.data.shift import Split
+from wilds_icon.data.workers import usual_workers
 from wilds_icon.errors import RUN_ADVICE, UserError, as_user_error
 from wilds_icon.method.alignment import Alignment
 from wilds_icon.models.classifiers import module_parts
@@ -32,8 +31,8 @@ HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 DAMAGE = (SafetensorError, KeyError, RuntimeError)
 # What a description says of the new data alone.
 OF_THE_TARGET = ("alignment", "calibration", "novelty")
-# With a GPU: the most workers of a loader, and the samples in a batch without gradients.
-GPU_WORKERS, GPU_PASS_SIZE = 8, 128
+# With a GPU, the samples in a batch without gradients.
+GPU_PASS_SIZE = 128
 
 
 def bottleneck(inputs: int, outputs: int) -> nn.Sequential:
@@ -129,11 +128,11 @@ class Classifier(nn.Sequential):
     def split_of(
         self, contents: Sequence[Any], workers: int | None, *, random_crop: bool = False
     ) -> Split:
-        """Load samples as this model takes them. On a CPU, workers would only take its cores."""
+        """Load samples as this model takes them."""
         inputs = self.modality.inputs(contents, self.description, random_crop=random_crop)
         has_gpu = torch.cuda.is_available()
-        if workers is None:  # the loaders of S and of T share the cores
-            workers = min(max(cpu_count() // (2 * processes.count()), 1), GPU_WORKERS) * has_gpu
+        if workers is None:  # on a CPU, they would only take the model's cores
+            workers = usual_workers() if has_gpu and self.modality.loads_slowly else 0
         split = Split(inputs, loader_kwargs={"num_workers": workers, "pin_memory": True})
         usual = GPU_PASS_SIZE if has_gpu else split.pass_size
         return replace(split, pass_size=self.modality.pass_size or usual)

@@ -29,6 +29,7 @@ class Modality(ABC):
     form: str  # for messages, as in "a folder of images"
     default_model: str
     single_view = False  # True where there is no augmentation, and so only the plain view
+    loads_slowly = True  # False where loader workers would cost more than they save
     pass_size: int | None = None  # samples in a batch without gradients, where many are quicker
 
     def recognises(self, path: Path) -> bool:

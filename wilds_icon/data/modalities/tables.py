@@ -21,7 +21,7 @@ class Tables(Modality):
     """No path tells this kind from a table of texts. `modality_for` reads the header for that."""
 
     name, form, default_model = "table", "a table of numbers or categories", "mlp"
-    single_view, pass_size = True, 1024
+    single_view, loads_slowly, pass_size = True, False, 1024
 
     def survey(
         self, source: Any, target: Any, reading: Reading, where: str, stored: Description

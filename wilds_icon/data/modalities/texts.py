@@ -19,7 +19,7 @@ EXCERPT = 300
 
 class Texts(Modality):
     name, form, default_model = "text", "a table of texts", "distilbert/distilbert-base-uncased"
-    single_view = True
+    single_view, loads_slowly = True, False
 
     def recognises(self, path: Path) -> bool:
         return True
