@@ -11,8 +11,10 @@ import torch
 from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.data.wilds.shift import check_group_batches
 from wilds_icon.errors import UserError, as_user_error, require_choice
+from wilds_icon.models.backbones import DETECTOR
 from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.plugin.arguments import checkout_flags, command_line
+from wilds_icon.plugin.gpus import on_gpus
 from wilds_icon.repairs import repair_examples
 from wilds_icon.runs.train_assembly import check_learner
 from wilds_icon.settings.limits import check_checkout_algorithm
@@ -80,6 +82,10 @@ class WildsLoop:
         """Refuse what would end one of the checkout's own algorithms at its first batch."""
         if config.algorithm == "AFN" and not (config.needs_target or config.eval_only):
             raise UserError("AFN needs unlabelled data: give --unlabeled_split.")
+        if len(config.device) > 1 and config.model in (DETECTOR, "gin-virtual"):
+            raise UserError(
+                "WILDS cannot share boxes or graphs among GPUs. Give --device one number."
+            )
         if config.train_loader == "group":
             from wilds.common.grouper import CombinatorialGrouper  # once `wilds` is repaired
 
@@ -96,6 +102,7 @@ class WildsLoop:
         # The parser only has to accept the user's line: the hooks replace its result.
         with (
             patch.object(sys, "argv", self._argv),
+            on_gpus(config.device),
             self.hooks.Hooks(config, datasets).installed(),
             torch.enable_grad(),  # WILDS leaves gradients off after its last evaluation
         ):

@@ -11,7 +11,7 @@ from wilds_icon.settings.train import TrainConfig
 
 
 def claim_device(config: TrainConfig) -> None:
-    """Make `--device` the GPU that "cuda" means, or refuse a launch that cannot work."""
+    """Make "cuda" mean the first GPU of `--device`, or refuse a launch that cannot work."""
     if processes.launched_as_several():
         if config.loop == "wilds":
             raise UserError("WILDS' loop runs in one process. For several, use --loop builtin.")
@@ -24,7 +24,7 @@ def claim_device(config: TrainConfig) -> None:
         raise UserError(f"--device {max(config.device)} does not exist: there are {count} GPUs.")
     for index in config.device if count else ():
         processes.require_usable(torch.device("cuda", index))
-    if count and len(config.device) == 1:
+    if count:
         torch.cuda.set_device(config.device[0])
 
 
