@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 from hypothesis import settings
 from own_files import measurements, reviews, write_domain, write_table, write_text_model
+from simulated_cuda import simulated_cuda
 
 from wilds_icon.cli.main import main
 from wilds_icon.plugin.checkout import find_checkout
@@ -60,6 +62,20 @@ def loop(request):
     if request.param == "builtin":
         return ["--loop", "builtin"]
     return ["--wilds_dir", request.getfixturevalue("wilds_dir")]
+
+
+@pytest.fixture
+def offline(monkeypatch, tmp_path):
+    """Hugging Face's hub is out of reach, and nothing of it is cached."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "no_cache"))
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request, offline):
+    """The test runs offline on a simulated GPU, and again on a real one if there is one."""
+    with simulated_cuda() if request.param == "simulated" else nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -53,6 +53,21 @@ def write_text_model(folder):
     return folder
 
 
+def write_distilbert(parent, **sizes):
+    """Write a DistilBERT with random weights. A run that starts in `parent` loads it by name."""
+    import torch
+    import transformers
+
+    folder = Path(parent, "distilbert-base-uncased")
+    torch.manual_seed(0)
+    transformers.DistilBertForMaskedLM(transformers.DistilBertConfig(**sizes)).save_pretrained(
+        folder
+    )
+    words = f"{WORDS} [CLS] [SEP] [MASK]".split()
+    (folder / "vocab.txt").write_text("\n".join(words))
+    return folder
+
+
 def read_csv(path):
     with Path(path).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from own_files import write_distilbert
 from small import QUICK, REAL, SMALL, checkpoint, small_detector, summary
 
 from wilds_icon.data.wilds.datasets import Datasets
@@ -167,7 +168,10 @@ def test_ogb_is_never_asked_to_delete_a_folder(train, loop):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("offline")
 @pytest.mark.parametrize("dataset", REAL)
 def test_the_real_model_trains_on_a_gpu(train, loop, dataset):
+    if dataset in ("amazon", "civilcomments"):
+        write_distilbert(".")
     train(dataset, loop, REAL[dataset], FROM_THE_START, LENIENT.get(dataset, "")).ok()
     assert_whole_run(dataset)

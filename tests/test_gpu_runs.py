@@ -1,0 +1,259 @@
+"""Whole runs with a GPU's defaults: on a simulated GPU and, marked `gpu`, on a real one."""
+
+import pickle
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from accelerate import PartialState
+from own_files import CLASSES, measurements, write_distilbert, write_domain
+from own_models import save_model
+from small import QUICK, SMALL, small_detector, summary
+from test_leaderboard import in_this_process
+from test_miniatures import FROM_THE_START, LENIENT
+from test_shortcuts import linear_umap  # noqa: F401
+from test_training import STATEFUL
+
+from wilds_icon.cli import sweep as sweeps
+from wilds_icon.estimators import ICONClassifier, ICONRegressor
+from wilds_icon.models import backbones
+from wilds_icon.training.learner import Learner
+
+pytestmark = pytest.mark.usefixtures("gpu")
+slow = pytest.mark.slow
+DIGITS = "train --algorithm ICON --dataset digits --frac 0.05 --n_epochs 2"
+STEPS = "--n_epochs 2 --steps_per_epoch 2 --batch_size 8"
+TUNED = f"{STEPS} --head_first_steps 3"
+TINY_BERT = {"vocab_size": 32, "dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2}
+
+
+@contextmanager
+def without_a_gpu():
+    with (
+        patch.object(torch.cuda, "is_available", lambda: False),
+        patch.dict(PartialState._shared_state, clear=True),
+    ):
+        yield
+
+
+def stop_and_resume(cli, *flags):
+    """Interrupt a run in its last epoch, after its baseline or teacher, and then finish it."""
+    step = Learner.step
+
+    def interrupted(learner, *batches):
+        is_last = learner.position.epoch == learner.plan.n_epochs - 1
+        has_stepped = learner.position.done >= learner.plan.accumulation
+        if learner.plan.name != "ERM" and is_last and has_stepped:
+            raise KeyboardInterrupt
+        return step(learner, *batches)
+
+    with patch.object(Learner, "step", interrupted):
+        stopped = cli(*flags, "--checkpoint_minutes 0")
+    assert stopped.status == 130, stopped.err
+    resumed = cli(*flags, "--resume").ok()
+    assert "on cuda" in stopped.err
+    assert "Resuming" in resumed.err + resumed.out
+    return stopped
+
+
+def assert_predicts_alike_without_a_gpu(cli, run, data, flags="--probabilities"):
+    """The run predicts on the GPU as its exported file does on a CPU."""
+    cli("predict", run, data, flags, "--features features.npy --out gpu.csv").ok()
+    cli("export", run, "--out exported.safetensors").ok()
+    with without_a_gpu():
+        cli("predict exported.safetensors", data, flags, "--out cpu.csv").ok()
+    on_gpu, on_cpu = (pd.read_csv(f"{x}.csv").select_dtypes(float) for x in ("gpu", "cpu"))
+    assert on_cpu.size
+    np.testing.assert_allclose(on_gpu[on_cpu.columns], on_cpu, atol=0.02)  # a GPU may use TF32
+
+
+@pytest.mark.usefixtures("linear_umap")
+def test_train_resumes_evaluates_reports_and_exports(cli, loop):
+    short = "--gradient_accumulation_steps 2 --icon_umap_dim 8 --icon_umap_samples 50"
+    flags = DIGITS, STATEFUL, short, "--batch_size 16 --unlabeled_batch_size 16", loop
+    is_native = torch.cuda.is_bf16_supported(including_emulation=False)
+    assert ("in bf16" in stop_and_resume(cli, *flags).err) == is_native
+    cli(*flags, "--eval_only").ok()
+    *_, again = pd.read_csv("logs/test_eval.csv")["acc_avg"]
+    assert again == pytest.approx(summary()["metrics"]["test"]["acc_avg"], abs=0.03)
+    with without_a_gpu():
+        cli(*flags, "--eval_only").ok()
+    cli("report logs").ok()
+
+
+@slow
+def test_a_trial_tells_the_gpus_memory(cli):
+    assert "Peak memory of a GPU" in cli(DIGITS, "--batch_size 4 --trial").ok().out
+
+
+@pytest.mark.usefixtures("linear_umap")
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        *("poverty", "ogb-molpcba", "globalwheat", "civilcomments"),
+        *(pytest.param(x, marks=slow) for x in ("iwildcam", "fmow", "amazon")),
+    ],
+)
+def test_each_data_set_trains_and_resumes(cli, miniature, monkeypatch, dataset):
+    monkeypatch.setattr(backbones, "faster_rcnn", small_detector)
+    if dataset in ("amazon", "civilcomments"):
+        write_distilbert(".", **TINY_BERT)
+    flags = "train --algorithm ICON -d", dataset, "--root_dir", miniature(dataset)
+    share = "--frac", {"globalwheat": 0.6, "poverty": 0.2}.get(dataset, 0.3)
+    short = QUICK, *share, SMALL[dataset], FROM_THE_START, "--gradient_accumulation_steps 1"
+    stop_and_resume(cli, *flags, *short, LENIENT.get(dataset, ""))
+    assert np.isfinite(pd.read_csv("logs/terms.csv")[["source", "cluster"]]).all(axis=None)
+
+
+@slow
+def test_the_main_command_trains(cli, miniature):
+    """It is not resumed, since this data set takes long to open."""
+    data = "-d camelyon17 --frac 0.1 --unlabeled_frac 0.0001 --root_dir", miniature("camelyon17")
+    small = "--model small_cnn --target_resolution 32 32 --n_epochs 2"
+    assert "on cuda" in cli("train --algorithm ICON", *data, QUICK, small).ok().err
+
+
+@slow
+def test_the_modern_recipe_trains_through_workers_and_exports(cli, miniature, tmp_path):
+    save_model(tmp_path / "dino", "dinov2", bare=True)
+    data = "-d iwildcam --frac 0.4 --evaluate_all_splits False --root_dir", miniature("iwildcam")
+    flags = "--recipe modern --model dino --target_resolution 32 32 --head_first_steps 3"
+    workers = "--loader_kwargs num_workers=1 --unlabeled_loader_kwargs num_workers=1"
+    stop_and_resume(cli, "train --algorithm ICON", *data, QUICK, flags, workers, "--lora_rank 2")
+    assert_predicts_alike_without_a_gpu(cli, "logs", write_domain(tmp_path / "T", 3, 2))
+
+
+@pytest.mark.upstream
+@pytest.mark.parametrize("algorithm", ["FixMatch", "NoisyStudent"])
+def test_a_checkouts_own_algorithm_trains_and_resumes(cli, wilds_dir, algorithm):
+    flags = DIGITS, "--teacher_n_epochs 1 --wilds_dir", wilds_dir, "--algorithm", algorithm
+    cli(*flags, "--n_epochs 1").ok()
+    assert "Resuming" in cli(*flags, "--resume").ok().out
+
+
+@slow
+def test_a_sweep_is_submitted(cli, miniature, monkeypatch):
+    monkeypatch.setattr(sweeps, "in_turn", in_this_process)
+    data = "-d iwildcam --root_dir", miniature("iwildcam")
+    swept = cli("sweep", *data, QUICK, SMALL["iwildcam"], "--algorithm ERM --log_dir sweep").ok()
+    assert "on cuda" in swept.err
+    with without_a_gpu():
+        cli("submit sweep --out submission.tar.gz").ok()
+
+
+def test_pretrain_resumes_and_train_starts_from_it(cli, miniature):
+    pytest.importorskip("lightly")
+    from wilds_icon.pretraining.swav import Pretrainer
+
+    data = "-d fmow --frac 0.3 --unlabeled_frac 0.3 --root_dir", miniature("fmow")
+    small = "--model small_cnn --model_kwargs pretrained=False --loader_kwargs num_workers=0"
+    swav = "--batch_size 16 --prototypes 6 --crop_counts 2 1 --crop_sizes 16 8 --n_epochs 2"
+    flags, train_epoch = ("pretrain", *data, small, swav, "--log_dir swav"), Pretrainer.train_epoch
+
+    def interrupted(pretrainer, epoch):
+        assert next(pretrainer.parallel.parameters()).is_cuda
+        if epoch:
+            raise KeyboardInterrupt
+        return train_epoch(pretrainer, epoch)
+
+    with patch.object(Pretrainer, "train_epoch", interrupted):
+        assert cli(*flags).status == 130
+    weights = cli(*flags, "--resume").ok().out.split()[-1]
+    erm = "--algorithm ERM --target_resolution 16 16 --evaluate_all_splits False"
+    cli("train", *data, small, QUICK, erm, "--pretrained_model_path", weights).ok()
+
+
+def test_adapt_fine_tunes_a_transformer_offline_and_every_command_reads_its_run(
+    cli, aligned_folders, tmp_path
+):
+    save_model(tmp_path / "dino", "dinov2", bare=True)
+    stop_and_resume(cli, aligned_folders, TUNED, "--model dino --image_size 32")
+    assert not summary("run")["config"]["freeze_backbone"]
+    assert_predicts_alike_without_a_gpu(cli, "run", "T")
+    cli("suggest run --n 3 --out to_label.csv").ok()
+    cli("report run").ok()
+    cli("export run --out folder").ok()
+
+
+@slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--freeze_backbone --strong_views 2 --unknown",
+        "--recipe modern --lora_rank 2 --augment stain_jitter --head_first_steps 3",
+        "--recipe paper --optimizer sam --gradient_accumulation_steps 2",
+        "--algorithm NoisyStudent --optimizer sgd",
+    ],
+)
+def test_adapt_on_images_with_other_recipes(cli, aligned_folders, tmp_path, flags):
+    save_model(tmp_path / "vit", "test_vit", bare=True)
+    stop_and_resume(cli, aligned_folders, STEPS, "--model vit --image_size 32 --workers 0", flags)
+    assert_predicts_alike_without_a_gpu(cli, "run", "T")
+
+
+@slow
+def test_adapt_starts_from_a_users_classifier_and_learns_from_given_labels(
+    cli, aligned_folders, tmp_path
+):
+    save_model(tmp_path / "mine", "vit")
+    paths = sorted(Path("T").glob("*/*"))[::4]
+    labels = {"id": [x.relative_to("T").as_posix() for x in paths]}
+    pd.DataFrame(labels | {"label": [x.parent.name for x in paths]}).to_csv("few.csv", index=False)
+    flags = "--model mine --workers 0 --target_labels few.csv --model_classes", list(CLASSES)
+    stop_and_resume(cli, aligned_folders, STEPS, *flags)
+    assert_predicts_alike_without_a_gpu(cli, "run", "T")
+
+
+def test_adapt_on_texts(cli, tables):
+    stop_and_resume(cli, tables, STEPS, "--precision auto")
+    assert_predicts_alike_without_a_gpu(cli, "run", "T.csv")
+
+
+@pytest.mark.parametrize(
+    "task", ["", pytest.param("--task regression --label_column a", marks=slow)]
+)
+def test_adapt_on_a_table(cli, numbers, task):
+    stop_and_resume(cli, numbers, STEPS, task)
+    assert_predicts_alike_without_a_gpu(cli, "run", "T.csv", "")
+
+
+@slow
+def test_a_run_is_exported_as_onnx(cli, numbers):
+    runtime = pytest.importorskip("onnxruntime")
+    cli(numbers, STEPS, "--algorithm ERM").ok()
+    cli("export run --out model.onnx").ok()
+    assert runtime.InferenceSession("model.onnx").get_outputs()[0].shape[1] == 3
+
+
+@pytest.mark.usefixtures("linear_umap")
+@pytest.mark.parametrize(
+    "flags",
+    ["", pytest.param("--optim sgd --dim-reduction umap --reduced-dim 8 --eqinv", marks=slow)],
+)
+def test_classic_resumes_and_is_tested(cli, tmp_path, flags):
+    write_domain(tmp_path / "office" / "amazon", 0, 4)
+    write_domain(tmp_path / "office" / "dslr", 3, 4)
+    command = "classic office -s A -t D -a test_resnet --no-pretrained --image-size 32 -j 0", flags
+    short = "--bottleneck-dim 16 --epochs 2 -i 2 -b 8 --inv-start-epoch 1"
+    stop_and_resume(cli, *command, short)
+    cli(*command, short, "--phase test").ok()
+
+
+@pytest.mark.parametrize(("kind", "label"), [(ICONClassifier, "label"), (ICONRegressor, "a")])
+def test_an_estimator_fits_and_its_pickle_predicts_without_a_gpu(kind, label):
+    source, target = measurements(), measurements(drift=5, seed=1).drop(columns=label)
+    estimator = kind(n_epochs=2, settings={"steps_per_epoch": 2})
+    estimator.fit(source.drop(columns=label), source[label], target)
+    method = "predict_proba" if kind is ICONClassifier else "predict"
+    expected, pickled = getattr(estimator, method)(target), pickle.dumps(estimator)
+    with without_a_gpu():
+        found = getattr(pickle.loads(pickled), method)(target)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_doctor_names_the_gpu(cli):
+    assert torch.cuda.get_device_name(0) in cli("doctor").out
