@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from speed import NO_WORKERS, RANDOM, alone, miniature, precisions, ratio, seconds
+from speed import ABOUT_WORK, NO_WORKERS, RANDOM, alone, miniature, precisions, ratio, seconds
 
 Rows = Iterator[tuple[str, str]]
 FILES = {
@@ -135,16 +135,21 @@ def _wilds_step(additions: Any, namespace: Any, learner: Any) -> None:
 
 def passes(given: argparse.Namespace) -> Rows:
     """A labelling pass over iwildcam's T by ResNet-50 at 448 pixels, loading included."""
+    from wilds_icon.data.workers import usual_workers
     from wilds_icon.training.passes import label_all
 
+    count, sizes, flags = 24, (1, 2, 4, 12, 24), {"device_views": True}
+    if torch.cuda.is_available():  # long enough to pay for starting the workers
+        count, sizes = 1024, (32, 128)
+        flags["unlabeled_loader_kwargs"] = {"num_workers": usual_workers(), "pin_memory": True}
     for precision in precisions():
-        learner = wilds_learner(given.work, "iwildcam", device_views=True, precision=precision)
-        network, rows = learner.network.eval(), np.arange(24)
-        images = torch.randn(len(rows), 3, 448, 448, device=network.device)
+        learner = wilds_learner(given.work, "iwildcam", precision=precision, **flags)
+        network, rows = learner.network.eval(), np.arange(count) % len(learner.shift.target)
+        images = torch.randn(max(sizes), 3, 448, 448, device=network.device)
 
         @torch.no_grad()
         def bare(size: int, network: Any = network, images: Any = images) -> None:
-            for part in images.split(size):
+            for part in images.split(size) * (count // len(images)):
                 with network.casting():
                     network.backbone(part.contiguous(memory_format=torch.channels_last))
 
@@ -152,7 +157,7 @@ def passes(given: argparse.Namespace) -> Rows:
             batches = learner.draw.in_order(1, 0, rows)
             label_all(learner.network, learner.shift.task, batches, soft=False)
 
-        best = min((1, 2, 4, 12, 24), key=lambda n: min(seconds(partial(bare, n)) for _ in "ab"))
+        best = min(sizes, key=lambda n: min(seconds(partial(bare, n)) for _ in "ab"))
         found = ratio(label, partial(bare, best), given.repeats)
         yield f"A pass in {precision} against the bare forward pass, in batches of {best}", found
 
@@ -232,10 +237,11 @@ def main() -> None:
     parser.add_argument("--components", type=int, nargs="+", default=[128, 0])
     parser.add_argument("--data", type=Path, metavar="DATA")
     parser.add_argument("--released", type=Path)
+    parser.add_argument("--work", type=Path, help=ABOUT_WORK)
     given = parser.parse_args()
     print("| Measure | Median (least to most) |\n|---|---|")
     with tempfile.TemporaryDirectory() as work:
-        given.work = Path(work)
+        given.work = given.work or Path(work)
         for name in given.rows:
             for title, figure in ROWS[name](given):
                 print(f"| {title} | {figure} |", flush=True)

@@ -1,7 +1,8 @@
 """The table in docs/speed.md. Each figure is a ratio of interleaved repeats within this run.
 
 The floor is the bare backbone's forward pass, backward pass and optimiser step on the same views,
-with no loading and no method. Inputs are synthetic. Batches are cut to suit a CPU.
+with no loading and no method. Inputs are synthetic. On a CPU the batches are cut, and on a GPU they
+are the recipes' own.
 """
 
 import argparse
@@ -27,13 +28,14 @@ from PIL import Image
 Job = Callable[[], Any]
 MINIATURES = Path(__file__).parent.parent / "tests" / "mini_wilds.py"
 NO_WORKERS = {"loader_kwargs": {"num_workers": 0}, "unlabeled_loader_kwargs": {"num_workers": 0}}
+ABOUT_WORK = "a folder in which the synthetic data is kept; default: a temporary one"
 RANDOM = {"model_kwargs": {"pretrained": False}}
-# A data set's recipe, with the labelled and the unlabelled batch size.
+# A data set's recipe, with the labelled and the unlabelled batch size on a CPU.
 STEPS = {
-    "ResNet-50": ("iwildcam", 6, 6, RANDOM | {"target_resolution": (224, 224), "icon_umap_dim": 0}),
-    "DenseNet-121": ("camelyon17", 8, 24, RANDOM),
-    "DistilBERT": ("civilcomments", 16, 48, {}),
-    "GIN": ("ogb-molpcba", 64, 64, {}),
+    "ResNet-50": ("iwildcam", (6, 6), RANDOM | {"icon_umap_dim": 0}),
+    "DenseNet-121": ("camelyon17", (8, 24), RANDOM),
+    "DistilBERT": ("civilcomments", (16, 48), {}),
+    "GIN": ("ogb-molpcba", (64, 64), {}),
 }
 
 
@@ -106,34 +108,60 @@ def one_epoch(store: Any) -> None:
     )
 
 
-def steps(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
+def batch_on_device(learner: Any, domain: int, size: int) -> Any:
+    """Load a batch of this size, with repeated samples where the miniature has too few."""
+    from wilds_icon.devices import to_device
+
+    order = next(learner.draw.orders(domain, 0, 0, None))
+    rows = np.resize(order.rows, size)
+    (batch,) = learner.shift.domain(domain).loader([order._replace(rows=rows, own=rows)])
+    return batch._replace(views=to_device(batch.views, learner.device))
+
+
+def step_and_floor(store: Any, sizes: tuple[int, int]) -> tuple[Job, Job]:
+    """Return an ICON step on batches that are already on the device, and its floor."""
     from wilds_icon.data.collation import join
+
+    learner, network = store.learner, store.learner.network.train()
+    batches = [batch_on_device(learner, domain, size) for domain, size in enumerate(sizes)]
+    passes = [join([it.views[view] for it in batches]) for view in batches[0].views]
+    if learner.icon.needs_teacher:
+        label = learner.shift.task.predict(torch.randn(1, learner.shift.task.n_outputs))
+        learner.pseudo_labels = label.expand(len(learner.shift.target), *label.shape[1:])
+
+    def step() -> None:
+        learner.position.epoch, learner.position.done = 998, 0  # every term has started
+        learner.step(*batches).total.backward()
+        store.optimization.step()
+
+    return step, partial(floor, network, store.optimization.optimizer, passes, network.features)
+
+
+def steps(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
     from wilds_icon.data.wilds.datasets import Datasets
     from wilds_icon.runs.builtin_loop import BuiltinLoop
     from wilds_icon.settings.resolve import resolve
 
-    for title, (dataset, labelled, unlabelled, flags) in STEPS.items():
-        sizes = {"batch_size": labelled, "unlabeled_batch_size": unlabelled, "n_epochs": 999}
+    for title, (dataset, sizes, own) in STEPS.items():
         place = {"dataset": dataset, "root_dir": miniature(work, dataset), "log_dir": str(work)}
-        config = resolve({"algorithm": "ICON", "lr": 0} | sizes | place | NO_WORKERS | flags)
-        store = BuiltinLoop().store(config, Datasets(config))
-        learner, network = store.learner, store.learner.network.train()
-        batches = [next(iter(it)) for it in (learner.source_loader, learner.target_loader)]
-        passes = [
-            join([it.views[view] for it in batches]).to(network.device) for view in batches[0].views
-        ]
-        if config.needs_teacher:
-            label = learner.shift.task.predict(torch.randn(1, learner.shift.task.n_outputs))
-            learner.pseudo_labels = label.expand(len(learner.shift.target), *label.shape[1:])
-
-        def step(store: Any = store, batches: Any = batches) -> None:
-            position = store.learner.position
-            position.epoch, position.done = 998, 0  # every term has started
-            store.learner.step(*batches).total.backward()
-            store.optimization.step()
-
-        bare = partial(floor, network, store.optimization.optimizer, passes, network.features)
-        yield f"An ICON step against the floor: {title}", ratio(step, bare, 3 * repeats)
+        flags = {"algorithm": "ICON", "lr": 0, "n_epochs": 999} | place | NO_WORKERS | own
+        config = resolve(flags)
+        if torch.cuda.is_available():
+            sizes = config.batch_size, config.unlabeled_batch_size
+        elif dataset == "iwildcam":
+            flags["target_resolution"] = 224, 224
+        flags |= {"batch_size": sizes[0], "unlabeled_batch_size": sizes[1]}
+        datasets, name, jobs = Datasets(config), f"{title}, {sizes[0]} + {sizes[1]} samples", []
+        for precision in precisions():
+            store = BuiltinLoop().store(resolve(flags | {"precision": precision}), datasets)
+            step, bare = step_and_floor(store, sizes)
+            found = ratio(step, bare, 3 * repeats)
+            yield f"An ICON step against the floor in {precision}: {name}", found
+            jobs.append(step)
+        if len(jobs) == 2:
+            yield f"Its speed in bf16 against fp32: {title}", ratio(jobs[1], jobs[0], 3 * repeats)
+        times = [1000 * seconds(jobs[0]) for _ in range(repeats)]
+        yield f"Its milliseconds in {precisions()[0]}: {title}", spread(times)
 
 
 def classic(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
@@ -145,7 +173,8 @@ def classic(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
     from wilds_icon.settings.classic import resolve_classic
     from wilds_icon.storage.adapt_folder import AdaptFolder
 
-    rng, size, count = np.random.default_rng(0), 8, 3
+    rng = np.random.default_rng(0)
+    size, count = (28, 24) if torch.cuda.is_available() else (8, 3)  # a batch, and the steps
     for number in range(64):
         path = work / "photos" / str(number % 8) / f"{number}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -232,7 +261,7 @@ def _against_wilds(work: Path, repeats: int) -> list[tuple[str, str]]:
 
 def pairs(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
     times, memory = alone(_pairs, repeats)
-    yield "Pair terms at 1,024/3,072: seconds", spread(times)
+    yield "Pair terms at 1,024/3,072: milliseconds", spread([1000 * time for time in times])
     yield "Pair terms at 1,024/3,072: GB, with a full pool", f"{memory:.2f}"
 
 
@@ -241,22 +270,25 @@ def _pairs(repeats: int) -> tuple[list[float], float]:
     from wilds_icon.method.objective import Domain, Objective
     from wilds_icon.settings.resolve import resolve
     from wilds_icon.tasks.multitask import MultiTask
+    from wilds_icon.training.hardware import default_device
 
-    objective = Objective(
-        resolve({"algorithm": "ICON", "dataset": "ogb-molpcba"}).icon, MultiTask(128)
+    icon, device = resolve({"algorithm": "ICON", "dataset": "ogb-molpcba"}).icon, default_device()
+    objective = Objective(icon, MultiTask(128)).to(device)
+    heads = Heads(torch.nn.Linear(300, 128), 150).to(device)
+    peak = (
+        peak_gigabytes if device.type == "cpu" else lambda: torch.cuda.max_memory_reserved() / 1e9
     )
-    heads = Heads(torch.nn.Linear(300, 128), 150)
 
     def domain(size: int) -> Domain:
-        features = torch.randn(size, 300, requires_grad=True)
-        return Domain(features, features, torch.randint(2, (size, 128)).float())
+        features = torch.randn(size, 300, requires_grad=True, device=device)
+        return Domain(features, features, torch.randint(2, (size, 128), device=device).float())
 
     def step(labelled: int = 1024, unlabelled: int = 3072) -> None:
         objective(heads, domain(labelled), domain(unlabelled), epoch=9).total.backward()
 
     step(8, 8)
-    before = peak_gigabytes()
-    return [seconds(step) for _ in range(10 + repeats)][10:], peak_gigabytes() - before
+    before = peak()
+    return [seconds(step) for _ in range(10 + repeats)][10:], peak() - before
 
 
 def refresh(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
@@ -300,11 +332,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--work", type=Path, help=ABOUT_WORK)
     arguments = parser.parse_args()
     print("| Measure | Median (least to most) |\n|---|---|")
     with tempfile.TemporaryDirectory() as work:
         for name in arguments.rows:
-            for title, figure in ROWS[name](Path(work), arguments.repeats):
+            for title, figure in ROWS[name](arguments.work or Path(work), arguments.repeats):
                 print(f"| {title} | {figure} |", flush=True)
 
 
