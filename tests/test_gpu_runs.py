@@ -13,13 +13,18 @@ from accelerate import PartialState
 from own_files import CLASSES, measurements, write_distilbert, write_domain
 from own_models import save_model
 from small import QUICK, SMALL, small_detector, summary
+from test_ensemble import joint_model  # noqa: F401
 from test_leaderboard import in_this_process
 from test_miniatures import FROM_THE_START, LENIENT
 from test_shortcuts import linear_umap  # noqa: F401
 from test_training import STATEFUL
 
 from wilds_icon.cli import sweep as sweeps
+from wilds_icon.data.augment.batched import OPERATIONS
+from wilds_icon.data.augment.stains import StainJitter
+from wilds_icon.data.device_views import DRAWS, BatchViews
 from wilds_icon.estimators import ICONClassifier, ICONRegressor
+from wilds_icon.method.config import TERMS
 from wilds_icon.models import backbones
 from wilds_icon.training.learner import Learner
 
@@ -110,6 +115,21 @@ def test_each_data_set_trains_and_resumes(cli, miniature, monkeypatch, dataset):
 
 
 @slow
+@pytest.mark.parametrize("dataset", ["digits", "globalwheat"])
+def test_a_model_learns_from_its_own_guesses(cli, miniature, monkeypatch, dataset):
+    monkeypatch.setattr(backbones, "faster_rcnn", small_detector)
+    if dataset == "digits":
+        weights = [
+            f"--icon_{x}_weight 0.5 --icon_{x}_start_epoch 0" for x in TERMS if x != "source"
+        ]
+        flags = ["--icon_self_training fixmatch --icon_confident_pairs cosine", *weights]
+    else:
+        flags = ["--icon_self_training pseudo_label --frac 0.6 --root_dir", miniature(dataset)]
+    cli(DIGITS, QUICK, SMALL.get(dataset, ""), "--dataset", dataset, flags).ok()
+    assert np.isfinite(pd.read_csv("logs/terms.csv")["self_training"]).all()
+
+
+@slow
 def test_the_main_command_trains(cli, miniature):
     """It is not resumed, since this data set takes long to open."""
     data = "-d camelyon17 --frac 0.1 --unlabeled_frac 0.0001 --root_dir", miniature("camelyon17")
@@ -196,6 +216,13 @@ def test_adapt_on_images_with_other_recipes(cli, aligned_folders, tmp_path, flag
 
 
 @slow
+@pytest.mark.usefixtures("joint_model")
+def test_adapt_reads_class_names_with_a_model_of_images_and_texts(cli, aligned_folders):
+    stop_and_resume(cli, aligned_folders, TUNED, "--image_size 32 --workers 0 --model joint")
+    assert_predicts_alike_without_a_gpu(cli, "run", "T")
+
+
+@slow
 def test_adapt_starts_from_a_users_classifier_and_learns_from_given_labels(
     cli, aligned_folders, tmp_path
 ):
@@ -219,6 +246,16 @@ def test_adapt_on_texts(cli, tables):
 def test_adapt_on_a_table(cli, numbers, task):
     stop_and_resume(cli, numbers, STEPS, task)
     assert_predicts_alike_without_a_gpu(cli, "run", "T.csv", "")
+
+
+@slow
+def test_adapt_on_several_labels(cli, numbers):
+    for name in ("S.csv", "T.csv"):
+        table = pd.read_csv(name)
+        label = table.pop("label")
+        table.assign(p=1 * (label == "ash"), q=1 * (label != "elm")).to_csv(name, index=False)
+    stop_and_resume(cli, numbers, STEPS, "--task multilabel --label_columns p q")
+    assert_predicts_alike_without_a_gpu(cli, "run", "T.csv")
 
 
 @slow
@@ -253,6 +290,32 @@ def test_an_estimator_fits_and_its_pickle_predicts_without_a_gpu(kind, label):
     with without_a_gpu():
         found = getattr(pickle.loads(pickled), method)(target)
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@slow
+def test_an_estimator_fine_tunes_a_module_that_is_on_the_gpu(tmp_path):
+    module = save_model(tmp_path / "mine", "test_resnet").cuda()
+    source, target = (sorted(write_domain(tmp_path / x, len(x)).glob("*/*")) for x in ("S", "new"))
+    settings = {"steps_per_epoch": 2, "batch_size": 8, "image_size": 32, "head_first_steps": 3}
+    estimator = ICONClassifier(module, freeze_backbone=False, n_epochs=1, settings=settings)
+    estimator.fit(source, [path.parent.name for path in source], target)
+    assert set(estimator.predict(target)) <= set(CLASSES)
+    assert next(module.parameters()).is_cuda
+
+
+@pytest.mark.parametrize("random_crop", [False, True])
+def test_every_view_that_is_made_on_the_gpu_is_the_cpus(random_crop):
+    views = BatchViews(side=12, n_operations=1, random_crop=random_crop, colour_jitter=True)
+    count, generator = len(OPERATIONS), torch.Generator().manual_seed(0)
+    draws = torch.rand(count, views.n_draws, generator=generator)
+    draws[:, sum(DRAWS)] = (torch.arange(count) + 0.5) / count  # each operation once
+    squares = torch.randint(256, (count, 3, 8, 8), dtype=torch.uint8, generator=generator)
+    made = []
+    for device in ("cpu", "cuda"):
+        torch.manual_seed(0)
+        made.append(views(squares.to(device), "strong", draws, StainJitter()))
+    assert made[1].is_cuda
+    assert (made[0].float() - made[1].float().cpu()).abs().mean() < 2  # of 255
 
 
 def test_doctor_names_the_gpu(cli):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from own_files import TINY
 from safetensors.torch import load_file
+from simulated_cuda import simulated_cuda
 from sklearn.datasets import load_digits
 from test_resume import assert_same_run
 from test_training import ICON, SHORT, STATEFUL, summary
@@ -132,14 +133,16 @@ def test_rows_beyond_the_sample_are_placed_among_their_own_kind():
     features = 2 * torch.randn(6, 200, generator=generator)[labels]
     features += torch.randn(900, 200, generator=generator)
 
-    def embed():
+    def embed(device="cpu"):
         icon = IconConfig(umap_dim=8, umap_samples=200)
         embedder = Embedder(icon, 0, [300, 600], lambda i, rows: features[rows + 300 * i])
-        embedder.add(0, features[:300])
-        embedder.add(1, features[300:])
+        embedder.add(0, features[:300].to(device))
+        embedder.add(1, features[300:].to(device))
         return torch.cat(embedder.finish())
 
     found = embed()
     centres = torch.stack([found[labels == label].mean(0) for label in range(6)])
     assert torch.equal(torch.cdist(found, centres).argmin(1), labels)
     assert torch.equal(embed(), found)
+    with simulated_cuda():
+        assert torch.equal(embed("cuda"), found)
