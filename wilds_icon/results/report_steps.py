@@ -87,6 +87,8 @@ def _other_model(setting: Setting) -> Iterator[Step]:
 
 def _train_steps(setting: Setting) -> Iterator[Step]:
     run = setting.first
+    if warning := run.get("class_shares", "warning"):
+        yield Step("Check some predictions by hand.", str(warning))
     if run.get("teacher", "student_is_worse"):
         text = "It did better on the validation split. Its weights are here:"
         yield Step("Consider the teacher.", text, (str(run.get("teacher", "path")),))

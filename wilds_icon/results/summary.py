@@ -5,16 +5,13 @@ import platform
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from wilds_icon import __version__
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.settings.train import TrainConfig
 from wilds_icon.storage.files import read_json, read_rows, write_json
 from wilds_icon.storage.train_folder import RunFolder
-
-if TYPE_CHECKING:
-    from wilds_icon.judging.verdict import Verdict
 
 Metrics = dict[str, float | None]
 LIBRARIES = ("torch", "torchvision", "wilds", "accelerate", "transformers", "numpy", "pandas")
@@ -37,11 +34,12 @@ def write_summary(
     folder: RunFolder,
     splits: list[str],
     teacher: dict[str, Any] | None = None,
-    verdict: "Verdict | None" = None,
+    findings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Select the first epoch that is best on `val`, as WILDS does, and record it.
 
-    `teacher` has the `path` of the run's teacher, and its metrics on `val`.
+    `teacher` has the `path` of the run's teacher, and its metrics on `val`. `findings` are what
+    the review of the selected model found.
     """
     config = folder.config
     history = {split: metrics_by_epoch(folder.metrics(split)) for split in splits}
@@ -60,8 +58,7 @@ def write_summary(
     if teacher:
         worse = is_worse(scores[selected], teacher["val"].get(config.val_metric), config.to_flags())
         summary["teacher"] = teacher | {"student_is_worse": worse}
-    if verdict:
-        summary["verdict"] = verdict._asdict() | {"model": "adapted"}
+    summary |= findings or {}
     write_json(folder.summary, summary)
     return summary
 
@@ -84,6 +81,11 @@ def scores_on_val(summary: Mapping[str, Any]) -> dict[str, float | None]:
     if "teacher" in summary:
         scores["teacher"] = summary["teacher"]["val"].get(metric)
     return scores
+
+
+def shares_warning(summary: Mapping[str, Any]) -> str | None:
+    """Return what the run found wrong with the classes' shares among its predictions."""
+    return summary.get("class_shares", {}).get("warning")
 
 
 def shown(score: float | None) -> str:
@@ -116,6 +118,11 @@ def describe(summary: dict[str, Any]) -> str:
                 f"That is about T alone, whose class shares may not be those of `test`. Weigh it "
                 f"against `val`, which has labels. The model of S alone is {teacher['path']}."
             )
+    if warning := shares_warning(summary):
+        lines.append(
+            f"Warning: {warning} A good score on val does not rule out a poor one there. Check "
+            f"some of the predictions by hand before you use this model."
+        )
     return "\n".join(lines)
 
 
@@ -131,6 +138,9 @@ def describe_sweep(outcomes: Mapping[str, str], summaries: Mapping[str, Mapping[
         lines.append(
             f"Warning: on val, the student is worse than its teacher in {', '.join(worse)}."
         )
+    for name, summary in summaries.items():
+        if warning := shares_warning(summary):
+            lines.append(f"Warning, for {name}: {warning}")
     return "\n".join(lines)
 
 

@@ -14,6 +14,7 @@ from wilds_icon.data.modalities import modality_named
 from wilds_icon.data.modalities.images import thumbnail
 from wilds_icon.data.shift import TARGET
 from wilds_icon.judging.scoring import class_accuracies
+from wilds_icon.judging.shares import check_shares
 from wilds_icon.judging.verdict import Verdict, judge
 from wilds_icon.method.alignment import sampled_rows
 from wilds_icon.models.lora import merge_adapters
@@ -29,8 +30,8 @@ from wilds_icon.training.passes import classify_all
 NO_CHECKPOINT = "Adapting cannot be judged without the best checkpoint. Leave --save_best on."
 
 
-def review(config: TrainConfig, learner: Learner) -> Verdict | None:
-    """Write evidence.json, and return the verdict if the run has one.
+def review(config: TrainConfig, learner: Learner) -> dict[str, Any]:
+    """Write evidence.json, and return the findings for summary.json, under their keys there.
 
     The learner is a new one, with the weights that the run started from. Both read a sample of T
     or, in a run without T, of the inputs of `test`.
@@ -38,7 +39,7 @@ def review(config: TrainConfig, learner: Learner) -> Verdict | None:
     folder, network, shift = RunFolder(config), learner.network, learner.shift
     best, unseen = folder.checkpoint("best"), shift.target or shift.splits.get("test")
     if not (config.save_best and unseen):
-        return Verdict("unclear", NO_CHECKPOINT, 0.0, {}) if config.verdict else None
+        return _verdict_entry(Verdict("unclear", NO_CHECKPOINT, 0.0, {})) if config.verdict else {}
     learner.shift = shift = replace(shift, target=replace(unseen, labels=None, metadata=None))
     target, rows = shift.domain(TARGET), sampled_rows(np.zeros(len(unseen)))
     if config.verdict:
@@ -47,9 +48,8 @@ def review(config: TrainConfig, learner: Learner) -> Verdict | None:
 
     load_weights(best, config.model, merge_adapters(network.backbone), network.heads.classifier)
     features, probabilities = classify_all(network, target, rows, aligned=False)
-    pictured, _ = classify_all(
-        network, shift.source, pictured_rows(len(shift.source)), aligned=False
-    )
+    source_rows = pictured_rows(len(shift.source))
+    pictured, _ = classify_all(network, shift.source, source_rows, aligned=False)
     inputs, classes = target.inputs, [str(number) for number in range(shift.task.n_outputs)]
     assert isinstance(inputs, RawInputs)
 
@@ -78,7 +78,19 @@ def review(config: TrainConfig, learner: Learner) -> Verdict | None:
         write_json(folder.evidence, evidence | {"class_accuracy": accuracy})
 
     processes.on_main(write)
-    return judge(plain.argmax(1), probabilities.argmax(1), start) if config.verdict else None
+    # The model is for `test`. T may be of one class nearly, as camelyon17's is.
+    test, new = shift.splits.get("test", unseen), (features, probabilities)
+    if test is not unseen:
+        new = classify_all(network, test, pictured_rows(len(test)), aligned=False)
+    shares = check_shares(pictured, shift.source.labels[source_rows], *new)
+    findings = {"class_shares": shares._asdict()}
+    if config.verdict:
+        findings |= _verdict_entry(judge(plain.argmax(1), probabilities.argmax(1), start))
+    return findings
+
+
+def _verdict_entry(verdict: Verdict) -> dict[str, Any]:
+    return {"verdict": verdict._asdict() | {"model": "adapted"}}
 
 
 def _preview(raw: Any) -> dict[str, str]:

@@ -9,7 +9,6 @@ from wilds_icon import processes
 from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.data.wilds.shift import has_classes
 from wilds_icon.errors import DivergedError, UserError
-from wilds_icon.judging.verdict import Verdict
 from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.results.summary import (
     Metrics,
@@ -163,9 +162,9 @@ def _train(
             folder.rewind(*position(last), splits)
         folder.begin(splits)
 
-    def finish(verdict: Verdict | None) -> str:
+    def finish(findings: Mapping[str, Any]) -> str:
         teacher = {"path": config.teacher_model_path, "val": teacher_scores}
-        summary = write_summary(folder, splits, teacher if teacher_scores else None, verdict)
+        summary = write_summary(folder, splits, teacher if teacher_scores else None, findings)
         previous(folder.checkpoint("last")).unlink(missing_ok=True)
         return f"{describe(summary)}\nThe run is in {folder.path}."
 
@@ -176,8 +175,8 @@ def _train(
         kept = f"The last good checkpoint is {last}" if last.exists() else "No checkpoint was saved"
         remedy = TEACHER_REMEDY if is_teacher else REMEDY
         raise DivergedError(f"{error} {kept}. {remedy}") from error
-    verdict = None
+    findings = {}
     if config.icon is not None and has_classes(datasets.labeled) and not is_teacher:
         with timed("review"):
-            verdict = review(config, loop.learner(config, datasets))
-    return processes.on_main(lambda: finish(verdict))
+            findings = review(config, loop.learner(config, datasets))
+    return processes.on_main(lambda: finish(findings))
