@@ -3,57 +3,53 @@
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.nn import functional
 
-from wilds_icon.method.alignment import LEAST_SAMPLES, estimate_shares
+from wilds_icon.method.alignment import LEAST_SAMPLES
 
 # Predictions have collapsed if the other classes keep under this part of their labelled share.
 LEAST_KEPT = 0.25
-# The widest gap that passes between a class's predicted and estimated shares.
-WIDEST_GAP = 0.2
+# The widest gap that passes between a class's predicted and expected shares.
+WIDEST_GAP = 0.25
 
 
 class ClassShares(NamedTuple):
-    """Each class's share of the labelled data, of the predictions, and of the new data by estimate.
+    """Each class's share of the labels, and of the predictions for the labelled and the new data.
 
-    `warning` says what is wrong with the predictions, if anything is.
+    `warning` says what is wrong with the last, if anything is.
     """
 
     labelled: list[float]
+    expected: list[float]
     predicted: list[float]
-    estimated: list[float]
     warning: str | None
 
 
-def check_shares(source: Tensor, labels: Tensor, new: Tensor, probabilities: Tensor) -> ClassShares:
-    """Compare the predicted classes with the labels, and with an estimate from the features.
+def check_shares(labels: Tensor, on_labelled: Tensor, on_new: Tensor) -> ClassShares:
+    """Compare a model's probabilities for the new data with those for the labelled data.
 
-    `source` and `new` are features, (rows, width). `probabilities` are those of the new data.
+    The expected shares are not estimated from the new data's features. A shift that misleads the
+    classifier misleads that estimate in the same direction, and further.
     """
-    n_classes = probabilities.shape[1]
-    labelled, predicted = (
-        classes.bincount(minlength=n_classes) / len(classes)
-        for classes in (labels, probabilities.argmax(1))
+    labelled, expected, predicted = (
+        classes.bincount(minlength=on_new.shape[1]) / len(classes)
+        for classes in (labels, on_labelled.argmax(1), on_new.argmax(1))
     )
-    estimated = estimate_shares(source, labels, new)
-    estimated = functional.pad(estimated, (0, n_classes - len(estimated)))
-    is_measurable = min(len(source), len(new)) >= LEAST_SAMPLES
-    warning = _warning(labelled, predicted, estimated) if is_measurable else None
-    return ClassShares(labelled.tolist(), predicted.tolist(), estimated.tolist(), warning)
+    is_measurable = min(len(labels), len(on_new)) >= LEAST_SAMPLES
+    warning = _warning(labelled, expected, predicted) if is_measurable else None
+    return ClassShares(labelled.tolist(), expected.tolist(), predicted.tolist(), warning)
 
 
-def _warning(labelled: Tensor, predicted: Tensor, estimated: Tensor) -> str | None:
-    top = int(predicted.argmax())
+def _warning(labelled: Tensor, expected: Tensor, predicted: Tensor) -> str | None:
+    top, worst = int(predicted.argmax()), int((predicted - expected).argmax())
     if 1 - predicted[top] < LEAST_KEPT * (1 - labelled[top]):
         return (
             f"The predictions for the new data have collapsed: {predicted[top]:.0%} are class "
             f"{top}, which is {labelled[top]:.0%} of the labelled data."
         )
-    gaps = predicted - estimated
-    if gaps.max() > WIDEST_GAP:
-        worst = int(gaps.argmax())
+    if predicted[worst] - expected[worst] > WIDEST_GAP:
         return (
-            f"The model calls {predicted[worst]:.0%} of the new data class {worst}, but the "
-            f"features suggest that about {estimated[worst]:.0%} is."
+            f"The model calls {predicted[worst]:.0%} of the new data class {worst}, against "
+            f"{expected[worst]:.0%} of the labelled data. Either that class is so much commoner "
+            f"there, or the shift misleads the model."
         )
     return None

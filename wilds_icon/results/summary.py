@@ -120,8 +120,8 @@ def describe(summary: dict[str, Any]) -> str:
             )
     if warning := shares_warning(summary):
         lines.append(
-            f"Warning: {warning} A good score on val does not rule out a poor one there. Check "
-            f"some of the predictions by hand before you use this model."
+            f"Warning: {warning} A good score on val does not settle this. Check some of the "
+            f"predictions by hand before you use the model."
         )
     return "\n".join(lines)
 

@@ -1,9 +1,10 @@
-"""The last stage of a `train` run that classifies: the verdict, and what its report shows."""
+"""The last stage of a `train` run that classifies: its checks, and what its report shows."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
@@ -13,12 +14,14 @@ from wilds_icon.data.inputs import RawInputs
 from wilds_icon.data.modalities import modality_named
 from wilds_icon.data.modalities.images import thumbnail
 from wilds_icon.data.shift import TARGET
+from wilds_icon.judging.pair_scores import score_pairs
 from wilds_icon.judging.scoring import class_accuracies
 from wilds_icon.judging.shares import check_shares
 from wilds_icon.judging.verdict import Verdict, judge
 from wilds_icon.method.alignment import sampled_rows
 from wilds_icon.models.lora import merge_adapters
-from wilds_icon.models.weights import load_weights
+from wilds_icon.models.weights import load_weights, read_checkpoint
+from wilds_icon.runs.checkpoints import load_heads
 from wilds_icon.runs.evidence import confusion, gather_evidence, pictured_rows, starting_features
 from wilds_icon.settings.train import TrainConfig
 from wilds_icon.storage.files import write_json
@@ -49,7 +52,7 @@ def review(config: TrainConfig, learner: Learner) -> dict[str, Any]:
     load_weights(best, config.model, merge_adapters(network.backbone), network.heads.classifier)
     features, probabilities = classify_all(network, target, rows, aligned=False)
     source_rows = pictured_rows(len(shift.source))
-    pictured, _ = classify_all(network, shift.source, source_rows, aligned=False)
+    pictured, on_source = classify_all(network, shift.source, source_rows, aligned=False)
     inputs, classes = target.inputs, [str(number) for number in range(shift.task.n_outputs)]
     assert isinstance(inputs, RawInputs)
 
@@ -79,14 +82,28 @@ def review(config: TrainConfig, learner: Learner) -> dict[str, Any]:
 
     processes.on_main(write)
     # The model is for `test`. T may be of one class nearly, as camelyon17's is.
-    test, new = shift.splits.get("test", unseen), (features, probabilities)
-    if test is not unseen:
-        new = classify_all(network, test, pictured_rows(len(test)), aligned=False)
-    shares = check_shares(pictured, shift.source.labels[source_rows], *new)
-    findings = {"class_shares": shares._asdict()}
+    test = shift.splits.get("test", unseen)
+    test_rows = pictured_rows(len(test))
+    new, on_new = classify_all(network, test, test_rows, aligned=False)
+    shares = check_shares(shift.source.labels[source_rows], on_source, on_new)
+    findings: dict[str, Any] = {"class_shares": shares._asdict()}
+    if "cluster" in learner.icon.terms and test.labels is not None:
+        findings["pairs_right"] = _pairs_right(config, learner, new, test.labels[test_rows])
     if config.verdict:
         findings |= _verdict_entry(judge(plain.argmax(1), probabilities.argmax(1), start))
     return findings
+
+
+@torch.no_grad()
+def _pairs_right(
+    config: TrainConfig, learner: Learner, features: Tensor, labels: Tensor
+) -> dict[str, float]:
+    """Score the pairs that the best checkpoint's heads would make of labelled samples."""
+    network = learner.network
+    load_heads(network, read_checkpoint(RunFolder(config).checkpoint("best"))["icon"])
+    aligned = network.aligner(features.to(network.device))
+    clusters, size = network.heads.cluster_head(aligned).cpu(), config.unlabeled_batch_size or 2
+    return score_pairs(learner.icon, aligned.cpu(), clusters, labels, size)
 
 
 def _verdict_entry(verdict: Verdict) -> dict[str, Any]:
