@@ -147,7 +147,7 @@ def terms(config, heads, source, target, epoch=0):
         "source": mean(map(cross_entropy, f(getattr(source, config.source_view)), labels)),
         "self_training": self_training,
         "cluster": pair(g, [target], same_rank, detached=start is None or epoch < start),
-        "consistency": pair(f, [target], same_rank, detached=True),
+        "consistency": pair(f, [target], same_rank, detached=config.consistency_detached),
         "invariance": (pair(f, [source], same_label) - pair(f, [target], same_rank)) ** 2 / 2,
         "cluster_source": pair(g, [source], same_label, detached=True),
         "cluster_self_training": fixmatch(g(target.weak), g(target.strong), config.threshold),

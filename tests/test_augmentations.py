@@ -15,7 +15,7 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from wilds_icon.data.augment import batched, randaugment
 from wilds_icon.data.augment.copy_paste import CopyPaste
-from wilds_icon.data.augment.stains import StainJitter
+from wilds_icon.data.augment.stains import StainJitter, TissueJitter
 from wilds_icon.data.device_views import BatchViews
 from wilds_icon.data.shift import Order
 from wilds_icon.data.wilds.datasets import Datasets
@@ -59,6 +59,30 @@ def test_stain_jitter_changes_the_published_share_of_images_and_leaves_the_rest_
     image = smooth_image(0, 8)
     changed = [StainJitter()(None, image).tobytes() != image.tobytes() for _ in range(1000)]
     assert np.mean(changed) == pytest.approx(0.568, abs=0.04)
+
+
+@given(seeds)
+def test_tissue_jitter_follows_its_formula(seed):
+    rng = np.random.default_rng(seed)
+    pixels, draws = rng.integers(256, size=(4, 4, 3)) / 255, rng.random(7, np.float32)
+    signed = 2 * draws[1:] - 1
+    density = -np.log((254 * np.rot90(pixels, int(4 * draws[0])) + 1) / 255)
+    stains = 0.125 * signed[4:] @ np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11]])
+    density = density * np.exp(0.5 * signed[:3] + 0.3 * signed[3]) + stains
+    expected = ((255 * np.exp(-density) - 1) / 254).clip(0, 1)
+    image = torch.tensor(pixels).float().permute(2, 0, 1)
+    (found,) = TissueJitter().on_batch(image[None], torch.tensor(draws)[None])
+    np.testing.assert_allclose(found.permute(1, 2, 0), expected, atol=1e-4)
+
+
+@given(seeds)
+def test_tissue_jitter_is_the_same_in_a_loader_and_on_a_device(seed):
+    image = smooth_image(seed, 8)
+    torch.manual_seed(seed)
+    in_loader = pil_to_tensor(TissueJitter()(None, image))
+    torch.manual_seed(seed)
+    (on_device,) = TissueJitter().on_batch(pil_to_tensor(image)[None] / 255, torch.rand(1, 7))
+    assert (255 * on_device - in_loader).abs().max() < 0.51
 
 
 @pytest.mark.parametrize("number", range(len(randaugment.OPERATIONS)))

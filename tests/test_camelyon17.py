@@ -3,11 +3,14 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
+from scipy.ndimage import gaussian_filter
 from small import summary
-from stand_ins import STAND_INS, shuffled, write_hospitals
+from stand_ins import STAND_INS, Picture, shuffled, write_hospitals
 
 from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.models.backbones import build_backbone
@@ -57,6 +60,36 @@ def test_the_default_recipe_beats_its_teacher_on_real_digits(cli):
     assert even + skewed > 0
     assert skewed > -0.03
     assert not summary()["teacher"]["student_is_worse"]
+
+
+def stained_tiles(count, stain, seed):
+    """Tiles whose nuclei are larger in a tumour. `stain` is each colour's optical density."""
+    rng, pictures = np.random.default_rng(seed), []
+    for number in range(count):
+        kind, size = [("normal", 0.7), ("tumor", 1.4)][number % 2]
+        field = gaussian_filter(rng.normal(size=(16, 16)), size, mode="wrap")
+        # Tumours are also a little paler, which is a cue only within one hospital.
+        density = (0.5 + 0.25 * field / field.std()).clip(0) * (1.1 - 0.2 * (number % 2))
+        pixels = 255 * np.exp(-density[..., None] * stain)
+        pictures.append(Picture([Image.fromarray(pixels.astype(np.uint8))], kind))
+    return [pictures[i] for i in rng.permutation(count)]
+
+
+@pytest.mark.slow
+def test_the_default_crosses_a_change_of_stain_on_which_plain_training_collapses(cli):
+    old, new = np.array([0.8, 1.3, 0.9]), np.array([1.4, 2.4, 0.8])
+    domains = [stained_tiles(600, old, 0), stained_tiles(200, old, 1), stained_tiles(600, new, 2)]
+    write_hospitals(Path("data"), domains, skewed=False)
+    small = "--model texture_cnn --target_resolution 16 16 --n_epochs 3"
+    plain = cli(ICON, small, "--algorithm ERM --log_dir erm").ok()
+    assert accuracy("erm", "val") > 0.9
+    assert accuracy("erm", "test") < 0.65
+    assert "have collapsed" in plain.out.splitlines()[-2]
+
+    cli(ICON, small).ok()
+    assert accuracy("logs", "test") > 0.9
+    assert summary()["class_shares"]["warning"] is None
+    assert summary()["pairs_right"]["confident_same"] > 0.9
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ FIRST_RELEASE = {
 
 def write_config(folder, config):
     """The first release recorded none of the settings that came later."""
-    later = ("trial", "schedule_epochs", "icon_balanced")
+    later = ("trial", "schedule_epochs", "icon_balanced", "icon_consistency_detached")
     stored = {name: value for name, value in config.items() if name not in later}
     Path(folder).mkdir(parents=True, exist_ok=True)
     Path(folder, "config.json").write_text(json.dumps({"format": 1, "config": stored}))
@@ -37,7 +37,7 @@ def write_config(folder, config):
 @pytest.mark.parametrize(("dataset", "recipe"), FIRST_RELEASE)
 def test_recipes_gives_the_flags_and_a_resumed_run_gets_them_unasked(cli, dataset, recipe):
     words = as_words(former_values({"algorithm": "ICON", "dataset": dataset, "recipe": recipe}))
-    assert f"For the former values, add: {' '.join(words)}\n" in cli("recipes", dataset).out
+    assert f" values, add: {' '.join(words)}\n" in cli("recipes", dataset).out
     command = f"train --dry_run --algorithm ICON -d {dataset} --recipe {recipe} --resume"
     today, former = cli(command).json(), cli(command, words).json()
     assert today != former
@@ -51,6 +51,29 @@ def test_recipes_gives_the_flags_and_a_resumed_run_gets_them_unasked(cli, datase
 
     Path("logs/config.json").write_text(json.dumps({"format": 1, "config": today}))
     assert cli(command).json() == today
+
+
+def test_a_camelyon17_run_from_between_two_changes_keeps_its_own_values(cli):
+    began = {
+        "additional_train_transform": "randaugment",
+        "optimizer": "SGD",
+        "optimizer_kwargs": {"momentum": 0.9},
+        "lr": 0.003,
+        "scheduler": "FixMatchLR",
+        "scheduler_kwargs": {},
+        "unlabeled_batch_size": 126,
+        "gradient_accumulation_steps": 4,
+        "icon_cluster_weight": 30,
+        "icon_consistency_weight": 0.1,
+        "icon_same_ratio": 0.1,
+        "icon_different_ratio": 0.005,
+    }
+    command = "train --dry_run --algorithm ICON -d camelyon17 --resume"
+    stored = cli(command).json() | began
+    del stored["icon_consistency_detached"]
+    Path("logs").mkdir()
+    Path("logs/config.json").write_text(json.dumps({"format": 1, "config": stored}))
+    assert cli(command).json() == stored | {"icon_consistency_detached": True}
 
 
 def test_a_run_that_is_older_than_the_quick_umap_resumes_with_umaps_own(cli):

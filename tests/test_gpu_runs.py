@@ -21,7 +21,7 @@ from test_training import STATEFUL
 
 from wilds_icon.cli import sweep as sweeps
 from wilds_icon.data.augment.batched import OPERATIONS
-from wilds_icon.data.augment.stains import StainJitter
+from wilds_icon.data.augment.stains import StainJitter, TissueJitter
 from wilds_icon.data.device_views import DRAWS, BatchViews
 from wilds_icon.estimators import ICONClassifier, ICONRegressor
 from wilds_icon.method.config import TERMS
@@ -133,7 +133,7 @@ def test_a_model_learns_from_its_own_guesses(cli, miniature, monkeypatch, datase
 def test_the_main_command_trains(cli, miniature):
     """It is not resumed, since this data set takes long to open."""
     data = "-d camelyon17 --frac 0.1 --unlabeled_frac 0.0001 --root_dir", miniature("camelyon17")
-    small = "--model small_cnn --target_resolution 32 32 --n_epochs 2"
+    small = "--model texture_cnn --target_resolution 32 32 --n_epochs 2"
     assert "on cuda" in cli("train --algorithm ICON", *data, QUICK, small).ok().err
 
 
@@ -303,8 +303,8 @@ def test_an_estimator_fine_tunes_a_module_that_is_on_the_gpu(tmp_path):
     assert next(module.parameters()).is_cuda
 
 
-@pytest.mark.parametrize("random_crop", [False, True])
-def test_every_view_that_is_made_on_the_gpu_is_the_cpus(random_crop):
+@pytest.mark.parametrize(("random_crop", "stains"), [(False, TissueJitter), (True, StainJitter)])
+def test_every_view_that_is_made_on_the_gpu_is_the_cpus(random_crop, stains):
     views = BatchViews(side=12, n_operations=1, random_crop=random_crop, colour_jitter=True)
     count, generator = len(OPERATIONS), torch.Generator().manual_seed(0)
     draws = torch.rand(count, views.n_draws, generator=generator)
@@ -313,7 +313,7 @@ def test_every_view_that_is_made_on_the_gpu_is_the_cpus(random_crop):
     made = []
     for device in ("cpu", "cuda"):
         torch.manual_seed(0)
-        made.append(views(squares.to(device), "strong", draws, StainJitter()))
+        made.append(views(squares.to(device), "strong", draws, stains()))
     assert made[1].is_cuda
     assert (made[0].float() - made[1].float().cpu()).abs().mean() < 2  # of 255
 

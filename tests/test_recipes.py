@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from wilds_icon.cli.flags import flag_names
 from wilds_icon.cli.main import build_parser
 from wilds_icon.method.config import TERMS
+from wilds_icon.runs.teacher import teacher_flags
 from wilds_icon.settings.layers import algorithm_presets, dataset_recipes
 from wilds_icon.settings.limits import ALGORITHMS
 from wilds_icon.settings.resolve import resolve
@@ -43,7 +44,7 @@ def test_paper_camelyon17_adds_invariance_and_without_swav_a_teacher(cli):
     with_swav, without = cli(CAMELYON, "--pretrained_model_path swav.pth"), cli(CAMELYON)
     assert weights(with_swav.json()) == WEIGHTS | {"invariance": 0.1}
     assert {name: with_swav.json()[name] for name in RELEASED} == RELEASED
-    ours = {"source": 1, "self_training": 1, "cluster": 30, "consistency": 0.1, "invariance": 0.1}
+    ours = {"source": 1, "self_training": 1, "cluster": 10, "consistency": 30, "invariance": 0.1}
     assert weights(without.json()) == ours
     assert without.json()["icon_self_training"] == "noisy_student"
     assert "SwAV" in without.err
@@ -54,6 +55,18 @@ def test_robust_on_camelyon17_takes_nothing_from_the_teachers_recipe(cli):
     config = cli(CAMELYON, "--recipe robust").json()
     assert (config["lr"], config["icon_topk"], config["icon_balanced"]) == (0.00092, 5, False)
     assert weights(config) == {"source": 1, "neighbours": 1}
+    assert (config["optimizer"], config["optimizer_kwargs"]) == ("SGD", {"momentum": 0.9})
+    assert config["additional_train_transform"] == "randaugment"
+
+
+def test_camelyon17s_teacher_has_the_students_views_and_its_own_optimiser():
+    def teacher(**flags):
+        flags |= {"algorithm": "ICON", "dataset": "camelyon17"}
+        config = resolve(teacher_flags(flags, resolve(flags)))
+        return config.additional_train_transform, config.optimizer, config.lr
+
+    assert teacher() == ("tissue", "AdamW", 0.002)
+    assert teacher(additional_train_transform="randaugment") == ("randaugment", "SGD", 0.001)
 
 
 def test_a_teacher_that_is_named_twice_is_not_taken_for_swav(cli):
@@ -64,7 +77,8 @@ def test_a_teacher_that_is_named_twice_is_not_taken_for_swav(cli):
 def test_a_flag_beats_the_recipe(cli, loop):
     flags = (
         "--lr 0.5 --gradient_accumulation_steps 1 --icon_cluster_backbone_epoch 2 --scheduler none "
-        "--self_training_lambda 0 --optimizer_kwargs dampening=1e-8 --save_best False"
+        "--self_training_lambda 0 --optimizer SGD --optimizer_kwargs dampening=1e-8 "
+        "--save_best False"
     )
     config = cli(CAMELYON, loop, flags).json()
     assert (config["lr"], config["gradient_accumulation_steps"]) == (0.5, 1)

@@ -99,7 +99,15 @@ def test_relabelling_and_umap_share_a_pass(cli, linear_umap, monkeypatch):
     assert passes == [(0, 1), (0, 0), (0, 1), (1, 0), (1, 1)]  # the first is the teacher's
 
 
-@pytest.mark.parametrize("flags", ["FixMatch", "ICON --icon_cluster_backbone_epoch 1"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "FixMatch",
+        "ICON --icon_cluster_backbone_epoch 1",
+        "ICON --icon_cluster_backbone_epoch none --icon_consistency_detached False "
+        "--icon_entropy_weight 0 --icon_invariance_weight 0",
+    ],
+)
 def test_a_weak_view_that_only_guesses_needs_no_gradient(cli, monkeypatch, flags):
     cli(SHORT, "--log_dir run --algorithm", flags).ok()
     monkeypatch.setattr(IconConfig, "learns_from_weak_view", lambda *_: True)

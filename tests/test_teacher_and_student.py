@@ -27,10 +27,12 @@ def test_a_worse_student_is_kept_with_a_warning(cli, loop):
     assert student < teacher
     assert summary()["teacher"]["val"]["acc_avg"] == teacher
     assert summary()["teacher"]["student_is_worse"]
-    comparison, warning, _ = outcome.out.splitlines()[-3:]
+    comparison, warning, collapse, _ = outcome.out.splitlines()[-4:]
     assert comparison == f"On val, the teacher has {teacher:.4f} and the student {student:.4f}."
     assert warning.startswith("Warning: the student is worse")
     assert summary()["teacher"]["path"] in warning
+    assert collapse.startswith("Warning: The predictions for the new data have collapsed: 100%")
+    assert summary()["class_shares"]["warning"] in collapse
     kept, teachers = (checkpoint(it, "best")["algorithm"] for it in ("logs", "logs/teacher"))
     assert not torch.equal(kept["model.fc.weight"], teachers["model.fc.weight"])
 
@@ -52,7 +54,9 @@ def test_a_sweep_shows_both_for_each_replicate(cli, monkeypatch):
         return {job.name: "failed" for job in jobs if main(job.command[len(sweep.TRAIN) - 1 :])}
 
     monkeypatch.setattr(sweep, "in_turn", launch)
-    *rows, warning = cli("sweep --log_dir runs", STUDENT, FORGETFUL).ok().out.splitlines()[-4:]
+    lines = cli("sweep --log_dir runs", STUDENT, FORGETFUL).ok().out.splitlines()
+    *rows, warning = lines[-7:-3]
+    assert lines[-1].startswith("Warning, for seed_2: The predictions for the new data have coll")
     for seed, row in enumerate(rows):
         teacher, student = on_val(f"runs/seed_{seed}/teacher"), on_val(f"runs/seed_{seed}")
         assert row.endswith(f"on val:  teacher {teacher:.4f}  student {student:.4f}")

@@ -60,6 +60,7 @@ def loss_of(config, heads, source, target, **when):
             "source_view": st.sampled_from(["weak", "strong"]),
             "self_training": st.sampled_from(["fixmatch", "noisy_student", "pseudo_label"]),
             "eqinv_cluster_on": st.sampled_from(["target", "both"]),
+            "consistency_detached": st.booleans(),
             "cluster_backbone_epoch": st.sampled_from([None, 0, 1, 2]),
         }
     ),

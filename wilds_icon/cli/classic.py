@@ -35,7 +35,7 @@ FLAGS: list[tuple[str, Any, str]] = [
     ("--freeze-backbone", bool, "compute features once, and train only what follows"),
     ("--image-size", int, "the side of the crop"),
     ("--center-crop", bool, "crop S at the centre, not at random"),
-    ("--augment", str, "added to the strong view: stain_jitter or package.module:function"),
+    ("--augment", str, "added to the strong view: stain_jitter, tissue or package.module:function"),
     ("--device-views --device_views", bool, "make the views on the device"),
     ("--bottleneck-dim", int, "features between the backbone and the heads"),
     ("--epochs", int, "the model is evaluated after each"),

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from wilds_icon.settings.former import as_words
-from wilds_icon.settings.layers import command_recipe, dataset_recipes, former_values, merge
+from wilds_icon.settings.layers import command_recipe, dataset_recipes, former_versions, merge
 from wilds_icon.settings.resolve import recipe_layers
 
 LEGEND = (
@@ -40,8 +40,10 @@ def _section(dataset: str, algorithm: str) -> str:
 
 
 def _former(flags: Mapping[str, Any]) -> list[str]:
-    words = as_words(former_values(flags))
-    return [f"  For the former values, add: {' '.join(words)}"] if words else []
+    return [
+        f"  For {'still earlier' if number else 'the former'} values, add: {' '.join(as_words(x))}"
+        for number, x in enumerate(former_versions(flags))
+    ]
 
 
 def _rows(flags: Mapping[str, Any]) -> list[str]:

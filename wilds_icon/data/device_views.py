@@ -12,14 +12,14 @@ from torch.nn.functional import interpolate
 from torchvision.transforms.v2.functional import center_crop
 
 from wilds_icon.data.augment import batched
-from wilds_icon.data.augment.stains import StainJitter
+from wilds_icon.data.augment.stains import N_DRAWS, Stains
 from wilds_icon.data.inputs import RawInputs
 from wilds_icon.devices import to_device
 from wilds_icon.method.config import View
 from wilds_icon.seeds import seed_cpu
 
 # How many of an image's draws each step takes. RandAugment has the rest.
-DRAWS = (1, batched.CROP_DRAWS, StainJitter.n_draws, batched.JITTER_DRAWS)
+DRAWS = (1, batched.CROP_DRAWS, N_DRAWS, batched.JITTER_DRAWS)
 # A CPU is fastest on a few images at a time, which stay in its cache.
 CPU_PIXELS = 16 * 224 * 224
 
@@ -41,9 +41,7 @@ class BatchViews:
     def n_draws(self) -> int:
         return sum(DRAWS) + 2 * self.n_operations + batched.CUTOUT_DRAWS
 
-    def __call__(
-        self, squares: Tensor, view: View, draws: Tensor, stains: StainJitter | None
-    ) -> Tensor:
+    def __call__(self, squares: Tensor, view: View, draws: Tensor, stains: Stains | None) -> Tensor:
         """Turn uint8 squares, (batch, 3, any, any), into one view."""
         flips, crops, stain_draws, jitter, rest = draws.split(
             [*DRAWS, self.n_draws - sum(DRAWS)], dim=1
@@ -90,7 +88,7 @@ class DeviceInputs(RawInputs):
         generators = map(np.random.default_rng, seeds if self.one_by_one else seeds[:1])
         draws = np.concatenate([x.random(shape, np.float32) for x in generators], axis=1)
         copies = {}
-        if self.augment is not None and not isinstance(self.augment, StainJitter):
+        if self.augment is not None and not isinstance(self.augment, Stains):
             for i in (i for i, view in enumerate(views) if view == "strong"):
                 seed_cpu(int(seeds[0]) ^ i)
                 copies[i] = _stacked(list(map(self.augment, contents, squares)))
@@ -100,7 +98,7 @@ class DeviceInputs(RawInputs):
     def finish(self, loaded: dict[str, Any]) -> list[Tensor]:
         """Return each view of what `load` gave, on the device."""
         squares, copies = to_device([loaded["squares"], loaded["copies"]], self.device)
-        stains = self.augment if isinstance(self.augment, StainJitter) else None
+        stains = self.augment if isinstance(self.augment, Stains) else None
         size = max(CPU_PIXELS // squares[0, 0].numel(), 1) if squares.is_cpu else len(squares)
         made = []
         for i, (view, draws) in enumerate(zip(loaded["views"], loaded["draws"], strict=True)):

@@ -40,6 +40,7 @@ class IconConfig:
     cluster_backbone_epoch: int | None = option(
         "epoch from which `cluster` also trains the backbone; none: never", 0, low=0
     )
+    consistency_detached: bool = option("`consistency` trains the classifier alone", True)
     invariance_detached: bool = option("`invariance` trains the classifier alone", False)
     both_views: bool = option("`source` reads both the weak and the strong view", False)
     dropout: float = option("dropout before the classifier", 0.0, low=0, high=1)
@@ -125,6 +126,7 @@ class IconConfig:
             "source": self.source_view == "weak" or self.both_views,
             "self_training": self.target_views == ("weak",),
             "cluster": self.cluster_is_attached(epoch),
+            "consistency": not self.consistency_detached,
             "invariance": not self.invariance_detached,
             **dict.fromkeys(("entropy", "eqinv_contrast", "eqinv_variance"), True),
             **dict.fromkeys(self.added_terms, True),

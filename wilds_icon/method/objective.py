@@ -158,7 +158,9 @@ class _Terms:
         return pair_loss(logits[0], logits[1], self.rank_pairs)
 
     def consistency(self) -> Tensor:
-        weak, strong = self.t.detached_outputs
+        weak, strong = (
+            self.t.detached_outputs if self.config.consistency_detached else self.t.outputs
+        )
         return self.task.pair_loss(weak, strong, self.confident_pairs)
 
     def invariance(self) -> Tensor:

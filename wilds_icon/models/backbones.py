@@ -12,7 +12,7 @@ from torch import nn
 
 from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.models.detector import faster_rcnn
-from wilds_icon.models.small_cnn import SmallCNN
+from wilds_icon.models.small_cnn import SmallCNN, TextureCNN
 from wilds_icon.models.text import DISTILBERT, TextBackbone
 from wilds_icon.repairs import repair_wilds_package
 
@@ -26,11 +26,14 @@ LAST_LAYERS = {
     "resnet101": "fc",
     "wideresnet50": "fc",
     "small_cnn": "fc",
+    "texture_cnn": "fc",
     "resnet18_ms": "fc",
     "gin-virtual": "graph_pred_linear",
     DISTILBERT: "classifier",
     DETECTOR: "roi_heads.box_predictor.cls_score",
 }
+# The models that we add to WILDS' names.
+SMALL_MODELS = {"small_cnn": SmallCNN, "texture_cnn": TextureCNN}
 TORCHVISION_NAMES = {"wideresnet50": "wide_resnet50_2"}
 
 
@@ -84,7 +87,7 @@ def _distilbert(**kwargs: Any) -> nn.Module:
 
 
 def _whole_model(name: str, pretrained: bool = False, **kwargs: Any) -> nn.Module:
-    own = {"small_cnn": SmallCNN, "resnet18_ms": _multispectral_resnet, "gin-virtual": _gin}
+    own = {**SMALL_MODELS, "resnet18_ms": _multispectral_resnet, "gin-virtual": _gin}
     if name not in own:
         # These are the weights that WILDS' `pretrained=True` has always meant.
         kwargs.setdefault("weights", "IMAGENET1K_V1" if pretrained else None)

@@ -1,4 +1,4 @@
-"""Teaches a checkout our names: ICON, digits, its model and its views. Loading turns strict.
+"""Teaches a checkout our names: ICON, digits, its views and our models. Loading turns strict.
 
 This module imports from the checkout, and must come before `run_expt`, whose modules keep their
 own references to `initialize_model` and `initialize_transform`.
@@ -24,7 +24,14 @@ from wilds_icon.data.inputs import Views
 from wilds_icon.data.wilds.datasets import EMBEDDED
 from wilds_icon.data.wilds.views import SampleViews, text_views
 from wilds_icon.errors import UserError, as_user_error
-from wilds_icon.models.backbones import DETECTOR, LAST_LAYERS, build_backbone, building, freeze
+from wilds_icon.models.backbones import (
+    DETECTOR,
+    LAST_LAYERS,
+    SMALL_MODELS,
+    build_backbone,
+    building,
+    freeze,
+)
 from wilds_icon.models.for_wilds import build_hub_backbone
 from wilds_icon.models.hub_kernels import use_torch_layers
 from wilds_icon.models.text import DISTILBERT, TextBackbone
@@ -47,8 +54,8 @@ def install() -> None:
         "eval_loader": "standard",
         "uniform_over_groups": False,
     }
-    supported.models.append("small_cnn")
-    model_defaults["small_cnn"] = {}
+    supported.models.extend(SMALL_MODELS)
+    model_defaults.update({name: {} for name in SMALL_MODELS})
     supported.transforms.append("digits")
     wilds.supported_datasets.extend(EMBEDDED)
     wilds.unlabeled_datasets.extend(EMBEDDED)
@@ -105,8 +112,8 @@ def _build_model(config: Namespace, d_out: int, is_featurizer: bool, **more: Any
         for part in model if isinstance(model, tuple) else [model]:
             use_torch_layers(part)
         return model
-    if config.model == "small_cnn":
-        model = _small_cnn(config, d_out, is_featurizer)
+    if config.model in SMALL_MODELS:
+        model = _small_model(config, d_out, is_featurizer)
     elif is_hub_model:
         model = _hub_model(config, d_out, is_featurizer)
     else:
@@ -162,7 +169,7 @@ def _without_weights(config: Namespace) -> Namespace:
     )
 
 
-def _small_cnn(config: Namespace, d_out: int, is_featurizer: bool) -> Any:
+def _small_model(config: Namespace, d_out: int, is_featurizer: bool) -> Any:
     backbone, classifier = build_backbone(config.model, config.model_kwargs, d_out)
     vars(backbone).update(needs_y=False, d_out=classifier.in_features)
     if is_featurizer:

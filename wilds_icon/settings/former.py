@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from wilds_icon.settings.layers import former_values
+from wilds_icon.settings.layers import former_values, former_versions
 from wilds_icon.settings.resolve import canonical
 
 
@@ -14,11 +14,12 @@ def kept_values(flags: Mapping[str, Any], stored: Mapping[str, Any] | None) -> d
     """
     if stored is None:
         return {}
-    given = canonical(flags)
+    given, began = canonical(flags), former_values(flags) | unrecorded_umap(stored) | dict(stored)
     return {
         name: value
-        for name, value in (former_values(flags) | unrecorded_umap(stored)).items()
-        if name not in given and stored.get(name, value) == value
+        for version in (*former_versions(flags), unrecorded_umap(stored))
+        for name, value in version.items()
+        if name not in given and began[name] == value
     }
 
 

@@ -4,6 +4,8 @@ import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import accumulate
+from operator import or_
 from pathlib import Path
 from textwrap import fill
 from typing import Any
@@ -130,11 +132,20 @@ def dataset_recipes() -> Mapping[str, Recipe]:
     return {path.stem: _read(path) for path in sorted((FOLDER / "datasets").glob("*.toml"))}
 
 
-def former_values(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """What the recipe that these flags choose had in earlier releases, where that differs."""
+def former_versions(flags: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return each earlier version of the recipe that these flags choose, the latest first.
+
+    A version has the values that differ from today's. Each `[[former]]` table holds what differed
+    from the version after it.
+    """
     recipe = dataset_recipes().get(flags["dataset"])
     layers = (*(recipe.former if recipe else ()), *command_recipe("robust").former)
-    return merge(layer.values for layer in _applying(layers, flags))
+    return list(accumulate((dict(layer.values) for layer in _applying(layers, flags)), or_))
+
+
+def former_values(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the earliest version of the recipe that these flags choose, where it differs."""
+    return merge(former_versions(flags)[-1:])
 
 
 def merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

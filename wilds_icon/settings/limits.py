@@ -11,7 +11,7 @@ from wilds_icon.settings.tuning import AUGMENTATIONS
 ALGORITHMS = ("ICON", "ERM", "FixMatch", "PseudoLabel", "NoisyStudent")
 BUILTIN_MODELS = (
     "densenet121", "resnet18", "resnet34", "resnet50", "resnet101", "wideresnet50", "small_cnn",
-    "resnet18_ms", "gin-virtual", "distilbert-base-uncased", "fasterrcnn",
+    "texture_cnn", "resnet18_ms", "gin-virtual", "distilbert-base-uncased", "fasterrcnn",
 )  # fmt: skip
 # WILDS' other names, which only its own loop builds.
 CHECKOUT_MODELS = ("bert-base-uncased", "code-gpt-py", "convnet", "logistic_regression")

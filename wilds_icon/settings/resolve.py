@@ -89,7 +89,7 @@ def recipe_layers(
 ) -> list[Layer]:
     """The layers that apply to a run of our objective, in order, with `icon_*` spellings."""
     if flags.get("recipe") == "robust":
-        return _robust_layers(recipe_layers({**flags, "recipe": "paper"}, checkout), flags)
+        return _robust_layers(flags, checkout)
     if flags.get("recipe") == "modern":
         return _modern_layers(flags)
     if checkout is not None and flags["dataset"] not in dataset_recipes():
@@ -105,16 +105,18 @@ def recipe_layers(
     return [replace(layer, values=canonical(layer.values)) for layer in layers]
 
 
-def _robust_layers(paper: list[Layer], flags: Mapping[str, Any]) -> list[Layer]:
+def _robust_layers(flags: Mapping[str, Any], checkout: Mapping[str, Any] | None) -> list[Layer]:
+    # What `paper` has changed since was chosen for its own objective, not for this one.
+    as_paper = {**flags, "recipe": "paper"}
+    former = former_values(as_paper)
+    paper = recipe_layers(former | as_paper, checkout)
     if merge(layer.values for layer in paper).get("loss_function") != "cross_entropy":
         raise UserError(
             f"--recipe robust needs one class for each sample, which {flags['dataset']} does not "
             f"have. Use --recipe paper."
         )
-    # What `paper` has changed since was chosen for its own objective, not for this one.
-    former = Layer(former_values({**flags, "recipe": "paper"}), "ours")
     quiet = [replace(layer, notice=None) for layer in paper]
-    return [*quiet, former, *command_recipe("robust").applying({"command": "train"})]
+    return [*quiet, Layer(former, "ours"), *command_recipe("robust").applying({"command": "train"})]
 
 
 def _modern_layers(flags: Mapping[str, Any]) -> list[Layer]:

@@ -88,8 +88,8 @@ class TrainConfig(Tuning):
 
     transform: str | None = option("the base transform", None)
     additional_train_transform: str | None = option(
-        "the view that `source` reads: weak, randaugment (the strong view) or none. stain_jitter "
-        "and copy_paste are the strong view, with these in RandAugment's place",
+        "the view that `source` reads: weak, randaugment (the strong view) or none. stain_jitter, "
+        "tissue and copy_paste are the strong view, with these in RandAugment's place",
         None,
     )
     target_resolution: tuple[int, ...] | None = option("height and width", None, low=1)

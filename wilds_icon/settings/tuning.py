@@ -6,7 +6,7 @@ from typing import Any
 from wilds_icon.errors import UserError, require_choice
 from wilds_icon.options import option, options
 
-AUGMENTATIONS = ("stain_jitter", "copy_paste")
+AUGMENTATIONS = ("stain_jitter", "tissue", "copy_paste")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,8 @@ class Tuning:
     layer_decay: float = option("each block's rate, as a share of the next's", 1.0, low=0, high=1)
     lora_rank: int = option("train the backbone through LoRA of this rank; 0: whole", 0, low=0)
     augment: str | None = option(
-        "added to the strong view: stain_jitter, copy_paste or package.module:function", None
+        "added to the strong view: stain_jitter, tissue, copy_paste or package.module:function",
+        None,
     )
     augment_kwargs: dict[str, Any] = option("arguments of that augmentation", {})
     device_views: bool = option("send each image once, and make its views on the device", False)

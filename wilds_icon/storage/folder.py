@@ -24,7 +24,7 @@ LAUNCH_FLAGS = frozenset({
 # What a run had in effect if it is older than the flag, and so does not record it.
 BEFORE_THE_FLAG = {
     "align": False, "verdict": False, "freeze_backbone": False, "gradient_accumulation_steps": 1,
-    "icon_balanced": False, **PLAIN_TUNING,
+    "icon_balanced": False, "icon_consistency_detached": True, **PLAIN_TUNING,
     **command_recipe("adapt").former[0].values,
 }  # fmt: skip
 # The same among the arguments of a DataLoader: they decide how fast batches come, and not which.

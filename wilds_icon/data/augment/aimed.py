@@ -12,7 +12,7 @@ from typing import Any
 from PIL import Image
 
 from wilds_icon.data.augment.copy_paste import CopyPaste
-from wilds_icon.data.augment.stains import StainJitter
+from wilds_icon.data.augment.stains import StainJitter, TissueJitter
 from wilds_icon.errors import UserError, as_user_error
 
 # Takes a sample's content, such as its path, and its RGB image. Returns another RGB image.
@@ -53,7 +53,9 @@ def aimed_augmentation(
         function(None, Image.new("RGB", (256, 256), "grey"))
         return function
     with as_user_error(f"Cannot build {name} with these --augment_kwargs"):
-        return StainJitter(**kwargs) if name == "stain_jitter" else CopyPaste(labelled, **kwargs)
+        if name == "copy_paste":
+            return CopyPaste(labelled, **kwargs)
+        return StainJitter(**kwargs) if name == "stain_jitter" else TissueJitter(**kwargs)
 
 
 def fingerprint(augment: Augment) -> str:
