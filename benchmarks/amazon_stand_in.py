@@ -47,9 +47,7 @@ def main() -> None:
     scores = {("always five stars", "any"): measures(reviews, pd.Series(FIVE_STARS, reviews.index))}
     for column, seed in product(given.columns, given.seeds):
         runs.score(NAME, column, seed)
-        (path,) = (given.work / "runs" / NAME / f"{column}_{seed}").glob(
-            "*split?test*best_pred.csv"
-        )
+        (path,) = runs.folder(NAME, column, seed).glob("*split?test*best_pred.csv")
         scores[column, str(seed)] = measures(reviews, pd.read_csv(path, header=None)[0])
     table = pd.DataFrame(scores).T.rename_axis(["run", "seed"])
     show("On `test`", table.groupby("run", sort=False).mean())

@@ -3,9 +3,10 @@
     python benchmarks/stand_ins.py DATA ROOT NAME
 
 ROOT becomes `--root_dir`, and NAME is one of `STAND_INS`. DATA holds digits/{usps,mnistm}.npz,
-reviews/{books,kitchen,instruments}.csv.gz, and aerial.tar, with members aerial/SCALE/CLASS/IMAGE.
-docs/stand-ins.md credits the data. None of it is tissue, fmow's imagery or a comment: it shows
-whether a recipe helps or harms under some real shift, and nothing about its score on WILDS.
+reviews/{books,kitchen,instruments}.csv.gz, aerial.tar, with members aerial/SCALE/CLASS/IMAGE, and
+tissue.tar, with members tissue/HOSPITAL/{train,test}/{normal,tumor}/IMAGE. docs/stand-ins.md
+credits the data. None of it is WILDS' own: it shows whether a recipe helps or harms under some
+real shift, and nothing about its score on WILDS.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from sklearn.datasets import load_digits
 
 # WILDS asserts the size of each of camelyon17's unlabelled splits, so their rows repeat.
 UNLABELLED_ROWS = {(0, 3, 4): 1_799_247, (1,): 600_030, (2,): 600_030}
+HOSPITALS = ("utrecht", "radboud")
 BUILT_UP = ("industry", "parking", "residential")
 # Seven of fmow's categories, which only lend their names to the seven aerial classes.
 CATEGORIES = ("airport", "barn", "dam", "park", "port", "stadium", "zoo")
@@ -76,6 +78,15 @@ def aerial(scale: str, data: Path) -> list[Picture]:
     return pictures
 
 
+def tissue(hospital: str, part: str, data: Path) -> list[Picture]:
+    with tarfile.open(data / "tissue.tar") as archive:
+        return [
+            Picture([Image.open(archive.extractfile(it)).convert("RGB")], it.name.split("/")[3])
+            for it in archive
+            if it.name.startswith(f"tissue/{hospital}/{part}/")
+        ]
+
+
 def shuffled(name: str, data: Path) -> list[Picture]:
     pictures = aerial(name, data) if name.startswith("scale") else digits(name, data)
     return [pictures[i] for i in np.random.default_rng(0).permutation(len(pictures))]
@@ -89,8 +100,8 @@ def release(root: Path, name: str, version: str) -> Path:
 
 
 def is_tumour(picture: Picture) -> bool:
-    """Class 1 is the digits 5 to 9, or land that is built up."""
-    return picture.kind in (*range(5, 10), *BUILT_UP)
+    """Class 1 is a tumour, the digits 5 to 9, or land that is built up."""
+    return picture.kind in ("tumor", *range(5, 10), *BUILT_UP)
 
 
 def mostly_normal(pictures: list[Picture]) -> list[Picture]:
@@ -112,10 +123,12 @@ def write_patches(folder: Path, center: int, pictures: list[Picture]) -> pd.Data
     return pd.DataFrame(rows, columns=columns)
 
 
-def write_hospitals(root: Path, domains: list[list[Picture]], skewed: bool) -> None:
+def write_hospitals(
+    root: Path, domains: list[list[Picture]], skewed: bool, new: list[Picture] | None = None
+) -> None:
     """Write camelyon17 from its training, validation and test domains.
 
-    Half of each of the last two is its unlabelled split.
+    Half of each of the last two is its unlabelled split, unless `new` is that of the last.
     """
     source, *unseen = domains
     labelled = {center: source[i::3] for i, center in enumerate((0, 3, 4))}
@@ -123,6 +136,8 @@ def write_hospitals(root: Path, domains: list[list[Picture]], skewed: bool) -> N
     for center, pictures in enumerate(unseen, start=1):
         labelled[center] = pictures[::2]
         unlabelled[center] = mostly_normal(pictures[1::2]) if skewed else pictures[1::2]
+    if new is not None:
+        labelled[2], unlabelled[2] = unseen[1], mostly_normal(new) if skewed else new
 
     folder = release(root, "camelyon17", "1.0")
     parts = [write_patches(folder, center, labelled[center]) for center in range(5)]
@@ -145,6 +160,14 @@ def camelyon17(target: str, skewed: bool, data: Path, root: Path) -> None:
     seen = ("mnist", "uci" if target == "usps" else "usps")
     names = (*(("scale1", "scale2") if target.startswith("scale") else seen), target)
     write_hospitals(root, [shuffled(name, data) for name in names], skewed)
+
+
+def hospitals(target: str, skewed: bool, data: Path, root: Path) -> None:
+    """The other hospital trains, and validates on its other slides. T and `test` share no slide."""
+    (other,) = set(HOSPITALS) - {target}
+    parts = (other, "train"), (other, "test"), (target, "test")
+    domains = [tissue(*part, data) for part in parts]
+    write_hospitals(root, domains, skewed, new=tissue(target, "train", data))
 
 
 def fmow(target: str, data: Path, root: Path) -> None:
@@ -258,6 +281,18 @@ STAND_INS = {
         like,
     )
     for target, like in LIKE.items()
+    for skewed in (False, True)
+}
+STAND_INS |= {
+    f"{target}{'-skewed' * skewed}": StandIn(
+        "camelyon17",
+        partial(hospitals, target, skewed),
+        "--model texture_cnn --target_resolution 48 48",
+        "--unlabeled_frac 0.005 --n_epochs 5",
+        target,
+        teacher_epochs=30,
+    )
+    for target in HOSPITALS
     for skewed in (False, True)
 }
 STAND_INS |= {
