@@ -29,9 +29,10 @@ from wilds_icon.storage.files import replacing
 
 ALONE = {"verdict": False, "estimate": False}
 PAPER, ROBUST = ALONE | {"recipe": "paper"}, ALONE | {"recipe": "robust"}
+# The baselines have the ten epochs of `paper` and `robust`.
 METHODS = {
-    "ERM": ALONE | {"algorithm": "ERM"},
-    "FixMatch": ALONE | {"algorithm": "FixMatch"},
+    "ERM": PAPER | {"algorithm": "ERM"},
+    "FixMatch": PAPER | {"algorithm": "FixMatch"},
     "paper": PAPER,
     "robust": ROBUST,
     "ensemble": {},

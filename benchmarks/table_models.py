@@ -51,8 +51,8 @@ def classes(panel: Panel, shift: Shift, seeds: list[int]) -> dict[str, float]:
 def wine(data: Path, seeds: list[int]) -> dict[str, float]:
     (old, y), (new, truth) = table_of("white", data), table_of("red", data)
     found = {x: [peer_predictions(x, old, y.to_numpy(float), new)] for x in ("boosting", *SKADA)}
-    for column, algorithm in {"ERM": "ERM", "ensemble": "ICON"}.items():
-        models = (ICONRegressor(algorithm=algorithm, random_state=seed) for seed in seeds)
+    for column, flags in {"ERM": {"algorithm": "ERM", "recipe": "paper"}, "ensemble": {}}.items():
+        models = (ICONRegressor(**flags, random_state=seed) for seed in seeds)
         found[column] = [model.fit(old, y, X_target=new).predict(new) for model in models]
     return {name: 100 * np.mean([r2_score(truth, x) for x in runs]) for name, runs in found.items()}
 

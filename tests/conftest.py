@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from hypothesis import settings
-from own_files import measurements, reviews, write_domain, write_table, write_text_model
+from own_files import WORDS, measurements, reviews, write_domain, write_table, write_text_model
 from simulated_cuda import simulated_cuda
 
 from wilds_icon.cli.main import main
@@ -201,6 +201,24 @@ def aligned_folders(folders, tmp_path):
 @pytest.fixture(scope="session")
 def text_model(tmp_path_factory):
     return write_text_model(tmp_path_factory.mktemp("text_model"))
+
+
+@pytest.fixture
+def joint_model(tmp_path, text_model):
+    """A SigLIP with random weights, and the text model's dozen words."""
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    sizes["num_attention_heads"] = 2
+    config = transformers.SiglipConfig(
+        text_config=sizes | {"vocab_size": len(WORDS.split()), "max_position_embeddings": 8},
+        vision_config=sizes | {"image_size": 32, "patch_size": 8},
+    )
+    torch.manual_seed(0)
+    transformers.SiglipModel(config).save_pretrained(tmp_path / "joint")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(text_model, pad_token="[PAD]")
+    tokenizer.save_pretrained(tmp_path / "joint")
+    return "--model joint --image_size 32 --n_epochs 1"
 
 
 @pytest.fixture

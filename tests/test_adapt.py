@@ -301,7 +301,7 @@ def test_a_rate_that_is_far_too_high_ends_the_run(cli, folders):
 
 def test_a_dry_run_needs_no_data_and_gives_every_algorithm_the_same_training(cli):
     flags = "adapt --dry_run --target T --log_dir run --source"
-    icon, erm = (cli(flags, "S", it).json() for it in ("--recipe paper", "--algorithm ERM"))
+    icon, erm = (cli(flags, "S --recipe paper", it).json() for it in ("", "--algorithm ERM"))
     differing = {key for key in icon if icon[key] != erm[key] and not key.startswith("icon_")}
     assert differing == {"algorithm", "verdict"}
     assert (icon["icon_entropy_weight"], icon["icon_invariance_start_epoch"]) == (

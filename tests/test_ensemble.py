@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from own_files import TINY, WORDS, reviews, write_table
+from own_files import TINY, reviews, write_table
 from small import summary
 from torch.nn.functional import one_hot
 
@@ -74,22 +74,6 @@ def test_names_are_trusted_as_far_as_they_classify_s():
     assert name_logits(names.roll(1, 0), source, LABELS, target)[1] == 0
     misled = replace(blobs(0, 3)[0], labels=(LABELS + 1) % 5)
     assert accuracy(ensemble(misled, None, Hints(None, logits, trust))) > 0.9
-
-
-@pytest.fixture
-def joint_model(tmp_path, text_model):
-    """A SigLIP with random weights, and the text model's dozen words."""
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-    sizes["num_attention_heads"] = 2
-    config = transformers.SiglipConfig(
-        text_config=sizes | {"vocab_size": len(WORDS.split()), "max_position_embeddings": 8},
-        vision_config=sizes | {"image_size": 32, "patch_size": 8},
-    )
-    torch.manual_seed(0)
-    transformers.SiglipModel(config).save_pretrained(tmp_path / "joint")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(text_model, pad_token="[PAD]")
-    tokenizer.save_pretrained(tmp_path / "joint")
-    return "--model joint --image_size 32 --n_epochs 1"
 
 
 def test_an_image_text_model_reads_the_names_and_exports(cli, aligned_folders, joint_model):

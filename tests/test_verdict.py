@@ -79,7 +79,7 @@ def larger(folders, tmp_path):
 @pytest.mark.parametrize("flags", [FROZEN, f"{TINY} --n_epochs 1 --steps_per_epoch 3"])
 def test_the_model_of_s_alone_is_erms_and_leaves_the_adapted_one_as_it_is(cli, larger, flags):
     printed = cli(larger, flags, "--fall_back False").ok().out
-    cli(larger, flags, "--log_dir erm --algorithm ERM --head_first_steps 500").ok()
+    cli(larger, flags, "--log_dir erm --algorithm ERM").ok()
     cli(larger, flags, "--log_dir alone --verdict False").ok()
     assert_same_weights("run/source_only", "erm")
     assert_same_weights("run", "alone")

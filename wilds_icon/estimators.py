@@ -140,7 +140,7 @@ class _Adapter(BaseEstimator):
             labels,
             unknown,
             given,
-            stored_description(config.model),
+            stored_description(config),
         )
         config = suited_to(config, data)
         model = build_classifier(config, data)
@@ -164,7 +164,8 @@ class _Adapter(BaseEstimator):
             flags = {k: x for k, x in flags.items() if not k.startswith("icon_")}
             flags |= {"algorithm": "ERM", "select": "last", "align": False, "verdict": False}
             flags |= dict.fromkeys(("ensemble", "estimate", "calibrate"), False)
-            flags["recipe"] = "modern" if flags.get("recipe") == "modern" else "paper"
+            if flags.get("recipe") == "robust":  # whose baseline is that of `paper`
+                flags["recipe"] = "paper"
         return flags | {"source": "X", "target": "X_target", "log_dir": "", "task": self._task}
 
     def _checked(self, X: Any, *, reset: bool = False) -> Any:

@@ -3,6 +3,7 @@
 import inspect
 import json
 import logging
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -227,7 +228,10 @@ def name_in_timm(name: str) -> str | None:
 
     if Path(name, "config.json").is_file():
         config = json.loads(Path(name, "config.json").read_bytes())
-        return f"local-dir:{name}" if "architecture" in config else None
+        if "architecture" in config:
+            return f"local-dir:{name}"
+        if "model_type" in config:  # which the config.json of a run lacks
+            return None
     bare = name.removeprefix("timm/")
     return bare if timm.is_model(bare) or name.startswith(("hf-hub:", "hf_hub:")) else None
 
@@ -362,6 +366,17 @@ def image_input(size: int, settings: Mapping[str, Any]) -> Description:
     return {"input": "image", "crop": size, "mean": mean, "std": std}
 
 
+def _hides_a_name(name: str) -> bool:
+    """Say whether transformers takes what could be a name on the Hub for a folder with no model."""
+    path = Path(name)
+    if not path.is_dir() or name.startswith((".", "/")) or len(path.parts) > 2:
+        return False
+    config = path / "config.json"
+    return not (
+        config.is_file() and re.search(rb'"(model_type|architecture)"', config.read_bytes())
+    )
+
+
 @contextmanager
 def fetching(name: str) -> Iterator[None]:
     """Nothing falls back to other weights, or to random ones."""
@@ -374,6 +389,11 @@ def fetching(name: str) -> Iterator[None]:
 
         reason = (str(error).strip().splitlines() or [repr(error)])[0]
         close = "" if timm.is_model(name) else suggestion(name, timm.list_models())
+        if _hides_a_name(name):
+            close = (
+                f" The folder {name} holds no model, and hides any of that name on the Hub: move "
+                f"it, or choose another --log_dir."
+            )
         raise UserError(
             f"Cannot load the model {name}: {reason}{close} Give a timm name, a Hugging Face name "
             f"or a model's folder. Weights come from huggingface.co, or from HF_HOME when offline."

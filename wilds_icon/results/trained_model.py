@@ -13,24 +13,21 @@ from wilds_icon.models.hub import Description, rebuild_backbone, tokenizer_json
 from wilds_icon.models.text import DISTILBERT, TextBackbone
 from wilds_icon.models.weights import classifier_shape, load_weights
 from wilds_icon.results.classifier import Classifier, model_file, read_description
+from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.settings.layers import dataset_recipes
 from wilds_icon.settings.limits import BUILTIN_MODELS
 from wilds_icon.settings.train import TrainConfig
+from wilds_icon.storage.earlier_runs import earlier_run
 from wilds_icon.storage.folder import stored_flags
 from wilds_icon.storage.train_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 
-def is_ours(path: Path) -> bool:
-    """Say whether a path is a run's folder or an exported file, and not a library's folder."""
-    return stored_flags(path) is not None or (path.suffix == ".safetensors" and path.is_file())
-
-
-def stored_description(model: str) -> Description:
+def stored_description(config: AdaptConfig) -> Description:
     """Return the description of `--model`, if `adapt` wrote it."""
-    path = Path(model)
-    return read_description(path) if is_ours(path) and model_file(path).is_file() else {}
+    path = earlier_run(config)
+    return read_description(path) if path and model_file(path).is_file() else {}
 
 
 def load_serving(path: Path, domain: str, module: nn.Module | None = None) -> Classifier:

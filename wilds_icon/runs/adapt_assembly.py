@@ -16,6 +16,7 @@ from wilds_icon.data.files.samples import Unlabelled
 from wilds_icon.data.held_out import hold_out
 from wilds_icon.data.inputs import FrozenInputs, RawInputs
 from wilds_icon.data.labels import has_label, strata
+from wilds_icon.data.modalities.base import Description
 from wilds_icon.data.own_data import OwnData
 from wilds_icon.data.shift import TARGET, Given, Shift, Split
 from wilds_icon.errors import UserError
@@ -24,7 +25,8 @@ from wilds_icon.method.heads import Heads
 from wilds_icon.method.task import Task
 from wilds_icon.models.lora import add_adapters
 from wilds_icon.models.network import Network
-from wilds_icon.results.classifier import Classifier
+from wilds_icon.results.classifier import OF_THE_TARGET, Classifier
+from wilds_icon.results.stock_models import without_origin
 from wilds_icon.seeds import seed_stage
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.tasks.classification import Classification
@@ -38,6 +40,10 @@ from wilds_icon.training.monitor import Monitor
 # The least steps in an epoch, so that small domains are learnt too: fine-tuned, and frozen.
 LEAST_STEPS = (10, 50)
 FEATURES_IN_A_PASS = 1024
+# The keys of a description, and of a transformers config, on which cached features do not depend.
+# The range of an image's pixels is in its own digest.
+NOT_OF_THE_BACKBONE = ("classes", "task", "reading", "text_column", "pixel_range", *OF_THE_TARGET)
+OF_THE_OUTPUTS = ("id2label", "label2id", "problem_type", "architectures")
 logger = logging.getLogger(__name__)
 
 
@@ -62,10 +68,8 @@ def build_split(
     if not config.freeze_backbone:
         return split
     count, device = 0 if config.icon.single_view else config.strong_views, default_device()
-    preprocessing = [model.description.get(key) for key in ("crop", "mean", "std", "tokenizer")]
-    key, bfloat16 = [domain.digest, preprocessing, centred], uses_bfloat16(config.precision, device)
-    if "resize" in model.description:
-        key.append(model.description["resize"])
+    key = [domain.digest, _of_the_backbone(model.description), centred]
+    bfloat16 = uses_bfloat16(config.precision, device)
     if augment is not None or config.device_views:
         key += [augment and fingerprint(augment), config.device_views]
     backbone, shown = model.to(device)[0], config.progress_bar
@@ -75,6 +79,15 @@ def build_split(
     if not kept.features.isfinite().all():
         raise UserError(f"--model {config.model} gives NaN or infinity for some samples.")
     return Split(kept, pass_size=FEATURES_IN_A_PASS)
+
+
+def _of_the_backbone(description: Description) -> Description:
+    """Leave out of a model's description what is known not to change its backbone's features."""
+    kept = {key: x for key, x in description.items() if key not in NOT_OF_THE_BACKBONE}
+    if kept.get("library") == "transformers":
+        config = without_origin(kept["config"])
+        kept["config"] = {key: x for key, x in config.items() if key not in OF_THE_OUTPUTS}
+    return kept
 
 
 def _on_device(inputs: RawInputs, side: int, *, centred: bool) -> DeviceInputs:

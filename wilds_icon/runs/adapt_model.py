@@ -22,9 +22,10 @@ from wilds_icon.errors import UserError
 from wilds_icon.models import classifiers
 from wilds_icon.models.hub import feature_width
 from wilds_icon.results.classifier import OF_THE_TARGET, Classifier, bottleneck
-from wilds_icon.results.trained_model import is_ours, load_classifier
+from wilds_icon.results.trained_model import load_classifier
 from wilds_icon.seeds import seed_stage
 from wilds_icon.settings.adapt import AdaptConfig
+from wilds_icon.storage.earlier_runs import earlier_run
 
 # What an earlier run's description says of that run's data, and not of its network.
 OF_THE_DATA = ("classes", "task", "reading", "pixel_range")
@@ -87,7 +88,7 @@ def _example(data: OwnData, description: Description) -> Tensor:
 def _as_it_came(config: AdaptConfig, data: OwnData) -> tuple[Classifier, Sequence[str] | None]:
     """Load `--model`, with any head that it has, and the names of that head's outputs."""
     kind, module = data.modality.name, config.module
-    if module is None and is_ours(Path(config.model)):
+    if earlier_run(config):
         return _earlier_run(config, data)
     if module is not None:
         names = config.model_classes or classifiers.module_classes(module)

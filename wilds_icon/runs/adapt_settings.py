@@ -13,6 +13,7 @@ from wilds_icon.settings.former import unrecorded_umap
 from wilds_icon.settings.layers import Layer, command_recipe, merge, modern_layers
 from wilds_icon.settings.limits import PAIR_FLAGS
 from wilds_icon.settings.reading import Reading
+from wilds_icon.storage.earlier_runs import is_built_in
 from wilds_icon.storage.folder import stored_flags
 
 DEFAULT_RECIPE = "ensemble"
@@ -36,8 +37,9 @@ def resolve_adapt(
         raise UserError(f"Give {', '.join(missing)}, as in: --source S --target T --log_dir run")
     first, *more = dict.fromkeys(_sources(flags))
     modality = modality or _modality(flags)
-    flags = {**_kept_values(flags), **flags}
+    names_model, flags = "model" in flags, {**_kept_values(flags), **flags}
     values = merge(layer.values for layer in adapt_layers(flags, modality))
+    is_default = not names_model and flags.get("model", values["model"]) == values["model"]
     values |= {**flags, "source": first}
     if values.get("augment"):  # which is in the strong view alone
         values.setdefault("icon_both_views", True)
@@ -50,11 +52,14 @@ def resolve_adapt(
         more_sources=tuple(more),
         given=frozenset(flags),
         module=module,
+        has_default_model=is_default,
     )
 
 
 def resolve_objects(flags: Mapping[str, Any], modality: Modality | None) -> AdaptConfig:
     """Resolve flags from Python, among which may be paths, and an `nn.Module` as the model."""
+    if isinstance(path := flags.get("model"), PathLike) and is_built_in(fspath(path)):
+        flags = {**flags, "model": f"./{fspath(path)}"}  # a Path drops the dot
     flags = {name: fspath(x) if isinstance(x, PathLike) else x for name, x in flags.items()}
     model = flags.get("model", "")
     if isinstance(model, str):
@@ -92,13 +97,12 @@ def adapt_layers(flags: Mapping[str, Any], modality: Modality | None = None) -> 
     """Return the layers that these flags choose, in order."""
     modality = modality or _modality(flags)
     facts = {"algorithm": "ICON", **flags, "command": "adapt", "input": modality.name}
-    if facts["algorithm"] == "ICON":
-        facts.setdefault("recipe", DEFAULT_RECIPE)
+    facts.setdefault("recipe", DEFAULT_RECIPE)
     layers = [Layer({"model": modality.default_model}, "ours")]
     layers += command_recipe("adapt").applying(facts)
-    if facts.get("recipe") in ("ensemble", "robust"):
+    if facts["algorithm"] == "ICON" and facts["recipe"] in ("ensemble", "robust"):
         layers += command_recipe("robust").applying(facts)
-    return layers + (modern_layers(facts) if facts.get("recipe") == "modern" else [])
+    return layers + (modern_layers(facts) if facts["recipe"] == "modern" else [])
 
 
 def idle_flags(flags: Mapping[str, Any], config: AdaptConfig) -> list[str]:

@@ -36,7 +36,7 @@ def adapt_files(config: AdaptConfig, objects: Mapping[str, Any] | None = None) -
 
     def read() -> tuple[OwnData, Answers]:
         domains = read_domains(config, objects or {})
-        return prepare_domains(domains, config, stored_description(config.model))
+        return prepare_domains(domains, config, stored_description(config))
 
     return run(config, read)
 

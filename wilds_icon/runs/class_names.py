@@ -12,8 +12,8 @@ from wilds_icon.data.labels import NUMBER
 from wilds_icon.errors import UserError
 from wilds_icon.models.joint import embed_names
 from wilds_icon.results.classifier import Classifier
-from wilds_icon.results.trained_model import is_ours
 from wilds_icon.settings.adapt import AdaptConfig
+from wilds_icon.storage.earlier_runs import is_ours
 from wilds_icon.storage.folder import MODEL_FILE, stored_flags
 
 logger = logging.getLogger(__name__)

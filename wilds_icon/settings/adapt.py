@@ -17,6 +17,7 @@ FINE_TUNING_FLAGS = (
     "freeze_backbone", "backbone_lr_share", "layer_decay", "lora_rank", "head_first_steps",
     "compile",
 )  # fmt: skip
+TABLE_MODEL = "mlp"
 CLASS_TERMS = ("entropy", "eqinv_contrast", "eqinv_variance")
 
 
@@ -31,7 +32,7 @@ class AdaptConfig(Tuning, Reading):
     """Each option is the flag of `adapt` with the same name. `other` has those of `classic`.
 
     `input` names the modality, and `given` the flags that the user set. `module` is a model from
-    Python, which stands in for `model`.
+    Python, which stands in for `model`. `has_default_model` says that the user named none.
     """
 
     icon: IconConfig
@@ -41,6 +42,7 @@ class AdaptConfig(Tuning, Reading):
     more_sources: tuple[str, ...] = ()
     given: frozenset[str] = frozenset()
     module: Any = None
+    has_default_model: bool = False
 
     source: str = option("the labelled data: class folders, or a table; repeat it for several")
     target: str = option("the new data: a folder of images, or a table")
@@ -111,7 +113,7 @@ class AdaptConfig(Tuning, Reading):
     def __post_init__(self) -> None:
         check_options(self)
         self.check_reading()
-        if self.recipe in ("ensemble", "robust") and self.algorithm != "ICON":
+        if self.recipe == "robust" and self.algorithm != "ICON":
             raise UserError(f"--recipe chooses ICON's settings. Leave it out for {self.algorithm}.")
         check_baseline(self.algorithm, self.icon)
         self.check_tuning(freeze_backbone=self.freeze_backbone)

@@ -6,6 +6,7 @@ from pathlib import Path
 from wilds_icon.errors import RUN_ADVICE, UserError
 from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.settings.adapt import AdaptConfig
+from wilds_icon.storage.earlier_runs import shares_name_with_a_run
 from wilds_icon.storage.files import read_json, rewind_table, write_json
 from wilds_icon.storage.folder import MODEL_FILE, Folder, differences, require_folder, stored_flags
 from wilds_icon.storage.saving import previous
@@ -68,7 +69,9 @@ class AdaptFolder(Folder):
 
     def spare_inputs(self) -> None:
         """Refuse to start if one of this folder's files is the run's data or its model."""
-        read = [*map(Path, self.config.inputs), *files_of_model(Path(self.config.model))]
+        read = [*map(Path, self.config.inputs)]
+        if not shares_name_with_a_run(self.config):
+            read += files_of_model(Path(self.config.model))
         spare_inputs(self._files(), read, self.place)
 
     def check(self) -> None:
@@ -77,7 +80,9 @@ class AdaptFolder(Folder):
         require_folder(self.cache, "cache_dir")
         stored = stored_flags(self.path)
         if self._continues:
-            self.require_same(PLACES)
+            began = (stored or {}).get("model")
+            is_spelt_out = self.config.model in (f"./{began}", f"timm/{began}")
+            self.require_same((*PLACES, "model") if is_spelt_out else PLACES)
         elif not self.config.overwrite:
             # A run of ours that ended before its first checkpoint left nothing of worth.
             ours = stored is not None and "source" in stored

@@ -58,7 +58,7 @@ def frozen_inputs(
 
 
 def _file_name(backbone: nn.Module, key: Any) -> str:
-    digest = hashlib.sha256(json.dumps(key).encode())
+    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode())
     for weight in backbone.state_dict().values():
         digest.update(weight.cpu().flatten().view(torch.uint8).numpy())
     return f"features_{digest.hexdigest()[:24]}.safetensors"
