@@ -161,8 +161,8 @@ def test_minus_one_is_never_taken_for_a_mask_or_a_class_in_silence():
     signs = np.where(Y == "ash", -1, 1)
     with pytest.raises(ValueError, match="None or NaN"):
         ICONClassifier().fit(X, signs, X_NEW, y_target=np.r_[1, np.full(149, -1)])
-    with pytest.warns(UserWarning, match="give sample_domain"):
-        ICONClassifier(n_epochs=1).fit(BOTH, np.where(DOMAINS < 0, -1, np.arange(300) % 3))
+    with pytest.raises(ValueError, match=r"-1, 0 and 1.*sample_domain=0"):
+        ICONClassifier().fit(BOTH, np.where(DOMAINS < 0, -1, np.arange(300) % 2))
 
 
 def test_a_modules_outputs_are_numbers_in_their_order_even_without_gradients():

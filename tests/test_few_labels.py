@@ -1,5 +1,6 @@
 """`suggest`, and learning from `--target_labels`."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -128,9 +129,20 @@ def test_suggest_writes_each_label_column_and_reads_it_back(cli, numbers):
     assert_same_weights("taught", "other")
 
 
-def test_row_numbers_beside_a_column_of_ids_are_pointed_out(cli, tables):
+def test_texts_go_by_their_ids_and_an_older_run_keeps_its_row_numbers(cli, tables):
     pd.read_csv("T.csv").assign(id=range(1, 41)).to_csv("T.csv", index=False)
     write_table("few.csv", [(1, "positive")], ("id", "label"))
-    flags = tables, "--n_epochs 1 --verdict False --target_labels few.csv --overwrite"
-    assert "add --id_column id" in cli(*flags).ok().err
-    assert "Warning" not in cli(*flags, "--id_column id").ok().err
+    flags = tables, "--freeze_backbone --n_epochs 1 --steps_per_epoch 2 --verdict False"
+    cli(*flags, "--target_labels few.csv").ok()
+    assert read_csv("run/predictions.csv")[0]["id"] == "1"
+    assert summary("run")["target_labels"] == ["1"]
+
+    cli(*flags, "--target_labels few.csv --find_ids False --overwrite").ok()
+    settings = json.loads(Path("run/config.json").read_text())
+    del settings["config"]["find_ids"]
+    Path("run/config.json").write_text(json.dumps(settings))
+    Path("run/summary.json").unlink()
+    cli(*flags, "--target_labels few.csv --resume").ok()
+    assert read_csv("run/predictions.csv")[0]["id"] == "0"
+    assert summary("run")["target_labels"] == [1]
+    assert set(api.suggest("run", 40)) == set(range(40)) - {1}

@@ -132,11 +132,12 @@ def test_images_lie_relative_to_their_table(tmp_path):
     )
 
 
-def test_a_column_named_id_names_rows_of_features_but_not_of_texts():
+def test_a_column_named_id_names_rows_of_features_and_of_texts():
     frame = pd.DataFrame({"ID": ["007", "b"], "age": [1, 2], "label": [0, 1]})
     assert listing(frame).ids == ["007", "b"]
     assert list(listing(frame).contents) == ["age"]
-    assert listing(frame.assign(text="fine")).ids == [0, 1]
+    assert listing(frame.assign(text="fine")).ids == ["007", "b"]
+    assert listing(frame.assign(text="fine"), find_ids=False).ids == [0, 1]
     assert listing(frame.assign(text="fine"), id_column="id").ids == ["007", "b"]
 
 
@@ -212,9 +213,9 @@ def test_another_count_of_labels_is_refused(tmp_path, content):
     ("name", "content", "words"),
     [
         ("a.npy", X, r"--source_labels.*\.npz"),
-        ("a.npy", np.zeros((2, 3, 4)), "3 dimensions"),
+        ("a.npy", np.zeros((2, 8, 8)), "3 dimensions"),
         ("a.npy", X.astype(object), "never unpickled"),
-        ("a.npz", {"X": np.zeros((2, 3, 4)), "y": [0, 1]}, "X in .* 3 dimensions"),
+        ("a.npz", {"X": np.zeros((2, 8, 8)), "y": [0, 1]}, "X in .* 3 dimensions"),
         ("a.npz", {"a": X, "b": X}, "Name the features X"),
         ("a.npz", {"X": X, "y": [0, 1]}, "3 rows, but y"),
         ("a.npz", {"X": X, "y": X}, "only 0 and 1"),

@@ -10,16 +10,16 @@ from typing import Any
 
 from wilds_icon.data.files.samples import Sample
 from wilds_icon.data.inputs import RawInputs
-from wilds_icon.data.memory import are_places, is_place, modality_in, named_label_columns
+from wilds_icon.data.memory import are_places, is_place, named_label_columns
 from wilds_icon.data.modalities import register_modality
 from wilds_icon.data.modalities.base import Modality
 from wilds_icon.results.predict import Outputs, Prediction
 from wilds_icon.results.suggest import suggest_samples
 from wilds_icon.results.use_model import marks_unknown, outputs_for
+from wilds_icon.runs.adapt_inputs import modality_of_object
 from wilds_icon.runs.adapt_settings import resolve_objects
 from wilds_icon.runs.adapt_stages import adapt_files
 from wilds_icon.seeds import keeping_random_state
-from wilds_icon.settings.reading import Reading
 from wilds_icon.training.hardware import usual_torch
 
 __all__ = [
@@ -53,7 +53,7 @@ def adapt(source: Any, target: Any, log_dir: Place, **settings: Any) -> dict[str
     }
     objects = {name: flags[name] for name, is_object in in_memory.items() if is_object}
     with keeping_random_state(), usual_torch():
-        modality = modality_in(source, Reading.from_values(flags)) if "source" in objects else None
+        modality = modality_of_object(source, flags) if "source" in objects else None
         config = resolve_objects(flags | dict.fromkeys(objects, IN_MEMORY), modality)
         return config.to_flags() if config.dry_run else adapt_files(config, objects)
 

@@ -20,6 +20,10 @@ class DamagedError(UserError):
     """A file that should be a checkpoint cannot be read."""
 
 
+class DataWarning(UserWarning):
+    """Data was read in a way that its owner should know of. The commands print it as a line."""
+
+
 def suggestion(word: str, valid: Collection[str]) -> str:
     """Return " Did you mean X?" if `word` looks like a misspelling of one of `valid`."""
     close = get_close_matches(word, valid, n=1, cutoff=0.75)

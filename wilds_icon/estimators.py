@@ -1,6 +1,5 @@
 """ICON as scikit-learn estimators. They write no file, and leave the random state alone."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
@@ -14,15 +13,19 @@ from sklearn.utils import _safe_indexing, check_array, check_consistent_length, 
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
+from wilds_icon.data.files.arrays import table_of
 from wilds_icon.data.files.samples import UNKNOWN, Listing, listed
 from wilds_icon.data.labels import Coding, has_label, without
-from wilds_icon.data.memory import holds_texts_or_images, list_object, modality_in
+from wilds_icon.data.masked_labels import is_minus_one, label_array, masked_rows, narrowed
+from wilds_icon.data.memory import as_pandas, holds_texts_or_images, list_object
 from wilds_icon.data.modalities.base import Modality
 from wilds_icon.data.own_data import Domains, prepare_encoded
 from wilds_icon.errors import UserError
 from wilds_icon.results.predict import compute_outputs
 from wilds_icon.results.trained_model import stored_description
+from wilds_icon.results.use_model import reading_for
 from wilds_icon.runs.adapt_defaults import suited_to
+from wilds_icon.runs.adapt_inputs import modality_of_object
 from wilds_icon.runs.adapt_model import build_classifier
 from wilds_icon.runs.adapt_settings import resolve_objects
 from wilds_icon.runs.adapt_training import train_models
@@ -82,7 +85,7 @@ class _Adapter(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def fit(
@@ -91,24 +94,28 @@ class _Adapter(BaseEstimator):
         """Learn from X and y, and adapt to the new data. With no new data, nothing is adapted.
 
         The new data is `X_target` or, as in skada, the rows of X whose `sample_domain` is negative.
-        Their `y` is never read. `y_target` hands over labels for some of the new data, with None,
-        NaN or -1 for the rest.
+        Their `y` is never read. With neither, it is the rows whose class is masked by -1.
+        `y_target` hands over labels for some of the new data, with None, NaN or -1 for the rest.
         """
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         X = self._checked(X, reset=True)
-        y = y if hasattr(y, "iloc") else np.asarray(y)
+        y = label_array(y)
         if hasattr(X, "__len__"):
             check_consistent_length(X, y)
-        if sample_domain is not None and (new := _is_new(X, sample_domain)).any():
+        if sample_domain is None:
+            new = masked_rows(y, self._task, has_target=X_target is not None)
+        else:
+            new = _is_new(X, sample_domain)
+        if new.any():
             if X_target is not None or new.all():
                 raise ValueError(
                     "With sample_domain, X holds both the labelled data, at 0 or above, and the "
                     "new data, below 0. Leave out X_target."
                 )
-            X, y, X_target = _rows(X, ~new), _rows(y, ~new), _rows(X, new)
+            X, y, X_target = _rows(X, ~new), narrowed(y[~new]), _rows(X, new)
         elif X_target is not None:
             X_target = self._checked(X_target)
         if X_target is None and y_target is not None:
@@ -121,7 +128,7 @@ class _Adapter(BaseEstimator):
         self, X: Any, classes: list[str], labels: np.ndarray, X_target: Any, y_target: Any
     ) -> None:
         flags = self._flags(adapts=X_target is not None)
-        modality = modality_in(X, Reading.from_values(flags))
+        modality = modality_of_object(X, flags)
         config = resolve_objects(flags, modality)
         source = _listed(modality, X, config, "X")
         target = (
@@ -148,7 +155,7 @@ class _Adapter(BaseEstimator):
         chosen = trained.chosen(config)
         self.model_, self.estimate_ = chosen.model, chosen.estimate
         self.verdict_ = trained.verdict
-        self._reading = Reading.from_values(config.to_flags())
+        self._reading = reading_for(self.model_.description, {})
 
     def _flags(self, *, adapts: bool) -> dict[str, Any]:
         settings = dict(self.settings or {})
@@ -173,10 +180,14 @@ class _Adapter(BaseEstimator):
         if reset:
             for name in ("n_features_in_", "feature_names_in_"):
                 self.__dict__.pop(name, None)
+        X = as_pandas(X)
         if holds_texts_or_images(X):
             return X
+        if hasattr(X, "toarray"):
+            with _as_estimator():
+                X = table_of(X, "X").to_numpy()
         if not isinstance(X, pd.DataFrame):
-            has_words = not hasattr(X, "toarray") and _has_words(X)
+            has_words = _has_words(X)
             kind = object if has_words else np.float64
             X = check_array(X, dtype=kind, ensure_all_finite=not has_words and "allow-nan")
             count = getattr(self, "n_features_in_", X.shape[1])
@@ -211,6 +222,34 @@ class _Adapter(BaseEstimator):
             model = self.model_.serving(domain)
             return compute_outputs(model, listing, self._reading, where="X", domain=domain).scores
 
+    def _score(self, metric: Any, X: Any, y: Any, weights: Any, sample_domain: Any) -> float:
+        """Apply a metric to the rows whose `y` is not masked."""
+        predicted, y = self.predict(X, sample_domain), label_array(y)
+        check_consistent_length(predicted, y, weights)
+        masked = pd.isna(y).reshape(len(y), -1).all(1) | self._masked(y, sample_domain)
+        if masked.all():
+            raise ValueError("Every label in y is masked, so there is nothing to score.")
+        weights = None if weights is None else np.asarray(weights)[~masked]
+        return float(metric(narrowed(y[~masked]), predicted[~masked], sample_weight=weights))
+
+    def _masked(self, y: np.ndarray, sample_domain: Any) -> np.ndarray:
+        """Find the rows in which -1 stands for no label."""
+        marked, classes = is_minus_one(y), getattr(self, "classes_", None)
+        if classes is not None and not is_minus_one(classes).any():
+            return marked
+        new = _is_new(y, 0 if sample_domain is None else sample_domain)
+        if new.any() and not new.all() and marked[new].all():
+            if classes is None:
+                return new
+            raise ValueError(
+                "-1 is a class, and y is -1 in every row of the new data. If that masks them, "
+                "use NaN instead. If those are their labels, score the new data on its own."
+            )
+        return np.zeros(len(y), bool)
+
+    def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
+        raise NotImplementedError
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
@@ -225,7 +264,8 @@ class _Adapter(BaseEstimator):
 class ICONClassifier(ClassifierMixin, _Adapter):
     """Learns classes from labelled data, and adapts to unlabelled data from another place.
 
-    X may be an array, a DataFrame, or a list of texts, of PIL images or of images' paths.
+    X may be an array, a sparse matrix, any library's data frame, or a list of texts, of PIL images
+    or of images' paths.
 
     Parameters
     ----------
@@ -248,18 +288,12 @@ class ICONClassifier(ClassifierMixin, _Adapter):
 
     def _learn_labels(self, y: Any) -> tuple[list[str], np.ndarray]:
         y = column_or_1d(y, warn=True)
-        if y.dtype == object and not isinstance(y[0], str):  # as when None masked the new data
-            y = np.array(y.tolist())
         if pd.isna(y).any():
             raise ValueError("Input y contains NaN. Rows without a label belong in X_target.")
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y has only one class, {listed(self.classes_)}, and needs two.")
-        if len(self.classes_) > 2 and self.classes_[0] == -1 and self.classes_[1] == 0:
-            warnings.warn(
-                "-1 is learnt as a class. If it masks new data, give sample_domain.", stacklevel=3
-            )
         return [str(name) for name in self.classes_], labels
 
     def _given_labels(self, y_target: Any) -> np.ndarray:
@@ -282,8 +316,8 @@ class ICONClassifier(ClassifierMixin, _Adapter):
         return self.classes_[places]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
-        """Return the accuracy."""
-        return float(accuracy_score(y, self.predict(X, sample_domain), sample_weight=sample_weight))
+        """Return the accuracy, on the rows whose label is not masked by -1, None or NaN."""
+        return self._score(accuracy_score, X, y, sample_weight, sample_domain)
 
 
 class ICONRegressor(RegressorMixin, _Adapter):
@@ -308,8 +342,8 @@ class ICONRegressor(RegressorMixin, _Adapter):
         return self._scores(X, sample_domain)[:, 0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
-        """Return R squared."""
-        return float(r2_score(y, self.predict(X, sample_domain), sample_weight=sample_weight))
+        """Return R squared, on the rows whose amount is not masked."""
+        return self._score(r2_score, X, y, sample_weight, sample_domain)
 
 
 def _is_new(X: Any, sample_domain: Any) -> np.ndarray:

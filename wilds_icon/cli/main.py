@@ -3,8 +3,10 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from wilds_icon import __version__
 from wilds_icon.cli import defaults, own_data, results
@@ -17,7 +19,7 @@ from wilds_icon.cli.recipes import print_recipes
 from wilds_icon.cli.submit import add_submit_flags, submit
 from wilds_icon.cli.sweep import PLACEHOLDER, add_sweep_flags, sweep
 from wilds_icon.cli.train import train
-from wilds_icon.errors import UserError
+from wilds_icon.errors import DataWarning, UserError
 from wilds_icon.signals import handling, stop
 
 USER_ERROR, INTERRUPTED = 2, 130
@@ -129,7 +131,17 @@ def _logging_to_stderr() -> Iterator[None]:
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
     logger.addHandler(console)
+    show_others = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], *more: Any, **named: Any) -> None:
+        if not issubclass(category, DataWarning):
+            show_others(message, category, *more, **named)
+        else:
+            logger.info("Warning: %s", message)
+
     try:
-        yield
+        with warnings.catch_warnings(action="always", category=DataWarning):
+            warnings.showwarning = show
+            yield
     finally:
         logger.removeHandler(console)

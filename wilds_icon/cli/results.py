@@ -12,7 +12,9 @@ from wilds_icon.options import options, require_range
 from wilds_icon.settings.reading import Reading
 from wilds_icon.storage.sparing import files_of_model, spare_inputs
 
-READING_FLAGS = ("text_column", "image_column", "id_column", "encoding", "decimal", "pixel_range")
+READING_FLAGS = (
+    "text_column", "image_column", "id_column", "find_ids", "encoding", "decimal", "pixel_range",
+)  # fmt: skip
 
 
 def _add_domain(parser: ArgumentParser) -> None:
@@ -38,7 +40,7 @@ def add_predict_flags(parser: ArgumentParser) -> None:
     about = "predict `unknown` for samples unlike any labelled one; default: as in the run"
     parser.add_argument("--unknown", action=BooleanOptionalAction, help=about)
     _add_domain(parser)
-    reading = parser.add_argument_group("reading INPUT", "Columns are as in the run, unless named.")
+    reading = parser.add_argument_group("reading INPUT", "Each is as in the run, unless given.")
     add_options(reading, [item for item in options(Reading) if item.name in READING_FLAGS])
 
 

@@ -83,7 +83,8 @@ def encode_columns(
     cells = _matched(features, [column["name"] for column in columns], where)
     encoded = np.empty((len(features), len(columns)), np.float32)
     numeric = [place for place, column in enumerate(columns) if "categories" not in column]
-    parsed = numbers_in([cells[place] for place in numeric], reading.decimal, where)
+    written, gives_way = [cells[place] for place in numeric], "decimal" in reading.inherited
+    parsed = numbers_in(written, reading.decimal, where, unless_shown=gives_way)
     for place, numbers in zip(numeric, parsed, strict=True):
         if (huge := np.abs(numbers) > np.finfo(np.float32).max).any():
             cause = "is beyond 3.4e38, the largest number that a model reads. Correct or empty it."

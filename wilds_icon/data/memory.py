@@ -1,6 +1,7 @@
 """Lists samples that are in memory: arrays, DataFrames, lists, and data sets.
 
 Torch's and Hugging Face's data sets are told by what they offer, so neither library is imported.
+Any other library's data frame becomes pandas' first.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,14 +9,17 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 import pandas as pd
 from PIL import Image
 
+from wilds_icon.data.files.arrays import is_series, table_of
+from wilds_icon.data.files.cells import places_of
 from wilds_icon.data.files.folders import IMAGE_SUFFIXES
 from wilds_icon.data.files.samples import Listing
 from wilds_icon.data.files.table_listing import kind_of_table, list_table
-from wilds_icon.data.files.tables import texts_of
+from wilds_icon.data.files.tables import plain_frame, texts_of
 from wilds_icon.data.listings import mismatch
 from wilds_icon.data.modalities import MODALITIES
 from wilds_icon.data.modalities.base import Modality
@@ -26,6 +30,16 @@ ACCEPTED = (
     "an array, a DataFrame, a list of texts, of images or of their paths, or a torch or Hugging "
     "Face data set"
 )
+SURE_SIDE = 16  # pixels, from which a sample that has an image's values is taken for one
+
+
+def as_pandas(data: Any) -> Any:
+    """Turn a frame or a series of polars, Arrow or the like into pandas'. Leave all else alone."""
+    if isinstance(data, pd.DataFrame | pd.Series):
+        return data
+    found = nw.from_native(data, pass_through=True, allow_series=True)
+    found = found.collect() if isinstance(found, nw.LazyFrame) else found
+    return found.to_pandas() if isinstance(found, nw.DataFrame | nw.Series) else data
 
 
 def is_place(data: Any) -> bool:
@@ -69,9 +83,12 @@ def holds_texts_or_images(data: Any) -> bool:
     return is_place(first) or isinstance(first, Image.Image) or getattr(first, "ndim", 0) > 1
 
 
-def modality_in(data: Any, reading: Reading) -> Modality:
-    """Find the modality of data in memory, or of the X in a pair (X, y)."""
-    inputs = _unpacked(_split_pair(data)[0], reading, "the labelled data", peek=True)[0]
+def modality_in(data: Any, reading: Reading, takes: str | None = None) -> Modality:
+    """Find the modality of data in memory, or of the X in a pair (X, y).
+
+    `takes` names the model's modality, if that is known. It settles what samples of two axes are.
+    """
+    inputs = _unpacked(_split_pair(data)[0], reading, "the labelled data", takes, peek=True)[0]
     return MODALITIES[_kind(inputs, reading)]
 
 
@@ -86,7 +103,7 @@ def list_object(
 ) -> Listing:
     """List data in memory, or a pair (X, y), which must be of this modality."""
     data, labels = _split_pair(data)
-    inputs, own_labels, columns = _unpacked(data, reading, name)
+    inputs, own_labels, columns = _unpacked(data, reading, name, modality.name)
     labels = own_labels if labels is None else labels
     is_frame = isinstance(inputs, pd.DataFrame)
     kind: Any = modality.name if is_frame and modality.name != "image" else _kind(inputs, reading)
@@ -111,12 +128,13 @@ def list_object(
 def _split_pair(data: Any) -> tuple[Any, Any]:
     is_pair = isinstance(data, tuple) and len(data) == 2
     if is_pair and not any(is_place(x) or isinstance(x, Image.Image) for x in data):
-        return data
-    return data, None
+        return as_pandas(data[0]), as_pandas(data[1])
+    return as_pandas(data), None
 
 
 def _names(labels: Any, reading: Reading) -> list[tuple[str, ...]]:
     """Turn labels into text, as a table would hold them."""
+    labels = labels.toarray() if hasattr(labels, "toarray") else labels
     if isinstance(labels, pd.DataFrame) or getattr(labels, "ndim", 1) == 2:
         table = labels if isinstance(labels, pd.DataFrame) else pd.DataFrame(np.asarray(labels))
         rows = list(zip(*(texts_of(column) for _, column in table.items()), strict=True))
@@ -137,7 +155,7 @@ def _kind(inputs: Any, reading: Reading) -> str:
 
 
 def _unpacked(
-    data: Any, reading: Reading, name: str, *, peek: bool = False
+    data: Any, reading: Reading, name: str, takes: str | None, *, peek: bool = False
 ) -> tuple[Any, Any, dict[str, Any]]:
     """Return a DataFrame or a list of texts or pictures, any labels, and any ids and groups."""
     if isinstance(data, pd.DataFrame):
@@ -148,10 +166,10 @@ def _unpacked(
         paths, numbers = zip(*data.samples, strict=True)
         return list(paths), [data.classes[number] for number in numbers], {}
     if hasattr(data, "shape") or isinstance(data, Sequence):
-        return _inputs(data, name), None, {}
+        return _inputs(data, name, takes), None, {}
     if not (hasattr(data, "__getitem__") and hasattr(data, "__len__")) or isinstance(data, Mapping):
         raise UserError(f"Cannot read {name}, a {type(data).__name__}. Give {ACCEPTED}.")
-    return _from_torch(data, name, 1 if peek else len(data))
+    return _from_torch(data, name, takes, 1 if peek else len(data))
 
 
 def _from_frame(table: pd.DataFrame, reading: Reading) -> tuple[Any, Any, dict[str, Any]]:
@@ -162,8 +180,13 @@ def _from_frame(table: pd.DataFrame, reading: Reading) -> tuple[Any, Any, dict[s
         return table, None, {}
     names = list(reading.label_columns or [reading.label_column])
     labels = table[names] if set(names) <= set(table.columns) else None
-    wanted = {"ids": reading.id_column, "groups": reading.group_column}
-    columns = {key: texts_of(table[name]) for key, name in wanted.items() if name in table}
+    wanted = {"ids": reading.id_column or "id" * reading.find_ids, "groups": reading.group_column}
+    plain = plain_frame(table, [name for name in wanted.values() if name], "the DataFrame")
+    columns = {
+        key: texts_of(plain.iloc[:, places[0]])
+        for key, name in wanted.items()
+        if name and (places := places_of(plain.columns.tolist(), name))
+    }
     labels = labels if labels is None or reading.label_columns else labels.iloc[:, 0]
     return table[reading.image_column or pictured[0]].tolist(), labels, columns
 
@@ -183,12 +206,14 @@ def _class_name(cell: Any, classes: Sequence[str]) -> Any:
     return None if cell is None or cell < 0 else classes[cell]
 
 
-def _from_torch(data: Any, name: str, count: int) -> tuple[Any, Any, dict[str, Any]]:
+def _from_torch(
+    data: Any, name: str, takes: str | None, count: int
+) -> tuple[Any, Any, dict[str, Any]]:
     """Read a data set whose items are inputs, or tuples that begin with an input and a label."""
     items = [data[row] for row in range(count)]
     if not items or not isinstance(items[0], tuple):
-        return _inputs(items, name), None, {}
-    inputs = _inputs([item[0] for item in items], name)
+        return _inputs(items, name, takes), None, {}
+    inputs = _inputs([item[0] for item in items], name, takes)
     if len(items[0]) < 2:
         return inputs, None, {}
     labels = np.array([np.asarray(item[1]) for item in items])
@@ -197,10 +222,10 @@ def _from_torch(data: Any, name: str, count: int) -> tuple[Any, Any, dict[str, A
     return inputs, labels, {}
 
 
-def _inputs(data: Any, name: str) -> Any:
+def _inputs(data: Any, name: str, takes: str | None) -> Any:
     """Turn an array or a list into a DataFrame of features, or a list of texts or pictures."""
     if hasattr(data, "toarray"):
-        raise UserError(f"{name.capitalize()} is sparse. Make it dense first, with .toarray().")
+        return table_of(data, name)
     data = data.to_numpy() if isinstance(data, pd.Series) else data
     if not len(data):
         raise UserError(f"There are no samples in {name}.")
@@ -216,6 +241,9 @@ def _inputs(data: Any, name: str) -> Any:
     if isinstance(data[0], pd.DataFrame):
         raise UserError(f"{name.capitalize()} is several DataFrames. Join them with pd.concat.")
     dimensions = len(getattr(data[0], "shape", [0] * isinstance(data[0], Sequence)))
+    if dimensions == 2 and (takes or _kind_of_grid(np.asarray(data[0]), name)) == "table":
+        with as_user_error(f"The series in {name} need one length", RuntimeError):
+            return table_of(np.stack([np.asarray(item) for item in data]), name)
     if dimensions > 1:
         return [_picture(np.asarray(item), name) for item in data]
     if not dimensions:
@@ -223,6 +251,20 @@ def _inputs(data: Any, name: str) -> Any:
     with as_user_error(f"Cannot read {name} as a table", RuntimeError):
         rows = np.asarray(data) if hasattr(data, "shape") else [np.asarray(x, object) for x in data]
         return pd.DataFrame(rows).infer_objects().rename(columns=str)
+
+
+def _kind_of_grid(sample: np.ndarray, name: str) -> str:
+    """Say whether a sample of two axes is a grey image, or a series of (steps, channels)."""
+    if is_series(sample.shape):
+        return "table"
+    has_pixels = sample.dtype.kind == "u" or 0 <= sample.min() <= sample.max() <= 1
+    is_square = sample.shape[0] == sample.shape[1]
+    if is_square or sample.dtype == np.uint8 or (has_pixels and min(sample.shape) >= SURE_SIDE):
+        return "image"
+    raise UserError(
+        f"The samples of {name} have the shape {sample.shape}, and may be series or grey images. "
+        f'For series give model="mlp". For images name an image model, or give X[..., None].'
+    )
 
 
 def _picture(pixels: np.ndarray, name: str) -> Image.Image:

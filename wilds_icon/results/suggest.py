@@ -33,9 +33,8 @@ def suggest_samples(
     if "source" not in flags or not (run / "summary.json").exists():
         raise UserError(f"{run} is not a finished run of `adapt`. {RUN_ADVICE}")
     data = stored_target(run) if data is None else data
-    reading = {name: flags.get(name) for name in ("encoding", "decimal")}
     outputs, listing = outputs_for(
-        run, data, reading, "target", module, features=True, progress_bar=progress_bar
+        run, data, {}, "target", module, features=True, progress_bar=progress_bar
     )
     given = set(read_json(run / "summary.json").get("target_labels", ()))
     known = np.array([name in given for name in outputs.ids])

@@ -16,6 +16,7 @@ from wilds_icon.results.classifier import Classifier, model_file, read_descripti
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.settings.layers import dataset_recipes
 from wilds_icon.settings.limits import BUILTIN_MODELS
+from wilds_icon.settings.reading import Reading
 from wilds_icon.settings.train import TrainConfig
 from wilds_icon.storage.earlier_runs import earlier_run
 from wilds_icon.storage.folder import stored_flags
@@ -75,6 +76,7 @@ def load_classifier(path: Path, module: nn.Module | None = None) -> Classifier:
     if description["input"] == "image":
         description["resize"] = description["crop"]
     description["classes"] = [str(number) for number in range(n_classes)]
+    description["reading"] = Reading().kept_flags()
     return Classifier(backbone, nn.Identity(), head, description).eval()
 
 

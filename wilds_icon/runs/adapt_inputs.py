@@ -1,21 +1,21 @@
-"""Finds the data of an `adapt` run, at the user's paths or in memory. This imports no torch."""
+"""Finds the data of an `adapt` run, at the user's paths or in memory."""
 
-import logging
 from collections.abc import Mapping, Sequence
+from os import fspath
 from pathlib import Path
 from typing import Any
 
-from wilds_icon.data.files.samples import class_key
-from wilds_icon.data.files.tables import read_table
 from wilds_icon.data.given_labels import given_in, read_given
 from wilds_icon.data.listings import joined, list_path
-from wilds_icon.data.memory import is_place, list_object
+from wilds_icon.data.memory import is_place, list_object, modality_in
 from wilds_icon.data.modalities import modality_named
+from wilds_icon.data.modalities.base import Modality
 from wilds_icon.data.own_data import Domains
 from wilds_icon.errors import require_path
+from wilds_icon.results.trained_model import stored_description
 from wilds_icon.settings.adapt import AdaptConfig
-
-logger = logging.getLogger(__name__)
+from wilds_icon.settings.reading import Reading
+from wilds_icon.storage.folder import stored_flags
 
 
 def read_domains(config: AdaptConfig, objects: Mapping[str, Any]) -> Domains:
@@ -46,22 +46,18 @@ def read_domains(config: AdaptConfig, objects: Mapping[str, Any]) -> Domains:
     elif config.target_labels is not None:
         require_path(config.target_labels)
         given = read_given(Path(config.target_labels), config)
-    if (
-        given is not None
-        and config.input == "text"
-        and not config.id_column
-        and _has_ids(new, config)
-    ):
-        logger.warning(
-            "Warning: the ids in --target_labels are taken as row numbers from 0, as in "
-            "predictions.csv and from `suggest`. If they are those of the new data's column id, "
-            "add --id_column id."
-        )
     names = " and ".join(places), str(new) if is_place(new) else "the new data"
     return Domains(modality, joined(listings, places), target, names, given)
 
 
-def _has_ids(table: Any, config: AdaptConfig) -> bool:
-    if is_place(table):
-        table = read_table(Path(table), [config.text_column], config.encoding, peek=True)
-    return "id" in (class_key(str(name)) for name in getattr(table, "columns", ()))
+def modality_of_object(source: Any, flags: Mapping[str, Any]) -> Modality:
+    """Find the modality of labelled data in memory. A model that is named helps to tell it."""
+    begun = stored_flags(Path(flags["log_dir"])) if flags.get("resume") else None
+    model, takes = flags.get("model", (begun or {}).get("model")), None
+    if model == modality_named("table").default_model:
+        takes = "table"
+    elif is_place(model):
+        takes = stored_description(fspath(model)).get("input", "image")
+    elif model is not None or "image_size" in flags:
+        takes = "image"
+    return modality_in(source, Reading.from_values(flags), takes)

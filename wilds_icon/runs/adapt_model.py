@@ -76,7 +76,7 @@ def _describe(config: AdaptConfig, data: OwnData) -> Description:
         description["task"] = data.task
     if data.modality.name == "text":
         description["text_column"] = config.text_column
-    return description | {"reading": config.column_flags()}
+    return description | {"reading": config.kept_flags()}
 
 
 def _example(data: OwnData, description: Description) -> Tensor:

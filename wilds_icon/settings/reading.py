@@ -8,16 +8,19 @@ from wilds_icon.errors import UserError
 from wilds_icon.options import check_options, option, options
 
 TaskName = Literal["auto", "classification", "regression", "multilabel"]
-# A model records these, so that `predict` finds the same columns.
-COLUMN_FLAGS = (
-    "task", "label_column", "label_columns", "image_column", "feature_columns", "id_column",
-    "group_column",
-)  # fmt: skip
+# How a model read its data, if it is older than these options and so does not record them.
+UNRECORDED = {"find_ids": False, "white_is_zero": False}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """Each option is the flag of `adapt` with the same name. See docs/inputs.md."""
+    """Each option is the flag of `adapt` with the same name. See docs/inputs.md.
+
+    `inherited` names the options that come from a saved model, and were not given for this data.
+    Those give way where a file is plainly in another form.
+    """
+
+    inherited: frozenset[str] = frozenset()
 
     task: TaskName = option("auto: classification, unless the labels look like amounts", "auto")
     label_column: str = option("the tables' column of labels", "label")
@@ -31,6 +34,7 @@ class Reading:
     feature_columns: tuple[str, ...] = option("default: all but the label, id and group", ())
     categorical_columns: tuple[str, ...] = option("columns whose numbers are only codes", ())
     id_column: str | None = option("the column that names each row in predictions.csv", None)
+    find_ids: bool = option("False: texts ignore a column id, and row numbers are features", True)
     group_column: str | None = option("such as the patient: a group is held out whole", None)
     encoding: str | None = option("of text files, such as cp1252; default: UTF-8", None)
     decimal: Literal["auto", "point", "comma"] = option("the mark in 1.5 or 1,5", "auto")
@@ -42,6 +46,7 @@ class Reading:
         "black and white in images of more than 8 bits, as in 0 4095; default: found", ()
     )
     find_pixel_range: bool = option("False: white is 65535, or for floats 1 or 255", False)
+    white_is_zero: bool = option("False: ignore this mark in TIFFs of more than 8 bits", True)
 
     def check_reading(self) -> None:
         if self.pixel_range and not (
@@ -53,11 +58,10 @@ class Reading:
         if self.image_column and self.feature_columns:
             raise UserError("A model reads --image_column or --feature_columns. Give only one.")
 
-    def column_flags(self) -> dict[str, Any]:
-        """Return the flags that name columns, where they are not the defaults."""
-        default = Reading()
-        values = {name: getattr(self, name) for name in COLUMN_FLAGS}
-        return {name: x for name, x in values.items() if x != getattr(default, name)}
+    def kept_flags(self) -> dict[str, Any]:
+        """Return the options that a model records: all but the one that is a path."""
+        names = (item.name for item in options(Reading) if item.name != "source_labels")
+        return {name: getattr(self, name) for name in names}
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:

@@ -1,9 +1,10 @@
 """Reads NumPy's .npy and .npz files as tables. Nothing is ever unpickled."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from zipfile import ZipFile
 
 import numpy as np
@@ -18,6 +19,9 @@ from wilds_icon.settings.reading import Reading
 
 FEATURES = ("X", "features", "embeddings")
 LABELS, IDS, GROUPS = ("y", "labels"), ("id", "ids"), ("group", "groups")
+SPARSE_KEYS = {"format", "shape", "data"}  # as `scipy.sparse.save_npz` writes them
+# An array of (samples, a, b) holds series if a side is shorter, or the other so many times longer.
+LEAST_SIDE, MOST_ASPECT = 8, 4
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -27,6 +31,12 @@ def read_arrays(path: Path, reading: Reading) -> pd.DataFrame:
     The labels, ids and groups of an .npz follow, under the names that `reading` gives them.
     """
     shapes = shapes_of(path)
+    if shapes.keys() >= SPARSE_KEYS:
+        from scipy.sparse import load_npz
+
+        rows, *widths = load_array(path, "shape").tolist()
+        check_size(rows, math.prod(widths), path)
+        return table_of(load_npz(path), path)
     wanted = {name: [name] for name in reading.label_columns} | {
         reading.label_column: [reading.label_column, *LABELS],
         reading.id_column or "id": [reading.id_column or "id", *IDS],
@@ -34,8 +44,7 @@ def read_arrays(path: Path, reading: Reading) -> pd.DataFrame:
     }
     keys = {name: key for name, names in wanted.items() if (key := _first_of(names, shapes))}
     features = _features_key({key: shapes[key] for key in shapes if key not in keys.values()}, path)
-    array = load_array(path, features)
-    table = pd.DataFrame(array, columns=[str(i) for i in range(array.shape[1])], copy=False)
+    table = table_of(load_array(path, features, series=True), path)
     for name, key in keys.items():
         if shapes[key][:1] != (len(table),):
             raise UserError(
@@ -44,6 +53,26 @@ def read_arrays(path: Path, reading: Reading) -> pd.DataFrame:
             )
         table[name] = column_of(load_array(path, key), f"{key} in {path}")
     return table
+
+
+def table_of(array: Any, where: object) -> pd.DataFrame:
+    """Make a table of an array, a sparse matrix, or series of (samples, steps, channels).
+
+    The columns of series are named for their shape, so that another shape cannot pass for it.
+    """
+    rows, *shape = array.shape
+    check_size(rows, math.prod(shape), where)
+    array = array.toarray() if hasattr(array, "toarray") else array
+    if len(shape) == 1:
+        names = [str(place) for place in range(shape[0])]
+    else:
+        names = [f"{shape[0]}x{shape[1]}[{i}][{j}]" for i, j in np.ndindex(*shape)]
+    return pd.DataFrame(array.reshape(rows, len(names)), columns=names, copy=False)
+
+
+def is_series(shape: Sequence[int]) -> bool:
+    """Say whether a sample of this shape is (steps, channels), being too narrow for an image."""
+    return len(shape) == 2 and (min(shape) < LEAST_SIDE or max(shape) > MOST_ASPECT * min(shape))
 
 
 def shapes_of(path: Path) -> Shapes:
@@ -55,19 +84,19 @@ def shapes_of(path: Path) -> Shapes:
     return {key: _header(path, key)[0] for key in keys}
 
 
-def load_array(path: Path, key: str = "") -> np.ndarray:
-    """Load one array of numbers or text, unless it is too large."""
+def load_array(path: Path, key: str = "", *, series: bool = False) -> np.ndarray:
+    """Load one array of numbers or text, unless it is too large. `series` allows three axes."""
     shape, dtype = _header(path, key)
     where = f"{key} in {path}" if key else path
     if dtype.kind not in "biufSU":
         held = "Python objects, which are never unpickled" if dtype.hasobject else dtype
         raise UserError(f"{where} holds {held}. Save it with .astype(float) or .astype(str).")
-    if len(shape) not in (1, 2):
+    if len(shape) not in (1, 2) and not (series and is_series(shape[1:])):
         raise UserError(
             f"{where} has {len(shape)} dimensions, {shape}. Save a row for each sample, as with "
             f".reshape(len(X), -1); or, for images, a folder of image files."
         )
-    check_size(shape[0], shape[1] if len(shape) == 2 else 1, where)
+    check_size(shape[0], math.prod(shape[1:]), where)
     with _opened(path, key) as file:
         array = np.lib.format.read_array(file, allow_pickle=False)
     return array.astype(dtype.newbyteorder("="), copy=False)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import cache
@@ -53,23 +53,31 @@ def numbers_of(cells: pd.Series | Sequence[str], decimal: str, where: str) -> np
     return numbers
 
 
-def numbers_in(columns: Sequence[pd.Series], decimal: str, where: str) -> Iterator[np.ndarray]:
-    """Read a table's columns as `numbers_of` does. One may tell what another's 1,234 means."""
+def marks_shown(columns: Iterable[pd.Series]) -> set[str]:
+    """Find the decimal marks that columns of numbers leave no doubt of."""
+    written = (_written(column)[0] for column in columns if not is_numeric(column))
+    return {mark for texts in written if (mark := _mark_shown(texts))}
 
-    @cache
-    def shown_by_table() -> set[str | None]:
-        written = (_written(column)[0] for column in columns if not is_numeric(column))
-        return {_mark_shown(texts) for texts in written} - {None}
 
+def numbers_in(
+    columns: Sequence[pd.Series], decimal: str, where: str, *, unless_shown: bool = False
+) -> Iterator[np.ndarray]:
+    """Read a table's columns as `numbers_of` does. One may tell what another's 1,234 means.
+
+    With `unless_shown`, `decimal` only settles what the table itself leaves open.
+    """
+    shown_by_table = cache(lambda: marks_shown(columns))
     for column in columns:
         if is_numeric(column):
             numbers = column.to_numpy(np.float64, na_value=np.nan)
         else:
             texts, held = _written(column)
-            mark = decimal if decimal != "auto" else _mark_shown(texts)
+            mark = _mark_shown(texts) if decimal == "auto" or unless_shown else decimal
             if mark is None and _any(pc.match_substring_regex(texts, r"\d[.,]\d")):
-                shown = shown_by_table()
-                mark = next(iter(shown)) if len(shown) == 1 else _mark_assumed(column, texts, where)
+                if len(shown := shown_by_table()) == 1:
+                    (mark,) = shown
+                else:
+                    mark = _mark_assumed(column, texts, where) if decimal == "auto" else decimal
             numbers = _parse(column, texts, mark or "point", where)
             numbers = numbers if held is None else np.where(np.isnan(held), numbers, held)
         if (infinite := np.isinf(numbers)).any():

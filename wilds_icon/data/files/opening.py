@@ -26,6 +26,28 @@ def refusing_damage(path: Path, form: str = "") -> AbstractContextManager[None]:
     return as_user_error(f"Cannot read {path} {form}".rstrip(), *DAMAGE)
 
 
+def encoding_of(path: Path, usual: str | None) -> str | None:
+    """Return the `usual` encoding, or None for a file that is plainly UTF-8.
+
+    Other text is next to never valid UTF-8, unless it is all ASCII or has UTF-16's zero bytes.
+    """
+    if usual is None or not path.is_file():
+        return usual
+    is_ascii = True
+    try:
+        with open_text(path, None) as file:
+            for block in iter(lambda: file.read(2**20), ""):
+                if "\0" in block:
+                    return usual
+                is_ascii &= block.isascii()
+        with path.open("rb") as raw:
+            is_ascii &= raw.read(3) != codecs.BOM_UTF8
+    except (UserError, *DAMAGE):  # the reader reports any damage
+        return usual
+    # Some encodings, such as ISO-2022-JP, spell their letters in ASCII.
+    return usual if is_ascii and b"a,".decode(usual, "replace") == "a," else None
+
+
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     """Open a text file, which may be gzipped. The default encoding is UTF-8."""

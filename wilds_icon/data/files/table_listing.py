@@ -65,8 +65,8 @@ def list_table(
 ) -> Listing:
     """List a table's rows in their order. `name` is what messages call a DataFrame.
 
-    If `labelled`, the columns of labels and groups must be there; if not, the `id_column` must.
-    A row whose label is empty is listed without one.
+    If `labelled`, the columns of labels and groups must be there; if not, the `id_column` must,
+    unless it is inherited. A row whose label is empty is listed without one.
     """
     if isinstance(table, pd.DataFrame):
         where, folder = name or FRAME, Path()
@@ -92,8 +92,9 @@ def list_table(
     else:
         contents = _features(frame, reading, where)
 
-    found = _cells(frame, reading.id_column, where, "--id_column", required=not labelled)
-    if found is None and kind != "text":
+    needs_ids = not labelled and "id_column" not in reading.inherited
+    found = _cells(frame, reading.id_column, where, "--id_column", required=needs_ids)
+    if found is None and (kind != "text" or reading.find_ids):
         found = _cells(frame, "id", where, "--id_column", required=False)
     if labelled and reading.source_labels:
         names = labels_beside(Path(reading.source_labels), len(frame), reading, where, found)
