@@ -1,7 +1,6 @@
 """Finds the data of an `adapt` run, at the user's paths or in memory."""
 
 from collections.abc import Mapping, Sequence
-from os import fspath
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,10 @@ from wilds_icon.data.modalities import modality_named
 from wilds_icon.data.modalities.base import Modality
 from wilds_icon.data.own_data import Domains
 from wilds_icon.errors import require_path
-from wilds_icon.results.trained_model import stored_description
+from wilds_icon.results.classifier import model_file, read_description
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.settings.reading import Reading
+from wilds_icon.storage.earlier_runs import is_ours
 from wilds_icon.storage.folder import stored_flags
 
 
@@ -57,7 +57,8 @@ def modality_of_object(source: Any, flags: Mapping[str, Any]) -> Modality:
     if model == modality_named("table").default_model:
         takes = "table"
     elif is_place(model):
-        takes = stored_description(fspath(model)).get("input", "image")
+        is_saved = is_ours(Path(model)) and model_file(Path(model)).is_file()
+        takes = read_description(Path(model))["input"] if is_saved else "image"
     elif model is not None or "image_size" in flags:
         takes = "image"
     return modality_in(source, Reading.from_values(flags), takes)
