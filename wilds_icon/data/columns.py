@@ -15,11 +15,13 @@ from wilds_icon.data.files.numbers import (
     MISSING,
     is_number,
     is_numeric,
+    marks_shown,
     numbers_in,
     refuse_cell,
     sort_cells,
 )
 from wilds_icon.data.files.samples import class_key, listed
+from wilds_icon.data.lost_columns import warn_of_lost_columns
 from wilds_icon.errors import UserError
 from wilds_icon.settings.reading import Reading
 
@@ -74,13 +76,20 @@ def survey_columns(features: pd.DataFrame, reading: Reading, where: str) -> list
 
 
 def encode_columns(
-    features: pd.DataFrame, columns: list[dict], reading: Reading, where: str
+    features: pd.DataFrame,
+    columns: list[dict],
+    reading: Reading,
+    where: str,
+    left_out: Sequence[str] = (),
+    *,
+    warn: bool = False,
 ) -> np.ndarray:
     """Return a float32 array with a column for each of `columns`, as `survey_columns` gave them.
 
     A cell is its number, or its category's place. It is NaN if missing, or of another category.
+    The columns `left_out` are passed over. With `warn`, those that the data has lost are named.
     """
-    cells = _matched(features, [column["name"] for column in columns], where)
+    cells = _matched(features, [column["name"] for column in columns], left_out, where)
     encoded = np.empty((len(features), len(columns)), np.float32)
     numeric = [place for place, column in enumerate(columns) if "categories" not in column]
     written, gives_way = [cells[place] for place in numeric], "decimal" in reading.inherited
@@ -90,20 +99,28 @@ def encode_columns(
             cause = "is beyond 3.4e38, the largest number that a model reads. Correct or empty it."
             refuse_cell(cells[place], huge, where, cause)
         encoded[:, place] = numbers
-    unknown = []
+    unknown = {}
     for place, column in enumerate(columns):
         if "categories" in column:
             encoded[:, place], others = _category_places(cells[place], column["categories"])
-            unknown += [f"{column['name']} ({listed(others)})"] * bool(others)
+            unknown |= {place: others} if others else {}
     if unknown:
         logger.info(
             "Note: in %s, these categories count as missing, because the labelled data lacks them "
             "or has %d commoner ones: %s.",
             where,
             MAX_CATEGORIES,
-            listed(unknown),
+            listed(f"{columns[i]['name']} ({listed(others)})" for i, others in unknown.items()),
         )
+    if warn:
+        warn_of_lost_columns(encoded, columns, unknown, where)
     return encoded
+
+
+def shows_commas(features: pd.DataFrame, columns: list[dict]) -> bool:
+    """Say whether the columns of numbers plainly have a decimal comma."""
+    names = {column["name"] for column in columns if "categories" not in column}
+    return marks_shown(cells for name, cells in features.items() if name in names) == {"comma"}
 
 
 def _holds_numbers(column: pd.Series, where: str) -> bool:
@@ -202,7 +219,9 @@ def _category_places(column: pd.Series, categories: list[str]) -> tuple[np.ndarr
     return np.array(places, np.float32)[codes], sorted(others)
 
 
-def _matched(features: pd.DataFrame, names: list[str], where: str) -> list[pd.Series]:
+def _matched(
+    features: pd.DataFrame, names: list[str], left_out: Sequence[str], where: str
+) -> list[pd.Series]:
     """Find the column of each name: that of the very name, or else the only one that is alike."""
     headers = [str(header) for header in features.columns]
     exact = {header: place for place, header in enumerate(headers)}
@@ -220,14 +239,11 @@ def _matched(features: pd.DataFrame, names: list[str], where: str) -> list[pd.Se
             f"{where} lacks these columns of the labelled data: {listed(absent)}. It has: "
             f"{listed(headers)}. Add them, or train on those that both have with --feature_columns."
         )
-    extra = [header for place, header in enumerate(headers) if place not in claimed]
-    if (
-        extra
-        and names == [str(place) for place in range(len(names))]
-        and all(map(is_number, extra))
-    ):
+    extra = [x for place, x in enumerate(headers) if place not in claimed and x not in left_out]
+    width = len(names) + len(left_out)
+    if extra and {*names, *left_out} == set(map(str, range(width))) and all(map(is_number, extra)):
         raise UserError(
-            f"{where} has {len(headers):,} features, but the labelled data has {len(names):,}. "
+            f"{where} has {len(headers):,} features, but the labelled data has {width:,}. "
             f"Compute both in the same way."
         )
     if extra:

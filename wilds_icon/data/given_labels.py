@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wilds_icon.data.files.samples import Listing, class_key, listed
+from wilds_icon.data.files.samples import Listing, class_key, listed, without_quote
 from wilds_icon.data.labels import Coding, has_label, items_of, without
 from wilds_icon.errors import UserError
 from wilds_icon.settings.reading import Reading
@@ -20,6 +20,7 @@ def read_given(path: Path, reading: Reading) -> Listing:
     from wilds_icon.data.files.tables import find_column, read_table, texts_of
 
     table = read_table(path, ["id", reading.id_column or "id"], reading.encoding)
+    table = table.rename(columns=lambda x: x if x in reading.label_columns else without_quote(x))
     headers = set(map(class_key, table.columns))
 
     def cells(name: str, otherwise: str | None = None) -> list[str]:
@@ -28,7 +29,8 @@ def read_given(path: Path, reading: Reading) -> Listing:
 
     columns = [cells(name) for name in reading.label_columns]
     columns = columns or [cells("label", reading.label_column)]
-    return _filled(cells("id", reading.id_column), list(zip(*columns, strict=True)))
+    texts = cells("text") if "text" in headers else None
+    return _filled(cells("id", reading.id_column), list(zip(*columns, strict=True)), texts)
 
 
 def given_in(labels: Any, reading: Reading) -> Listing:
@@ -58,16 +60,21 @@ def given_in(labels: Any, reading: Reading) -> Listing:
     return _filled([str(name) for name, _ in pairs], [cells(label) for _, label in pairs])
 
 
-def _filled(ids: list[str], names: list[tuple[str, ...]]) -> Listing:
+def _filled(
+    ids: list[str], names: list[tuple[str, ...]], texts: list[str] | None = None
+) -> Listing:
     rows = [row for row, cells in enumerate(names) if "".join(cells).strip()]
     if not rows:
         raise UserError(f"{FLAG} has no label filled in. Fill in some, or leave the flag out.")
-    return Listing([ids[row].strip() for row in rows], None, [names[row] for row in rows])
+    contents = texts and [texts[row] for row in rows]
+    return Listing([ids[row].strip() for row in rows], contents, [names[row] for row in rows])
 
 
 def encode_given(given: Listing, target: Listing, coding: Coding) -> np.ndarray:
     """Return a label for each sample of T, of which only the given ones are known."""
+    given = given._replace(names=list(coding.unquoted(given.names)))
     rows, labels = _rows_of(given.ids, target.ids), coding.encode(given.names, FLAG)
+    _refuse_other_texts(given, rows, target)
     _refuse_new_classes(given, labels, coding)
     whole = without(np.zeros((len(target.ids), *labels.shape[1:]), labels.dtype), slice(None))
     whole[rows] = labels
@@ -97,6 +104,19 @@ def _rows_of(wanted: list[Any], ids: list[str | int]) -> np.ndarray:
             f"name one. Give an --id_column in which each row differs."
         )
     return np.array([rows[name] for name in wanted])
+
+
+def _refuse_other_texts(given: Listing, rows: np.ndarray, target: Listing) -> None:
+    """Refuse an id that stands beside the text of another sample, as `suggest` wrote it."""
+    if given.contents is None or not isinstance(target.contents, list):
+        return
+    texts = {text for text in target.contents if isinstance(text, str) and text}
+    for name, text, row in zip(given.ids, given.contents, rows, strict=True):
+        if target.contents[row] not in (text, without_quote(text)) and without_quote(text) in texts:
+            raise UserError(
+                f"In {FLAG}, the id {name} stands beside the text of another sample. If its ids "
+                f"are row numbers from 0, add --find_ids False. Otherwise correct them."
+            )
 
 
 def _refuse_new_classes(given: Listing, labels: np.ndarray, coding: Coding) -> None:

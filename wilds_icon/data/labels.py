@@ -22,6 +22,7 @@ from wilds_icon.data.files.samples import (
     class_numbers,
     classes_of,
     listed,
+    without_quote,
 )
 from wilds_icon.errors import UserError
 from wilds_icon.settings.reading import Reading
@@ -105,7 +106,7 @@ class Coding:
 
     def encode(self, names: Names, where: str) -> np.ndarray:
         """Turn the labels of a `Listing` into an array. Any that is no class is not known."""
-        names = _unmarked(names, self.reading)
+        names = _unmarked(self.unquoted(names), self.reading)
         if self.task == "regression":
             from wilds_icon.data.files.numbers import numbers_of
 
@@ -121,6 +122,13 @@ class Coding:
         if self.reading.label_columns or self.vectors:
             return self._from_columns(names, where)
         return self._from_lists(names)
+
+    def unquoted(self, names: Names) -> Names:
+        """Read `'-ve`, as our CSV files write it, as `-ve`, unless the classes have such quotes."""
+        if any(name != without_quote(name) for name in self.classes):
+            return names
+        quoted = {cell for row in names for cell in row if cell.startswith("'")}
+        return [tuple(map(without_quote, row)) for row in names] if quoted else names
 
     def _from_columns(self, names: Names, where: str) -> np.ndarray:
         values = {cell: _yes_or_no(cell, where) for cell in {x for row in names for x in row}}

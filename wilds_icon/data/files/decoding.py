@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
+from wilds_icon.data.files.library_limits import large_images
 from wilds_icon.data.files.tiffs import TiffHeader, read_bands, tiff_header
 
 Source = Path | Image.Image
@@ -23,6 +24,7 @@ class Deep(NamedTuple):
     alpha: np.ndarray | None = None
 
 
+@large_images
 def is_deep(source: Source) -> bool:
     """Tell from the header whether an image is deep. An unreadable one is not."""
     if isinstance(source, Image.Image):
@@ -36,6 +38,7 @@ def is_deep(source: Source) -> bool:
         return False
 
 
+@large_images
 def decode(
     source: Source, least_side: int | None = None, *, low_bytes: bool = True
 ) -> Image.Image | Deep:

@@ -13,22 +13,23 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from wilds_icon.data.files.decoding import Deep, Source, decode
+from wilds_icon.data.files.library_limits import MAX_PIXELS, large_images
 from wilds_icon.data.files.misreadings import file_of, require_nothing_lost, require_one_picture
 from wilds_icon.data.files.samples import listed
 from wilds_icon.data.files.tiffs import tiff_header
 from wilds_icon.errors import UserError
 
-MAX_PIXELS = 250_000_000
 THREADS, CHUNK = 4, 1024
-# Pillow's own limit is below what phones produce.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
 
 
 class Stretched(NamedTuple):
-    """An image of more than 8 bits, with the values that become black and white."""
+    """An image of more than 8 bits, with the values that become black and white.
+
+    Where white is zero, `low` is the larger.
+    """
 
     source: Path | Image.Image
     low: float
@@ -60,6 +61,11 @@ def _as_rgb(decoded: Image.Image | Deep, picture: Picture) -> Image.Image:
     return image.convert("RGB")
 
 
+def top_of_type(values: np.ndarray) -> int:
+    """Return the top of a deep image's range, where none was found or given."""
+    return 65535 if values.dtype.kind != "f" else 1 if values.max() <= 1 else 255
+
+
 def _as_eight_bits(deep: Deep, picture: Picture) -> Image.Image:
     if np.isnan(deep.values).any():
         raise ValueError("some of its values are NaN; replace them, as numpy.nan_to_num does")
@@ -68,11 +74,11 @@ def _as_eight_bits(deep: Deep, picture: Picture) -> Image.Image:
         values = deep.values.astype(np.result_type(deep.values, np.float32))
     else:
         values = deep.values.astype(np.float32)
-        low, high = 0, 65535 if deep.values.dtype.kind != "f" else 1 if values.max() <= 1 else 255
+        low, high = 0, top_of_type(deep.values)
         if not low <= values.min() <= values.max() <= high:
             span = f"{values.min():g} to {values.max():g}"
             raise ValueError(f"its values run from {span}; give black and white in --pixel_range")
-    values.clip(low, high, out=values)
+    values.clip(min(low, high), max(low, high), out=values)
     values -= low
     values *= 255 / (high - low)
     pixels = values.round(out=values).astype(np.uint8)
@@ -131,6 +137,7 @@ def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> Ite
             yield from pool.map(function, items[start : start + CHUNK])
 
 
+@large_images
 def size_fault(picture: Picture) -> str | None:
     """Describe a picture's size if that is past the limit. Only the header is read."""
     source = source_of(picture)
@@ -149,6 +156,7 @@ def size_fault(picture: Picture) -> str | None:
     return f"{width} x {height}" if width * height > MAX_PIXELS else None
 
 
+@large_images
 def _is_animated(source: Source) -> bool:
     """Whether a file is an animation. Its first frame, unlike a stack's, stands for the whole."""
     if isinstance(source, Image.Image) or source.suffix.lower() not in (".gif", ".webp", ".png"):

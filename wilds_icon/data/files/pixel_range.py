@@ -15,8 +15,10 @@ from wilds_icon.data.files.images import (
     in_threads,
     size_fault,
     source_of,
+    top_of_type,
 )
-from wilds_icon.data.files.misreadings import require_one_picture
+from wilds_icon.data.files.misreadings import file_of, require_one_picture
+from wilds_icon.data.files.tiffs import tiff_header
 from wilds_icon.errors import UserError
 
 PIXELS_READ = 250_000  # of each image, on an even grid
@@ -90,6 +92,29 @@ def stretched(pictures: Sequence[Picture], pixel_range: Sequence[float] | None) 
             *(100 * np.mean(shares), next(iter(distinct(sample))), low, high),
         )
     return result
+
+
+def right_way_round(pictures: Sequence[Picture]) -> list[Picture]:
+    """Swap black and white in each deep TIFF that is marked white-is-zero.
+
+    Pillow does that itself only up to 8 bits.
+    """
+    return list(in_threads(_right_way_round, pictures))
+
+
+def _right_way_round(picture: Picture) -> Picture:
+    source = source_of(picture)
+    try:
+        header = (path := file_of(source)) and tiff_header(path)
+    except OSError:  # check_images names it
+        return picture
+    if not (header and header.deep and header.white_is_zero and is_deep(source)):
+        return picture
+    if isinstance(picture, Stretched):
+        return Stretched(source, picture.high, picture.low)
+    values = _some_values(source)
+    fits = values.size and 0 <= values.min() <= values.max() <= top_of_type(values)
+    return Stretched(source, top_of_type(values), 0) if fits else picture
 
 
 def _some_values(picture: Picture) -> np.ndarray:

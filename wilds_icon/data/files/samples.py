@@ -65,6 +65,11 @@ def class_key(name: str) -> str:
     return re.sub(r"^(-?\d+)\.0+$|(?<=\w)\.$", r"\1", " ".join(words))
 
 
+def without_quote(text: str) -> str:
+    """Take off the ' that our CSV files put before a text that looks like a formula."""
+    return re.sub(r"^'(?=\s*[-=+@]|[\t\r])", "", text)
+
+
 def classes_of(samples: Sequence[Sample], where: Path | str, exact: bool = False) -> list[str]:
     """S's classes, each in its commonest spelling, in an order that no spelling changes.
 

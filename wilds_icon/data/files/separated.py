@@ -10,6 +10,7 @@ from typing import IO, NamedTuple
 import pandas as pd
 
 from wilds_icon.data.files.headers import FIRST_ROWS, find_header, tidy_rows
+from wilds_icon.data.files.library_limits import long_cells
 from wilds_icon.data.files.opening import open_text
 from wilds_icon.data.files.table_limits import check_size, most_rows
 from wilds_icon.errors import UserError
@@ -29,6 +30,7 @@ class Layout(NamedTuple):
     header: list[str]
 
 
+@long_cells
 def peek_separated(path: Path, expected: Sequence[str], encoding: str | None) -> pd.DataFrame:
     """Read the header and the first few rows."""
     layout, rows = _find_layout(path, expected, encoding)
@@ -36,6 +38,7 @@ def peek_separated(path: Path, expected: Sequence[str], encoding: str | None) ->
     return pd.DataFrame([(row + [""] * width)[:width] for row in rows], columns=layout.header)
 
 
+@long_cells
 def read_separated(path: Path, expected: Sequence[str], encoding: str | None) -> pd.DataFrame:
     """Read the rows below the header, once their number and their quotes have been checked."""
     layout, _ = _find_layout(path, expected, encoding)
@@ -63,7 +66,6 @@ def _find_layout(
     path: Path, expected: Sequence[str], encoding: str | None
 ) -> tuple[Layout, list[list[str]]]:
     """Return the layout, and the first rows below the header."""
-    csv.field_size_limit(2**31 - 1)  # a text that is too long is refused by its row
     splits = {}
     for separator in SEPARATORS:
         with open_text(path, encoding) as file:

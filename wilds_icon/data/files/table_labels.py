@@ -7,6 +7,7 @@ import pandas as pd
 
 from wilds_icon.data.files.arrays import column_of, load_array
 from wilds_icon.data.files.cells import LISTS, as_text, find_column, is_index, places_of, texts_of
+from wilds_icon.data.files.library_limits import long_cells
 from wilds_icon.data.files.numbers import is_number
 from wilds_icon.data.files.opening import open_text, refusing_damage, suffix_of
 from wilds_icon.data.files.samples import class_key, listed
@@ -87,6 +88,7 @@ def _names_of(column: pd.Series) -> Names:
     return [(text,) if text.strip() else () for text in texts]
 
 
+@long_cells
 def _listed_labels(path: Path, rows: int, reading: Reading) -> Names | None:
     """Read a label from each line, below a header or not. Return None for several columns."""
     with open_text(path, reading.encoding) as file:

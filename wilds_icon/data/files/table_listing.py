@@ -91,6 +91,9 @@ def list_table(
         ids, contents = list(written), [folder / path.replace("\\", "/") for path in written]
     else:
         contents = _features(frame, reading, where)
+        saved = [name for name in frame if name.strip() and is_index(name) and name not in contents]
+        if saved and labelled:
+            logger.info("Note: a saved index is no feature, so %s is left out.", listed(saved))
 
     needs_ids = not labelled and "id_column" not in reading.inherited
     found = _cells(frame, reading.id_column, where, "--id_column", required=needs_ids)

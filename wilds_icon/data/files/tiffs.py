@@ -27,6 +27,7 @@ class TiffHeader(NamedTuple):
     premultiplied: bool
     deep: bool
     pillow_reads: bool  # rightly, though of 16-bit colour only the high bytes
+    white_is_zero: bool
 
 
 def tiff_header(path: Path) -> TiffHeader | None:
@@ -59,6 +60,7 @@ def _header_of(page: TiffPage) -> TiffHeader:
         premultiplied=has_alpha and extra == EXTRASAMPLE.ASSOCALPHA,
         deep=deep,
         pillow_reads=plain_colour if deep else not grey_triple,
+        white_is_zero=page.photometric == PHOTOMETRIC.MINISWHITE,
     )
 
 

@@ -54,12 +54,13 @@ class Images(Modality):
         self, contents: Any, description: Description, reading: Reading, domain: str, where: str
     ) -> Sequence[Any]:
         """Apply the range that the run found. An older model, which has none, reads by type."""
-        from wilds_icon.data.files.pixel_range import stretched
+        from wilds_icon.data.files.pixel_range import right_way_round, stretched
 
         found = reading.pixel_range or description.get("pixel_range", {}).get(domain)
         if not found and "pixel_range" in description:
             found = _range_of(contents, reading, domain)
-        return stretched(contents, (found[0], found[1])) if found else contents
+        pictures = stretched(contents, found)
+        return right_way_round(pictures) if reading.white_is_zero else pictures
 
     def check(self, contents: Sequence[Any]) -> None:
         from wilds_icon.data.files.images import check_images

@@ -1,11 +1,13 @@
 """Tables of numbers and categories. A sample's content is its row of float32."""
 
 import hashlib
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from wilds_icon.data.files.samples import class_key, listed
 from wilds_icon.data.modalities.base import Description, Modality
-from wilds_icon.errors import UserError
+from wilds_icon.errors import DataWarning, UserError
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.settings.reading import Reading
 
@@ -26,14 +28,23 @@ class Tables(Modality):
     def survey(
         self, source: Any, target: Any, reading: Reading, where: str, stored: Description
     ) -> Description:
-        from wilds_icon.data.columns import encode_columns, survey_columns
+        from wilds_icon.data.columns import encode_columns, shows_commas, survey_columns
+        from wilds_icon.data.lost_columns import with_missing_shares
         from wilds_icon.models.tables import with_statistics
 
         if "columns" in stored:
-            return {"columns": stored["columns"]}
-        columns = survey_columns(source, reading, where)
+            columns, left_out = stored["columns"], stored.get("left_out", [])
+        else:
+            left_out = _row_numbers(source, target, reading, where)
+            source = source.drop(columns=left_out) if left_out else source
+            columns = survey_columns(source, reading, where)
+            rows = encode_columns(source, columns, reading, where)
+            columns = with_missing_shares(with_statistics(columns, rows), rows)
+        has_commas = shows_commas(source, columns) and shows_commas(target, columns)
         return {
-            "columns": with_statistics(columns, encode_columns(source, columns, reading, where))
+            "columns": columns,
+            "left_out": left_out,
+            "decimal": "comma" if has_commas else None,
         }
 
     def convert(
@@ -43,7 +54,8 @@ class Tables(Modality):
         from wilds_icon.models.tables import require_room
 
         require_room(description["columns"], len(contents), where)
-        return list(encode_columns(contents, description["columns"], reading, where))
+        columns, left_out = description["columns"], description.get("left_out", ())
+        return list(encode_columns(contents, columns, reading, where, left_out, warn=True))
 
     def fingerprint(self, content: Any) -> tuple[int, bytes]:
         return 0, hashlib.sha256(content.tobytes()).digest()
@@ -87,6 +99,28 @@ class Tables(Modality):
         import torch
 
         return model, {"rows": torch.zeros(2, len(description["columns"]))}, {0: "batch"}
+
+
+def _row_numbers(source: Any, target: Any, reading: Reading, where: str) -> list[str]:
+    """Name the columns that only number the rows, unless the user chose the features.
+
+    A user's own module gets the rows as they are.
+    """
+    from wilds_icon.data.row_numbers import row_counters
+
+    has_module = isinstance(reading, AdaptConfig) and reading.module is not None
+    if has_module or reading.feature_columns or not reading.find_ids:
+        return []
+    chosen = set(map(class_key, reading.categorical_columns))
+    found = [name for name in row_counters(source, target) if class_key(name) not in chosen]
+    if found:
+        warnings.warn(
+            f"These columns of {where} only number its rows, and are left out: {listed(found)}. To "
+            f"learn from one, name all the features with --feature_columns.",
+            DataWarning,
+            stacklevel=2,
+        )
+    return found
 
 
 def _stacked(rows: Sequence[Any], view: str) -> "Tensor":
