@@ -159,8 +159,25 @@ def test_our_own_quotes_are_read_back(tmp_path, task, flags, header, cells, expe
     path, reading = tmp_path / "few.csv", Reading(task=task, **flags)
     write_csv(path, ["id", *header], [["=1", *cells]])
     assert "'-ve" in path.read_text()
+    path.write_text(path.read_text().replace(",", ", "))
     target, coding = Listing(["=1"], None, [()]), Coding(task, ["+ve", "-ve"], reading)
     assert encode_given(read_given(path, reading), target, coding).tolist() == [expected]
+
+
+def test_spellings_of_a_word_are_one_category_and_codes_are_not():
+    table = pd.DataFrame(
+        {"city": ["Oslo", "OSLO", "Oslo.", "Bonn"], "gene": ["AA", "Aa", "aa", "AA"]}
+    )
+    for merge, cities in ((True, [1, 1, 1, 0]), (False, [2, 1, 3, 0])):
+        reading = Reading(merge_categories=merge)
+        about = TABLES.survey(table, table, reading, "S", {})
+        rows = np.array(TABLES.convert(table, about, reading, "source", "S"))
+        assert rows.T.tolist() == [cities, [0, 1, 2, 0]]
+
+
+def test_a_code_fence_is_no_row(tmp_path):
+    (tmp_path / "T.csv").write_text("```csv\nid,text\n1,good\n```\n")
+    assert read_table(tmp_path / "T.csv", ["text"]).id.tolist() == ["1"]
 
 
 def test_an_id_beside_another_samples_text_is_refused(tmp_path):

@@ -69,6 +69,7 @@ def survey_columns(features: pd.DataFrame, reading: Reading, where: str) -> list
                 counts[value] += count
         if not chosen:
             _check_categories(column, counts, where)
+        counts = _merged(counts) if reading.merge_categories else counts
         commonest = sorted(counts, key=lambda value: (-counts[value], value))[:MAX_CATEGORIES]
         _note_spellings(headers[place], commonest, where)
         columns.append({"name": headers[place], "categories": sorted(commonest)})
@@ -200,6 +201,18 @@ def _by_key(names: Sequence[str]) -> dict[str, list[int]]:
     for place, name in enumerate(names):
         places[class_key(name)].append(place)
     return places
+
+
+def _merged(counts: Counter[str]) -> Counter[str]:
+    """Count the spellings of a word as its commonest one. Codes such as Aa and AA stay apart."""
+    names = sorted(counts, key=lambda name: (-counts[name], name))
+    merged = counts.copy()
+    for key, places in _by_key(names).items():
+        first, *others = spellings = [names[place] for place in places]
+        are_words = all(x in (x.lower(), x.upper(), x.title(), x.capitalize()) for x in spellings)
+        if are_words and (len(key) > 2 or key == "no"):
+            merged[first] += sum(merged.pop(name) for name in others)
+    return merged
 
 
 def _note_spellings(name: str, categories: list[str], where: str) -> None:

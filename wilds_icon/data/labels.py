@@ -127,7 +127,7 @@ class Coding:
         """Read `'-ve`, as our CSV files write it, as `-ve`, unless the classes have such quotes."""
         if any(name != without_quote(name) for name in self.classes):
             return names
-        quoted = {cell for row in names for cell in row if cell.startswith("'")}
+        quoted = any("'" in cell for row in names for cell in row)
         return [tuple(map(without_quote, row)) for row in names] if quoted else names
 
     def _from_columns(self, names: Names, where: str) -> np.ndarray:

@@ -33,6 +33,7 @@ class Reading:
     image_column: str | None = option("the column of images' paths, relative to the table", None)
     feature_columns: tuple[str, ...] = option("default: all but the label, id and group", ())
     categorical_columns: tuple[str, ...] = option("columns whose numbers are only codes", ())
+    merge_categories: bool = option("False: Oslo and OSLO are two categories", True)
     id_column: str | None = option("the column that names each row in predictions.csv", None)
     find_ids: bool = option("False: texts ignore a column id, and row numbers are features", True)
     group_column: str | None = option("such as the patient: a group is held out whole", None)

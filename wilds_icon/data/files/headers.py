@@ -58,7 +58,7 @@ def find_header(splits: Mapping[str, Rows], expected: Sequence[str], path: Path)
 
 
 def tidy_rows(table: pd.DataFrame, above: int, path: Path) -> pd.DataFrame:
-    """Drop blank rows, and the header where files that were joined repeat it."""
+    """Drop blank rows, a closing code fence, and the header where joined files repeat it."""
     if above:
         logger.info("Note: the header of %s is its row %d.", path, above + 1)
     names = [_bare(name) for name in table.columns]
@@ -67,7 +67,9 @@ def tidy_rows(table: pd.DataFrame, above: int, path: Path) -> pd.DataFrame:
         if len(repeats):
             logger.info("Note: %s repeats its header. Rows left out: %d.", path, len(repeats))
             table = table.drop(index=table.index[repeats])
-    return without_blank_rows(table)
+    table = without_blank_rows(table)
+    is_fenced = above and len(table) and "".join(map(as_text, table.iloc[-1])).strip() == "```"
+    return table[:-1] if is_fenced else table
 
 
 def check_edge_rows(table: pd.DataFrame, where: str) -> None:

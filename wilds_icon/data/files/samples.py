@@ -67,7 +67,7 @@ def class_key(name: str) -> str:
 
 def without_quote(text: str) -> str:
     """Take off the ' that our CSV files put before a text that looks like a formula."""
-    return re.sub(r"^'(?=\s*[-=+@]|[\t\r])", "", text)
+    return re.sub(r"^\s*'(?=\s*[-=+@]|[\t\r])", "", text)
 
 
 def classes_of(samples: Sequence[Sample], where: Path | str, exact: bool = False) -> list[str]:
