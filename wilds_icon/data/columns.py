@@ -100,7 +100,7 @@ def encode_columns(
             cause = "is beyond 3.4e38, the largest number that a model reads. Correct or empty it."
             refuse_cell(cells[place], huge, where, cause)
         encoded[:, place] = numbers
-    unknown = {}
+    unknown: dict[int, list[str]] = {}
     for place, column in enumerate(columns):
         if "categories" in column:
             encoded[:, place], others = _category_places(cells[place], column["categories"])

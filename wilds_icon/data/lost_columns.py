@@ -33,11 +33,12 @@ def warn_of_lost_columns(
     shares = gaps / len(rows)
     chance = bdtrc(gaps - 1, len(rows), np.maximum(usual, CHANCE / 2))
     lost = []
-    for place in np.flatnonzero((shares - usual > LOST_SHARE * (1 - usual)) & (chance < CHANCE)):
+    is_lost = (shares - usual > LOST_SHARE * (1 - usual)) & (chance < CHANCE)
+    for place in np.flatnonzero(is_lost).tolist():
         column, what = columns[place], "empty"
         if column.get("spread") == 0:  # it never varied, so the model does not read it
             continue
-        if others := unknown.get(int(place)):
+        if others := unknown.get(place):
             what = f"empty or of new categories, such as {listed(others[:SHOWN])}"
         lost.append(f"{column['name']} ({shares[place]:.0%} {what})")
     if lost:
