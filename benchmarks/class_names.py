@@ -1,19 +1,20 @@
-"""What the classes' names gain, with an image-text backbone and with a sentence encoder."""
+"""What the classes' names gain, with an image-text backbone, a sentence encoder and DistilBERT."""
 
 from itertools import product
 
 import pandas as pd
 from markdown_tables import show
 from runs import Panel, accuracy, panel_parser
-from shifts import JOINT, LANGUAGES, Shift
+from shifts import FAMILIES, JOINT, LANGUAGES, LATER, TUNING, Shift
 
-COLUMNS = ("ERM", "no names", "ensemble")
+COLUMNS = ("ERM", "no names", "names")
 
 
 def main() -> None:
     given = panel_parser(__doc__).parse_args()
     panel = Panel(given.data, given.work)
     shifts = [*JOINT, *(Shift("english", language) for language in LANGUAGES[1:])]
+    shifts += [shift for shift in (*TUNING, *LATER) if FAMILIES[shift.source] == "reviews"]
     rows = [
         (shift.name, column, accuracy(panel.run(shift, column, seed), panel.pair(shift)[1].labels))
         for shift, column, seed in product(shifts, COLUMNS, given.seeds)

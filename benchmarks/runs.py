@@ -42,7 +42,8 @@ HARMFUL = {
     "no align": ROBUST | {"align": False},
     "too many neighbours": ROBUST | {"icon_neighbours_weight": 10.0, "icon_warm_up": 0.0},
 }
-COLUMNS = METHODS | HARMFUL | {"no names": ALONE | {"use_names": False}}
+NAMES = {"no names": ALONE | {"use_names": False}, "names": ALONE | {"use_names": True}}
+COLUMNS = METHODS | HARMFUL | NAMES
 
 
 class Features(Modality):
@@ -102,7 +103,8 @@ def train(pair: Pair, flags: dict[str, Any], given: np.ndarray | None = None) ->
     """Do what `adapt` does once it has the features. The rows `given` hand over their labels."""
     source = pair[0]
     config, data, answers = prepared(pair, flags, given)
-    names = source.names if config.uses_names else None
+    is_asked = "use_names" in flags or not source.by_sentence_encoder
+    names = source.names if config.uses_names and is_asked else None
     trained = train_models(config, build_classifier(config, data), data, answers, names=names)
 
     def kept(outcome: Outcome) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from wilds_icon.data.own_data import prepare
 from wilds_icon.runs.adapt_assembly import build_split
 from wilds_icon.runs.adapt_model import build_classifier
 from wilds_icon.runs.adapt_settings import resolve_adapt
-from wilds_icon.runs.class_names import name_embeddings
+from wilds_icon.runs.class_names import is_sentence_encoder, name_embeddings
 
 DIGITS = 2000
 SCALES = ("scale1", "scale2", "scale3", "scale4")
@@ -56,6 +56,7 @@ class Domain(NamedTuple):
     features: Any
     labels: np.ndarray
     names: Tensor | None = None
+    by_sentence_encoder: bool = False
 
     def only(self, keep: np.ndarray) -> "Domain":
         is_table = isinstance(self.features, pd.DataFrame)
@@ -241,7 +242,8 @@ def _domain(name: str, data: Path, work: Path) -> Domain:
     own, _ = prepare(modality, samples, samples[:1], place)
     model = build_classifier(config, own)
     split = build_split(config, model, own.source, work / "cache")
-    return Domain(split.inputs.features, own.labels, name_embeddings(config, model))
+    names = name_embeddings(config, model)
+    return Domain(split.inputs.features, own.labels, names, is_sentence_encoder(config.model))
 
 
 def load(shift: Shift, data: Path, work: Path) -> Pair:

@@ -1,6 +1,7 @@
 """The ensemble, the classes' names, and the defaults that go with them."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -108,6 +109,30 @@ def test_names_that_are_numbers_change_nothing(cli, tables):
     write_table("names.csv", [(0, "bad"), (1, "good")], ("class", "words"))
     notes = cli(tables, "--n_epochs 1 --class_names names.csv --overwrite").ok().err
     assert "names get a weight of 1.00" in notes
+
+
+def test_a_sentence_encoder_reads_the_names_only_if_asked(cli, tables, text_model):
+    flags = tables, "--n_epochs 1 --steps_per_epoch 2 --verdict False --model encoder"
+    shutil.copytree(text_model, "encoder")
+    assert "names get" in cli(*flags, "--log_dir other").ok().err
+    Path("encoder/modules.json").write_text("[]")
+    assert "names get" not in cli(*flags).ok().err
+    assert "has finished" in cli(*flags, "--resume").ok().err
+    write_table("names.csv", [("positive", "good")], ("class", "words"))
+    for asked in ("--class_names names.csv", "--use_names"):
+        assert "names get" in cli(*flags, asked, "--overwrite").ok().err
+    assert cli(*flags, "--resume --dry_run").json()["use_names"]  # as the default once was
+
+
+def test_a_run_resumes_only_with_the_same_words_for_its_classes(cli, tables):
+    flags = tables, "--n_epochs 1 --steps_per_epoch 2 --verdict False --resume"
+    write_table("names.csv", [("positive", "good")], ("class", "words"))
+    cli(*flags, "--class_names names.csv").ok()
+    Path("names.csv").rename("moved.csv")
+    assert "has finished" in cli(*flags, "--class_names moved.csv").ok().err
+    cli(*flags).refused("--class_names")
+    write_table("moved.csv", [("positive", "bad")], ("class", "words"))
+    cli(*flags, "--class_names moved.csv").refused("--class_names", "moved.csv")
 
 
 def test_without_a_gpu_the_backbone_is_frozen_unless_a_flag_fine_tunes(cli, tables, monkeypatch):

@@ -26,7 +26,7 @@ TIERS = [
     {"models"},
     {"settings", "processes", "repairs", "seeds", "signals", "tasks"},
     {"method"},
-    {"devices", "options", "stopwatch"},
+    {"devices", "loggers", "options", "stopwatch"},
     {"errors"},
 ]
 

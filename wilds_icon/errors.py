@@ -48,6 +48,17 @@ def missing_checkpoint(path: str | Path) -> UserError:
 
 
 @contextmanager
+def writing(path: str | Path) -> Iterator[None]:
+    """Name the file in an error that names none, as that of a full disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None and error.errno is not None:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def as_user_error(cause: str, *also: type[Exception]) -> Iterator[None]:
     """Report a library's refusal of arguments that came from the user, with its own words."""
     refusals: tuple[type[Exception], ...] = (TypeError, ValueError, *also)

@@ -178,16 +178,26 @@ def on_main(function: Callable[[], T]) -> T:
     if count() == 1:
         return function()
     distributed.barrier(_hosts())
-    outcome: list[Any] = [None, None]
-    if rank() == 0:
-        try:
-            outcome[0] = function()
-        except (UserError, OSError) as error:
-            outcome[1] = error
-    distributed.broadcast_object_list(outcome, 0, _hosts())
-    if outcome[1] is not None:
-        raise outcome[1]
-    return outcome[0]
+    result: list[Any] = [None]
+    with _failing_together():
+        if rank() == 0:
+            result[0] = function()
+    distributed.broadcast_object_list(result, 0, _hosts())
+    return result[0]
+
+
+@contextmanager
+def _failing_together() -> Iterator[None]:
+    """Wait until all have left the block. If it failed in any process, it fails in all."""
+    try:
+        yield
+    except Exception as error:
+        # Another kind of error may not survive being sent.
+        is_plain = isinstance(error, UserError | OSError)
+        collect(error if is_plain else RuntimeError(f"Process {rank()} failed: {error!r}"))
+        raise
+    if failure := next(filter(None, collect(None)), None):
+        raise failure
 
 
 def print_once(text: str) -> None:
@@ -197,12 +207,11 @@ def print_once(text: str) -> None:
 
 @contextmanager
 def main_first() -> Iterator[None]:
-    """For a block that may download something."""
-    if rank() > 0:
-        distributed.barrier(_hosts())
-    yield
-    if rank() == 0 and count() > 1:
-        distributed.barrier(_hosts())
+    """Run a block that may download something in the main process, and then in the others."""
+    for is_turn in (rank() == 0, rank() > 0):
+        with _failing_together():
+            if is_turn:
+                yield
 
 
 def block(length: int) -> range:

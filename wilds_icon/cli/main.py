@@ -20,6 +20,7 @@ from wilds_icon.cli.submit import add_submit_flags, submit
 from wilds_icon.cli.sweep import PLACEHOLDER, add_sweep_flags, sweep
 from wilds_icon.cli.train import train
 from wilds_icon.errors import DataWarning, UserError
+from wilds_icon.loggers import at_level
 from wilds_icon.signals import handling, stop
 
 USER_ERROR, INTERRUPTED = 2, 130
@@ -125,12 +126,9 @@ def _dispatch(argv: Sequence[str] | None) -> int:
 
 @contextmanager
 def _logging_to_stderr() -> Iterator[None]:
-    logger, console = logging.getLogger("wilds_icon"), logging.StreamHandler()
+    console = logging.StreamHandler()
     # Of several processes, the main one speaks for all.
     console.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
-    logger.setLevel(logging.DEBUG)
-    logger.propagate = False
-    logger.addHandler(console)
     show_others = warnings.showwarning
 
     def show(message: Any, category: type[Warning], *more: Any, **named: Any) -> None:
@@ -139,9 +137,15 @@ def _logging_to_stderr() -> Iterator[None]:
         else:
             logger.info("Warning: %s", message)
 
-    try:
-        with warnings.catch_warnings(action="always", category=DataWarning):
-            warnings.showwarning = show
+    with (
+        at_level("wilds_icon", logging.DEBUG) as logger,
+        warnings.catch_warnings(action="always", category=DataWarning),
+    ):
+        warnings.showwarning = show
+        propagated, logger.propagate = logger.propagate, False
+        logger.addHandler(console)
+        try:
             yield
-    finally:
-        logger.removeHandler(console)
+        finally:
+            logger.removeHandler(console)
+            logger.propagate = propagated

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from wilds_icon.demo.toy import Digits, domains, train
+from wilds_icon.errors import writing
 
 SHOWN = 10
 COLOURS = {"S": "#9aa5b1", "T": "#d9480f"}
@@ -32,7 +33,8 @@ def draw(out: Path, seed: int) -> dict[str, float]:
     figure.legend(
         *bottom[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
     )
-    figure.savefig(out, dpi=110)
+    with writing(out):
+        figure.savefig(out, dpi=110)
     return accuracies
 
 

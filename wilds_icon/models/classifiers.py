@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from wilds_icon.errors import UserError, as_user_error
+from wilds_icon.loggers import quiet_transformers
 from wilds_icon.models import hub
 from wilds_icon.models.hub import Description
 from wilds_icon.models.hub_kernels import use_torch_layers
@@ -282,10 +283,10 @@ def _is_transformers_classifier(module: nn.Module) -> bool:
     return _is_transformers(module) and any(x.endswith(CLASSIFIER_ENDINGS) for x in names)
 
 
+@quiet_transformers()
 def _transformers_config(name: str) -> Any:
     from transformers import AutoConfig
 
-    hub.quieten_transformers()
     return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
@@ -322,6 +323,11 @@ def _inputs(name: str, image_size: int | None, max_tokens: int) -> Description:
         return hub.text_input(name, max_tokens)
     if (settings := processor_settings(name)) is None:
         logger.info("Note: the model has no preprocessor_config.json, so ImageNet's mean applies.")
+    elif settings.is_bgr:
+        raise UserError(
+            f"The image processor of {name} does not keep the channels as red, green and blue, so "
+            f"only the model's backbone can be used, from its folder or its name."
+        )
     return hub.image_input(image_size, settings.normalisation if settings else {})
 
 
@@ -338,6 +344,7 @@ def _transformers_parts(label: str, model: Any, image_size: int | None, max_toke
         inputs = _inputs(name, image_size, max_tokens)
     if _is_transformers_classifier(model):
         return _split_transformers(label, model, inputs)
+    hub.turn_off_masking(model)
     description = hub.describe_transformers(model) | inputs
     backbone, example = hub.wrapped(model, description).eval(), example_batch(description)
     with _running(label, example), torch.no_grad():

@@ -1,5 +1,6 @@
 """A timm or Hugging Face model as the backbone of a `train` run."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,13 +25,11 @@ def normalisation_of(transform: str | None) -> dict[str, Any]:
 
 def load_hub_backbone(config: Any, *, pretrained: bool) -> tuple[nn.Module, Description]:
     """Load `config.model` for the inputs of `config.transform`. A checkout's config will do."""
+    own = getattr(config, "own_preprocessing", False)
+    load = partial(load_backbone, config.model, pretrained=pretrained, own_preprocessing=own)
     if config.transform == "bert":
-        return load_backbone(
-            config.model, pretrained=pretrained, max_tokens=config.max_token_length
-        )
-    return load_backbone(
-        config.model, pretrained=pretrained, image_size=config.target_resolution[0]
-    )
+        return load(max_tokens=config.max_token_length)
+    return load(image_size=config.target_resolution[0])
 
 
 def build_hub_backbone(config: Any, n_outputs: int) -> tuple[nn.Module, nn.Linear]:

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,21 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from wilds_icon.errors import UserError, as_user_error, suggestion
+from wilds_icon.loggers import quiet_transformers
 from wilds_icon.models.backbones import build_backbone
 from wilds_icon.models.hub_kernels import use_torch_attention, use_torch_layers
+from wilds_icon.models.image_settings import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    ImageSettings,
+    has_processor,
+    processor_settings,
+    stated_normalisation,
+)
 from wilds_icon.models.text import TextBackbone
 
 # What a backbone is, and what its inputs are, as JSON. docs/formats.md lists the keys.
 Description = dict[str, Any]
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Parts of a transformers model that have no effect on the features that we read.
 UNREAD_PARTS = frozenset({"pooler", "mask_token"})
 logger = logging.getLogger(__name__)
@@ -41,6 +49,9 @@ class ImageBackbone(nn.Module):
             self.register_buffer(name, torch.tensor(description[name]).view(-1, 1, 1), False)
         resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         self.kwargs = {"interpolate_pos_encoding": True} if resizes else {}
+        config = description.get("config", {})
+        shuffles = config.get("model_type") == "vit_mae" and not config["mask_ratio"]
+        self.shuffled_patch_size = config["patch_size"] if shuffles else None
         names = [name for name, _ in model.named_parameters()]
         self.has_class_token = any(
             name.endswith(("cls_token", "class_embedding")) for name in names
@@ -52,6 +63,14 @@ class ImageBackbone(nn.Module):
         self.mean, self.std = (self.mean - other_mean) / other_std, self.std / other_std
         self.undoes = True
 
+    def _patch_order(self, images: Tensor) -> dict[str, Tensor]:
+        """Keep ViT-MAE's patches in order. It would shuffle them even where it masks none."""
+        if (side := self.shuffled_patch_size) is None:
+            return {}
+        count = (images.shape[2] // side) * (images.shape[3] // side)
+        order = torch.arange(count, dtype=torch.float32, device=images.device)
+        return {"noise": order.expand(images.shape[0], -1)}
+
     def forward(self, images: Tensor) -> Tensor:
         if images.dtype == torch.uint8:
             images = (images / 255 - self.mean) / self.std
@@ -61,7 +80,7 @@ class ImageBackbone(nn.Module):
             return self.model(images)
         if self.is_headless:
             return self.model(pixel_values=images, return_dict=True, **self.kwargs).logits
-        outputs = self.model(pixel_values=images, **self.kwargs)
+        outputs = self.model(pixel_values=images, **self.kwargs, **self._patch_order(images))
         if self.is_joint:  # the output that is compared with texts
             return outputs.pooler_output
         # Not transformers' pooler, whose weights a classifier's checkpoint lacks.
@@ -101,15 +120,24 @@ class HeadlessText(nn.Module):
 
 
 def load_backbone(
-    name: str, *, pretrained: bool, image_size: int | None = None, max_tokens: int = 512
+    name: str,
+    *,
+    pretrained: bool,
+    image_size: int | None = None,
+    max_tokens: int = 512,
+    own_preprocessing: bool = True,
 ) -> tuple[nn.Module, Description]:
     """Load a backbone for images of this size or, without a size, for text.
 
-    Pretrained weights that lack any tensor which the backbone reads are refused.
+    Pretrained weights that lack any tensor which the backbone reads are refused. Runs of
+    earlier releases lack `own_preprocessing`: they read only a processor's mean and deviation,
+    left ViT-MAE's masking on, and cut texts on the right.
     """
     with fetching(name):
         if (timm_name := name_in_timm(name)) is None:
-            model, description = _from_transformers(name, pretrained, image_size, max_tokens)
+            model, description = _from_transformers(
+                name, pretrained, image_size, max_tokens, own_preprocessing
+            )
         else:
             model, description = from_timm(timm_name, pretrained, image_size)
     return wrapped(model, description), description
@@ -278,7 +306,7 @@ def _model_arguments(name: str) -> dict[str, Any]:
 
 
 def _from_transformers(
-    name: str, pretrained: bool, size: int | None, max_tokens: int
+    name: str, pretrained: bool, size: int | None, max_tokens: int, own_preprocessing: bool
 ) -> tuple[nn.Module, Description]:
     import transformers
 
@@ -288,17 +316,37 @@ def _from_transformers(
         raise UserError(f"--model {name} does not read {'text' if size is None else 'images'}.")
     in_use = keys_in_use(model, _encoder(model, images=size is not None), UNREAD_PARTS)
     refuse_missing(name, in_use & missing)
-    inputs = (
-        text_input(name, max_tokens) if size is None else image_input(size, _normalisation(name))
-    )
-    return model, describe_transformers(model) | inputs
+    if size is None:
+        inputs = text_input(name, max_tokens, own_side=own_preprocessing)
+        return model, describe_transformers(model) | inputs
+    settings = _image_settings(name, own_preprocessing)
+    if settings.is_bgr:
+        _reverse_channels(name, model)
+    if own_preprocessing:
+        turn_off_masking(model)
+    return model, describe_transformers(model) | image_input(size, settings.normalisation)
 
 
+def turn_off_masking(model: Any) -> None:
+    """Make a masked autoencoder read every patch. ViT-MAE drops most, even in evaluation."""
+    if model.config.model_type == "vit_mae":
+        model.config.mask_ratio = 0.0
+
+
+@torch.no_grad()
+def _reverse_channels(name: str, model: nn.Module) -> None:
+    """Make a model of blue, green and red take RGB, as every view and export gives it."""
+    first = next((x for x in model.modules() if isinstance(x, nn.Conv2d)), None)
+    if first is None or first.weight.shape[1] != 3:
+        raise UserError(f"{name} takes blue, green and red. Give a model that takes RGB images.")
+    first.weight.copy_(first.weight.flip(1))
+
+
+@quiet_transformers()
 def load_transformers(auto: Any, name: str, pretrained: bool) -> tuple[Any, set[str]]:
     """Load a model in float32 through an Auto class, and name the tensors that its files lack."""
     from transformers import AutoConfig
 
-    quieten_transformers()
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     use_torch_attention(config)
     if not pretrained:
@@ -310,28 +358,24 @@ def load_transformers(auto: Any, name: str, pretrained: bool) -> tuple[Any, set[
     return model.float(), set(loading["missing_keys"])
 
 
-def quieten_transformers() -> None:
-    """Turn off transformers' progress bars, and its report of each head that is left out."""
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-
-
 def describe_transformers(model: Any) -> Description:
     """Describe a transformers model, apart from its inputs."""
     config = json.loads(model.config.to_json_string(use_diff=False))
     return {"library": "transformers", "config": config}
 
 
-def text_input(name: str, max_tokens: int) -> Description:
+def text_input(name: str, max_tokens: int, *, own_side: bool = True) -> Description:
     """Describe the texts that the model of this name takes."""
-    tokenizer, limit = tokenizer_json(name, max_tokens)
+    tokenizer, limit = tokenizer_json(name, max_tokens, own_side=own_side)
     return {"input": "text", "max_tokens": limit, "tokenizer": tokenizer}
 
 
-def tokenizer_json(name: str, max_tokens: int) -> tuple[str, int]:
-    """Load a model's tokeniser as JSON, and return it with the length that it cuts texts to."""
+@quiet_transformers()
+def tokenizer_json(name: str, max_tokens: int, *, own_side: bool = True) -> tuple[str, int]:
+    """Load a model's tokeniser as JSON, and return it with the length that it cuts texts to.
+
+    It cuts on its `truncation_side` or, without `own_side`, on the right.
+    """
     from transformers import AutoConfig, AutoTokenizer
 
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -346,18 +390,28 @@ def tokenizer_json(name: str, max_tokens: int) -> tuple[str, int]:
         )
     tokenizer, limit = wrapper.backend_tokenizer, min(max_tokens, wrapper.model_max_length)
     tokenizer.no_padding()
-    tokenizer.enable_truncation(limit)
+    tokenizer.enable_truncation(limit, direction=wrapper.truncation_side if own_side else "right")
     return tokenizer.to_str(), limit
 
 
-def _normalisation(name: str) -> dict[str, Any]:
-    from transformers import ImageProcessingMixin
+def cutting_on_the_right(tokenizer: str) -> str:
+    """Return a tokeniser's JSON, changed so that it keeps the start of a long text."""
+    settings = json.loads(tokenizer)
+    if (settings.get("truncation") or {}).get("direction") != "Left":
+        return tokenizer
+    settings["truncation"]["direction"] = "Right"
+    return json.dumps(settings)
 
-    if Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")):
+
+def _image_settings(name: str, own_preprocessing: bool) -> ImageSettings:
+    """Measure a model's image processor or, where transformers cannot run it, read its file."""
+    if not has_processor(name):
         logger.info("Note: %s has no preprocessor_config.json, so ImageNet's mean applies.", name)
-        return {}
-    settings, _ = ImageProcessingMixin.get_image_processor_dict(name)
-    return {key: settings[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in settings}
+        return ImageSettings({}, {})
+    with suppress(ImportError, OSError, KeyError, RuntimeError, TypeError, ValueError):
+        if own_preprocessing and (measured := processor_settings(name)):
+            return measured
+    return ImageSettings({}, stated_normalisation(name, with_switches=own_preprocessing))
 
 
 def image_input(size: int, settings: Mapping[str, Any]) -> Description:

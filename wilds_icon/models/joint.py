@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from wilds_icon.loggers import quiet_transformers
 from wilds_icon.models import hub
 
 KINDS = ("clip", "siglip")
@@ -22,7 +23,7 @@ def embed_names(name: str, words: Sequence[str]) -> Tensor:
     """Embed each class's words, in the space of the output of the model's image tower."""
     from transformers import AutoModel, AutoTokenizer
 
-    with hub.fetching(name):
+    with hub.fetching(name), quiet_transformers():
         model = hub.load_transformers(AutoModel, name, pretrained=True)[0].eval()
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     longest = model.config.text_config.max_position_embeddings

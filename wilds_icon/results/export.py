@@ -7,8 +7,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from safetensors import SafetensorError
 
-from wilds_icon.errors import UserError, as_user_error
+from wilds_icon.errors import UserError, as_user_error, writing
+from wilds_icon.loggers import at_level
 from wilds_icon.results.classifier import Classifier
 from wilds_icon.results.folder_export import export_folder
 from wilds_icon.results.trained_model import load_serving
@@ -33,7 +35,11 @@ def export_to_folder(run: Path, out: Path, domain: str = "target") -> str:
     """
     model = load_serving(run, domain)
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".export", dir=out if out.exists() else out.parent) as aside:
+    with (
+        writing(out),
+        as_user_error(f"Cannot write {out}", SafetensorError),
+        TemporaryDirectory(prefix=".export", dir=out if out.exists() else out.parent) as aside,
+    ):
         line = export_folder(model, Path(aside))
         out.mkdir(exist_ok=True)
         for file in Path(aside).iterdir():
@@ -47,8 +53,8 @@ def _save_onnx(model: Classifier, path: Path) -> None:
     if torch.__version__ < "2.7":  # torch compares these as versions
         raise UserError(f"ONNX needs torch 2.7 or later, and this is {torch.__version__}.")
     module, examples, axes = model.modality.onnx_signature(model, model.description)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with (
+        at_level("torch.onnx", logging.ERROR),
         as_user_error("torch cannot write this backbone as ONNX", RuntimeError),
         warnings.catch_warnings(action="ignore"),
     ):

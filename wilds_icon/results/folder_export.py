@@ -12,6 +12,7 @@ from safetensors.torch import save
 from torch import nn
 
 from wilds_icon.errors import UserError
+from wilds_icon.loggers import quiet_transformers
 from wilds_icon.models import hub
 from wilds_icon.models.hub import Description
 from wilds_icon.models.splitting import MISFITS, agree, example_batch
@@ -34,9 +35,8 @@ def export_folder(model: Classifier, out: Path) -> str:
         raise UserError(f"Only a model of images or texts can be a folder. {OTHER_FORMATS}")
     if description.get("library") not in ("timm", "transformers", "wilds"):
         raise UserError(f"A folder cannot hold the code of a Python module. {OTHER_FORMATS}")
-    hub.quieten_transformers()
     model = copy.deepcopy(model).cpu().eval()
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), quiet_transformers():
         stock = stock_model(model) if _has_stock_preprocessing(description) else None
         if stock is None:
             _write_with_code(model, out)

@@ -9,7 +9,9 @@ import torch
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from wilds_icon.data.own_data import OwnData
+from wilds_icon.runs.class_names import is_sentence_encoder
 from wilds_icon.settings.adapt import AdaptConfig
+from wilds_icon.storage.adapt_folder import AdaptFolder
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 READ_TEXTS, READ_CHARACTERS = 500, 1000
@@ -19,7 +21,13 @@ logger = logging.getLogger(__name__)
 
 
 def suited_to(config: AdaptConfig, data: OwnData) -> AdaptConfig:
-    """Freeze the backbone if there is no GPU, and choose a multilingual one if texts need it."""
+    """Freeze the backbone if there is no GPU, and choose a multilingual one if texts need it.
+
+    A sentence encoder reads no class names unless it is asked to. A resumed run feeds its model
+    as it did when it began.
+    """
+    if config.resume and AdaptFolder(config).predates_own_preprocessing:
+        config = replace(config, own_preprocessing=False)
     if config.may_freeze and not torch.cuda.is_available():
         logger.info(
             "Note: there is no GPU, so the backbone is frozen, which takes minutes and not hours. "
@@ -30,6 +38,9 @@ def suited_to(config: AdaptConfig, data: OwnData) -> AdaptConfig:
     if is_open and not all(is_english(domain.contents) for domain in (data.source, data.target)):
         logger.info("Note: not all the texts are English prose, so the model is %s.", MULTILINGUAL)
         config = replace(config, model=MULTILINGUAL)
+    is_asked = "use_names" in config.given or config.class_names is not None
+    if config.input == "text" and not is_asked and is_sentence_encoder(config.model):
+        config = replace(config, use_names=False)  # docs/results.md has what they cost it
     return config
 
 

@@ -20,7 +20,7 @@ from wilds_icon.data.modalities.base import Description
 from wilds_icon.data.own_data import OwnData
 from wilds_icon.errors import UserError
 from wilds_icon.models import classifiers
-from wilds_icon.models.hub import feature_width
+from wilds_icon.models.hub import cutting_on_the_right, feature_width
 from wilds_icon.results.classifier import OF_THE_TARGET, Classifier, bottleneck
 from wilds_icon.results.trained_model import load_classifier
 from wilds_icon.seeds import seed_stage
@@ -38,6 +38,8 @@ def build_classifier(config: AdaptConfig, data: OwnData) -> Classifier:
     seed_stage(config.seed)
     came, names = _as_it_came(config, data)
     description = came.description | _describe(config, data)
+    if "tokenizer" in description and not config.own_preprocessing:
+        description["tokenizer"] = cutting_on_the_right(description["tokenizer"])
     width = feature_width(config.model, came[0], _example(data, description))
     ranked = (config.freeze_backbone and config.bottleneck_dim) or width
     if "cluster" in config.icon.terms and config.icon.topk >= ranked:

@@ -27,8 +27,8 @@ def name_embeddings(config: AdaptConfig, model: Classifier) -> Tensor | None:
     reads_names = is_joint or (about["input"] == "text" and not model.came_trained)
     if config.class_names is not None and not (reads_names and config.uses_names):
         raise UserError(
-            "--class_names needs --recipe ensemble and a backbone that reads words: one for texts, "
-            "or for images one such as --model google/siglip-base-patch16-224."
+            "--class_names needs ICON's --recipe ensemble, and a backbone that reads words: one "
+            "for texts, or for images one such as --model google/siglip-base-patch16-224."
         )
     if not (reads_names and config.uses_names):
         return None
@@ -48,6 +48,12 @@ def name_embeddings(config: AdaptConfig, model: Classifier) -> Tensor | None:
         inputs.batch(np.array([row]), ["plain"], np.zeros(1, int)) for row in range(len(words))
     )
     return torch.cat([backbone(tokens) for (tokens,) in batches])
+
+
+def is_sentence_encoder(model: str) -> bool:
+    """Say whether `--model` is one of sentence-transformers', or a run that began with one."""
+    first = _first_model(model) or model
+    return first.startswith("sentence-transformers/") or Path(first, "modules.json").is_file()
 
 
 def _first_model(model: str) -> str | None:

@@ -72,6 +72,8 @@ def train_stages(
 
     Nothing is written or removed until every check of both stages has passed.
     """
+    if (began := RunFolder(config).flags_to_continue()) is not None:
+        config = config.preprocessing_as(began)
     folder = RunFolder(config)
     _check(folder)
     require_tracker(config.to_flags())
@@ -83,6 +85,7 @@ def train_stages(
                 f"--teacher_model_path."
             )
         teacher = teaching.configure(teachers.teacher_flags(flags, config))
+        teacher = teacher.preprocessing_as(config.to_flags())
         teacher_is_ready = teachers.teacher_is_ready(teacher)
         if not teacher_is_ready:
             _check(RunFolder(teacher))

@@ -33,6 +33,7 @@ class AdaptConfig(Tuning, Reading):
 
     `input` names the modality, and `given` the flags that the user set. `module` is a model from
     Python, which stands in for `model`. `has_default_model` says that the user named none.
+    `own_preprocessing` is off only where a run of an earlier release resumes: see `load_backbone`.
     """
 
     icon: IconConfig
@@ -43,6 +44,7 @@ class AdaptConfig(Tuning, Reading):
     given: frozenset[str] = frozenset()
     module: Any = None
     has_default_model: bool = False
+    own_preprocessing: bool = True
 
     source: str = option("the labelled data: class folders, or a table; repeat it for several")
     target: str = option("the new data: a folder of images, or a table")
@@ -54,7 +56,9 @@ class AdaptConfig(Tuning, Reading):
         "paper",
     )
     ensemble: bool = option("refine T's labels by a mixture and a graph, and learn those", False)
-    use_names: bool = option("the ensemble also reads the classes' names, if it can", True)
+    use_names: bool = option(
+        "the ensemble reads the classes' names; default: off with a sentence encoder", True
+    )
     class_names: str | None = option("a table with the columns class and words", None)
     estimate: bool = option("estimate the accuracy on the new data", False)
     calibrate: bool = option("scale the confidence to that estimate", False)

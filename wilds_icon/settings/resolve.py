@@ -81,7 +81,7 @@ def with_hub_model(flags: Mapping[str, Any]) -> dict[str, Any]:
             f"{flags['model']} is not one of WILDS' models, so its --model_kwargs can only be "
             f"pretrained=True or pretrained=False."
         )
-    return {**flags, "hub_model": True, "model_kwargs": kwargs}
+    return {**flags, "hub_model": True, "own_preprocessing": True, "model_kwargs": kwargs}
 
 
 def recipe_layers(

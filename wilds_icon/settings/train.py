@@ -202,6 +202,19 @@ class TrainConfig(Tuning):
         return bool(self.other.get("hub_model"))
 
     @property
+    def own_preprocessing(self) -> bool:
+        """Whether such a model is fed as its files say. Runs of earlier releases lack this mark."""
+        return "own_preprocessing" in self.other
+
+    def preprocessing_as(self, run: Mapping[str, Any]) -> Self:
+        """Return these settings, with a model that is fed as in the run of those flags."""
+        if "own_preprocessing" in run:
+            return self
+        return replace(
+            self, other={k: x for k, x in self.other.items() if k != "own_preprocessing"}
+        )
+
+    @property
     def replaces_randaugment(self) -> bool:
         return self.additional_train_transform in AUGMENTATIONS
 

@@ -1,9 +1,10 @@
 """The folder of an `adapt` or `classic` run, and the guard against overwriting it."""
 
+import hashlib
 from dataclasses import replace
 from pathlib import Path
 
-from wilds_icon.errors import RUN_ADVICE, UserError
+from wilds_icon.errors import RUN_ADVICE, UserError, require_path
 from wilds_icon.models.weights import read_checkpoint
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.storage.earlier_runs import shares_name_with_a_run
@@ -48,6 +49,12 @@ class AdaptFolder(Folder):
             file.exists() for file in (self.checkpoint, self.summary, begun)
         )
 
+    @property
+    def predates_own_preprocessing(self) -> bool:
+        """Whether this launch continues a run that began before models were fed as they ask."""
+        is_recorded = self._continues and self.settings.exists()
+        return is_recorded and not read_json(self.settings).get("own_preprocessing")
+
     def source_only(self) -> "AdaptFolder":
         """Find the folder of the model of S alone.
 
@@ -83,6 +90,7 @@ class AdaptFolder(Folder):
             began = (stored or {}).get("model")
             is_spelt_out = self.config.model in (f"./{began}", f"timm/{began}")
             self.require_same((*PLACES, "model") if is_spelt_out else PLACES)
+            self._require_same_words()
         elif not self.config.overwrite:
             # A run of ours that ended before its first checkpoint left nothing of worth.
             ours = stored is not None and "source" in stored
@@ -90,6 +98,26 @@ class AdaptFolder(Folder):
             if in_the_way := next(filter(Path.exists, worth), None):
                 can_resume = self.checkpoint.exists() and not self.summary.exists()
                 raise self.in_the_way(in_the_way, can_resume=can_resume)
+
+    def _require_same_words(self) -> None:
+        """Refuse other `--class_names`. An older run records only whether it had any."""
+        if not self.settings.exists():
+            return
+        stored, now = read_json(self.settings), self._words_digest()
+        began = stored["config"].get("class_names")
+        if (began is None) != (now is None) or stored.get("class_names", now) != now:
+            raise UserError(
+                f"The run in {self.path} began with other --class_names: "
+                f"{f'{began}, as it was then' if began else 'none'}, not "
+                f"{self.config.class_names or 'none'}. Give the same ones, or choose another "
+                f"{self.place}."
+            )
+
+    def _words_digest(self) -> str | None:
+        if (path := self.config.class_names) is None:
+            return None
+        require_path(path)
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
     def check_data(self, digest: str) -> None:
         if (
@@ -112,7 +140,9 @@ class AdaptFolder(Folder):
             rewind_table(self.terms, 0, read_checkpoint(self.checkpoint)["training"]["steps_done"])
         self.path.mkdir(parents=True, exist_ok=True)
         target = str(Path(self.config.target).absolute())
-        write_json(self.settings, {"config": self.flags, "data": digest, "target": target})
+        read = {"data": digest, "target": target, "class_names": self._words_digest()}
+        own = self.config.own_preprocessing
+        write_json(self.settings, {"config": self.flags, **read, "own_preprocessing": own})
 
 
 def stored_target(run: Path) -> Path:

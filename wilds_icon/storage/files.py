@@ -5,9 +5,9 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from wilds_icon.errors import UserError, as_user_error
+from wilds_icon.errors import UserError, as_user_error, writing
 
 FORMAT = 1
 
@@ -17,7 +17,8 @@ def replacing(path: Path) -> Iterator[Path]:
     """Give a path to write to, and move it onto `path` only once it is whole."""
     aside = path.with_name(f".{path.name}.partial")
     try:
-        yield aside
+        with writing(path):
+            yield aside
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)
@@ -42,18 +43,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def append_row(path: Path, row: Mapping[str, Any]) -> None:
     """Add a row to a CSV file, whose first row fixes the columns."""
-    with path.open("a", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, fieldnames=list(row))
-        if file.tell() == 0:
-            writer.writeheader()
-        writer.writerow(row)
+    with writing(path), path.open("a", newline="", encoding="utf-8") as file:
+        _write_row(file, row)
+
+
+def _write_row(file: TextIO, row: Mapping[str, Any]) -> None:
+    writer = csv.DictWriter(file, fieldnames=list(row))
+    if file.tell() == 0:
+        writer.writeheader()
+    writer.writerow(row)
 
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with replacing(path) as aside:
-        aside.write_bytes(b"")
+    with replacing(path) as aside, aside.open("w", newline="", encoding="utf-8") as file:
         for row in rows:
-            append_row(aside, row)
+            _write_row(file, row)
 
 
 def rewind_table(path: Path, epoch: int, steps: int) -> None:

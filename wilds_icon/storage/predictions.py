@@ -1,5 +1,6 @@
 """Prediction files in WILDS' formats: a table with no header, or a list of each image's boxes."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from wilds_icon.storage.files import replacing
 def write_predictions(path: Path, predictions: Any) -> None:
     with replacing(path) as aside:
         if path.suffix == ".pth":
-            torch.save(predictions, aside)
+            content = io.BytesIO()  # torch would hide why a write failed
+            torch.save(predictions, content)
+            aside.write_bytes(content.getbuffer())
         else:
             pd.DataFrame(predictions.numpy()).to_csv(aside, index=False, header=False)
 

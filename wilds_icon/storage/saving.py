@@ -33,8 +33,9 @@ def save(path: Path, content: dict[str, Any], *, keep_previous: bool = False) ->
     except (OSError, RuntimeError) as error:
         # Torch answers a failed write with an error of its own.
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        reason = getattr(cause, "strerror", None) or cause
         raise UserError(
-            f"Cannot write {path}: {cause}. Any earlier checkpoint is still whole. Make room, and "
+            f"Cannot write {path}: {reason}. Any earlier checkpoint is still whole. Make room, and "
             f"continue with --resume."
         ) from error
 

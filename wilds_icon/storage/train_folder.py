@@ -86,6 +86,12 @@ class RunFolder(Folder):
         """Whether the run continues from a checkpoint."""
         return self.config.resume and self.checkpoint("last").exists()
 
+    def flags_to_continue(self) -> dict[str, Any] | None:
+        """Return the flags of the run, or else the teacher, that this launch takes up again."""
+        if self.resumes or self.config.eval_only:
+            return stored_flags(self.path)
+        return stored_flags(self.path / "teacher") if self.config.resume else None
+
     def check(self) -> None:
         """Refuse to start where that would destroy a run, or continue a different one."""
         config = self.config

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from wilds_icon import processes
-from wilds_icon.errors import DivergedError
+from wilds_icon.errors import DivergedError, writing
 from wilds_icon.method.objective import Loss
 from wilds_icon.storage.files import append_row
-from wilds_icon.storage.folder import TERMS_FILE
+from wilds_icon.storage.folder import TENSORBOARD, TERMS_FILE
 from wilds_icon.training.tracking import Trackers
 
 logger = logging.getLogger(__name__)
@@ -86,8 +86,9 @@ class Monitor:
     def _track(self, group: str, figures: Mapping[str, float], step: int, hide_from: int) -> None:
         if self.folder is None:
             return
-        self._trackers = self._trackers or Trackers(self.folder, self._flags, hide_from)
-        self._trackers.log({f"{group}/{name}": x for name, x in figures.items()}, step)
+        with writing(self.folder / TENSORBOARD):
+            self._trackers = self._trackers or Trackers(self.folder, self._flags, hide_from)
+            self._trackers.log({f"{group}/{name}": x for name, x in figures.items()}, step)
 
     def close(self) -> None:
         """End the trackers' threads and close their files. A later `write` opens new ones."""

@@ -77,8 +77,10 @@ class Images(Modality):
         from wilds_icon.models.hub import load_backbone
         from wilds_icon.models.joint import is_joint
 
-        size = config.image_size
-        backbone, found = load_backbone(config.model, pretrained=config.pretrained, image_size=size)
+        size, own = config.image_size, config.own_preprocessing
+        backbone, found = load_backbone(
+            config.model, pretrained=config.pretrained, image_size=size, own_preprocessing=own
+        )
         if config.recipe == "ensemble" and is_joint(found):
             found, backbone.is_joint = found | {"pooling": "joint"}, True  # type: ignore[assignment]
         return backbone, found | {"resize": round(size / config.crop_share)}

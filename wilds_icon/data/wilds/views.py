@@ -71,8 +71,9 @@ def _poverty_views(config: TrainConfig, original_resolution: Size) -> Views:
 
 def text_views(config: Any) -> Views:
     """Tokenise texts for `config.model`. A checkout's config will do."""
+    most, own_side = config.max_token_length or 512, getattr(config, "own_preprocessing", False)
     with building(config.model):
-        return TokenViews(tokenizer_json(config.model, config.max_token_length or 512)[0])
+        return TokenViews(tokenizer_json(config.model, most, own_side=own_side)[0])
 
 
 VIEWS: Mapping[str | None, Callable[[TrainConfig, Size], Views]] = {
