@@ -13,7 +13,6 @@ from accelerate import PartialState
 from own_files import CLASSES, measurements, write_distilbert, write_domain
 from own_models import save_model
 from small import QUICK, SMALL, small_detector, summary
-from test_ensemble import joint_model  # noqa: F401
 from test_leaderboard import in_this_process
 from test_miniatures import FROM_THE_START, LENIENT
 from test_shortcuts import linear_umap  # noqa: F401
