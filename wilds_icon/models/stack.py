@@ -1,0 +1,74 @@
+"""A logistic regression and boosted trees, as tensors. They vote with a table's network."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+DEPTH = 8
+
+
+class Stack(nn.Module):
+    """Gives logits for the features of `ColumnScaler`. training/stacking.py fits it.
+
+    The trees' nodes are numbered together, and each tree begins at one of the `roots`. A row goes
+    from a node to its `left` if its `feature` is at most the `threshold`, and else to its `right`.
+    Both are the node itself at a leaf, whose `value` goes to the logits as `classes` says.
+    """
+
+    NAMES = (
+        "weight", "bias", "tree_share", "tree_bias", "classes", "roots", "feature", "threshold",
+        "left", "right", "value", "importance", "total_importance",
+    )  # fmt: skip
+    weight: Tensor
+    bias: Tensor
+    tree_share: Tensor
+    tree_bias: Tensor
+    classes: Tensor
+    roots: Tensor
+    feature: Tensor
+    threshold: Tensor
+    left: Tensor
+    right: Tensor
+    value: Tensor
+    importance: Tensor
+    total_importance: Tensor
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        for name in self.NAMES:
+            self.register_buffer(name, tensors[name])
+
+    def forward(
+        self, raw: Tensor, aligned: Tensor, network: Tensor, share: float, factor: float = 1.0
+    ) -> Tensor:
+        """Give the `network`'s logits this `share` beside the regression's and the trees'.
+
+        The mix is scaled by `factor`. Neither trees nor a network know what to make of a column
+        that was never empty in training. So as far as such columns are `lost`, the regression
+        answers alone, and is the less sure for it.
+        """
+        own = linear = aligned @ self.weight.T + self.bias
+        if len(self.roots) and share < 1:
+            own = linear + self.tree_share * (self.trees(aligned) - linear)
+        mixed = factor * (own + share * (network - own))
+        return mixed + self.lost(raw) * (linear - mixed)
+
+    def lost(self, raw: Tensor) -> Tensor:
+        """Return the importance of each row's newly empty columns, from 0 to 1, as (rows, 1)."""
+        kept = (raw != 0).to(raw.dtype) @ self.importance[:, None]
+        return (self.total_importance - kept).clamp(0, 1)
+
+    def for_classes(self, rows: list[int]) -> "Stack":
+        """Return a stack that has these of this one's logits."""
+        chosen = {"weight": self.weight[rows], "bias": self.bias[rows]}
+        if len(self.roots):
+            chosen |= {"tree_bias": self.tree_bias[rows], "classes": self.classes[:, rows]}
+        return Stack(self.state_dict() | chosen)
+
+    def trees(self, features: Tensor) -> Tensor:
+        node = self.roots.expand(features.shape[0], -1)
+        for _ in range(DEPTH):
+            goes_left = features.gather(1, self.feature[node]) <= self.threshold[node]
+            node = torch.where(goes_left, self.left[node], self.right[node])
+        return self.value[node] @ self.classes + self.tree_bias
