@@ -73,6 +73,14 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
+def parts(count, seed, faulty=0.5):
+    """Ten noisy readings of parts, of which five tell the faulty ones. 87% right is the best."""
+    rng = np.random.default_rng(seed)
+    labels = (rng.random(count) < faulty).astype(int)
+    readings = rng.normal(size=(count, 10)) + np.outer(labels - 0.5, np.arange(10) < 5)
+    return pd.DataFrame(readings).add_prefix("x"), labels
+
+
 def measurements(count=150, drift=0.0, seed=0):
     """A table of three classes, with four numbers and a category. `drift` shifts the numbers."""
     rng, labels = np.random.default_rng(seed), np.arange(count) % 3

@@ -303,7 +303,7 @@ def test_a_dry_run_needs_no_data_and_gives_every_algorithm_the_same_training(cli
     flags = "adapt --dry_run --target T --log_dir run --source"
     icon, erm = (cli(flags, "S --recipe paper", it).json() for it in ("", "--algorithm ERM"))
     differing = {key for key in icon if icon[key] != erm[key] and not key.startswith("icon_")}
-    assert differing == {"algorithm", "verdict"}
+    assert differing == {"algorithm", "verdict", "select"}
     assert (icon["icon_entropy_weight"], icon["icon_invariance_start_epoch"]) == (
         0.015,
         icon["n_epochs"] // 5,

@@ -42,7 +42,8 @@ def test_adapting_mends_a_drift_that_plain_training_does_not(adapted):
 
 
 def test_one_fit_serves_the_old_place_too(adapted):
-    assert adapted.score(X, Y) < 0.8
+    assert adapted.score(X, Y) > 0.97
+    assert adapted.score(X, Y, sample_domain=-1) < 0.8
     assert adapted.score(X, Y, sample_domain=0) > 0.97
     mixed = pd.concat([X, X_NEW])
     assert adapted.score(mixed, pd.concat([Y, Y_NEW]), sample_domain=DOMAINS) > 0.97

@@ -14,6 +14,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from wilds_icon.errors import UserError
+from wilds_icon.judging.places import fit_gate
+from wilds_icon.method.alignment import Alignment
 from wilds_icon.models.classifiers import (
     load_classifier_parts,
     module_parts,
@@ -112,6 +114,19 @@ def test_an_own_classifier_is_a_stock_folder_that_loads_again(tmp_path, kind):
         assert found["max_tokens"] == 12
     else:
         assert saved_image_settings(out) == {"image_size": 32, "crop_share": 32 / 37}
+
+
+@pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
+def test_a_model_of_two_places_brings_code_that_tells_them_apart(tmp_path, task):
+    model = own_classifier(tmp_path, "test_resnet", **{"task": task} if "class" not in task else {})
+    features = model[0](samples_and_batch(model, tmp_path)[1]).detach()
+    scale, offset = torch.rand(2, 1, 1, features.shape[1]) + 0.5
+    model.fold(Alignment(scale, offset * features.std()))
+    model = model.sharpened(1.5)
+    model = model.changed(model.description | {"gate": fit_gate(features[:1], features[1:])})
+    read = {"classification": lambda x: x.softmax(1), "multilabel": torch.sigmoid}.get(task)
+    batch = check(model, tmp_path, has_code=True, read=read or torch.clone)
+    assert not torch.allclose(model(batch)[0], model.serving("target")(batch)[0], atol=1e-2)
 
 
 @pytest.mark.parametrize(("kind", "resize"), [("test_convnext", 35), ("test_vit", 93)])

@@ -4,7 +4,7 @@ In it, `train` and `adapt` are finished runs of the commands below, and `*_stopp
 runs within their second epoch. The rest is their data and backbone, and two exports of `adapt`.
 
 The same holds for format_2.tar.xz: an export of a `train` run, and its predictions for that T.
-And for format_3.tar.xz: runs of `adapt` that have each newer key, with their data.
+And for those of formats 3 and 4: runs of `adapt` that have each newer key, with their data.
 """
 
 import json
@@ -79,6 +79,15 @@ def test_a_run_of_format_3_predicts_and_is_reported(cli, run):
     cli("predict", run, summary(run)["config"]["target"], "--out again.csv").ok()
     stored = pd.read_csv(f"{run}/predictions.csv")
     pd.testing.assert_frame_equal(pd.read_csv("again.csv"), stored, atol=0.002)
+    cli("report", run).ok()
+
+
+@pytest.mark.parametrize("run", ["places", "large"])
+def test_a_run_of_format_4_predicts_for_both_places_and_is_reported(cli, run):
+    shutil.unpack_archive(REPO / "tests" / "format_4.tar.xz")
+    cli("predict", run, f"{run}_both.csv --out again.csv").ok()
+    stored = pd.read_csv(f"{run}_predicted.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("again.csv"), stored, atol=0.002, rtol=0)
     cli("report", run).ok()
 
 

@@ -95,7 +95,9 @@ def test_a_baseline_differs_from_the_default_only_in_its_method(cli, algorithm, 
     flags = "adapt --dry_run --target T --log_dir run --source", source
     icon, baseline = cli(*flags).json(), cli(*flags, "--algorithm", algorithm).json()
     differing = {key for key in icon if icon[key] != baseline[key] and not key.startswith("icon_")}
-    assert differing - {"verdict"} == {"algorithm", "align", "ensemble", "calibrate"}
+    # ERM's epoch owes nothing to the new data, and self-training teaches only a network.
+    own = {"select"} if algorithm == "ERM" else {"stack"}
+    assert differing - own - {"verdict"} == {"algorithm", "align", "ensemble", "calibrate"}
     assert not any(baseline[key] for key in ("align", "ensemble", "icon_neighbours_weight"))
 
 

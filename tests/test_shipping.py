@@ -143,9 +143,9 @@ def test_mistakes_with_a_run_are_named_and_lose_nothing(cli, folders, monkeypatc
         patch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.6.0+cu124"))
         cli("export run --out a.onnx").refused("torch 2.7 or later")
     cli("report S").refused("no summary.json")
-    metadata = safe_open("run/model.safetensors", "pt").metadata() | {"format": "4"}
+    metadata = safe_open("run/model.safetensors", "pt").metadata() | {"format": "5"}
     save_file({"a": torch.ones(1)}, "newer.safetensors", metadata)
-    cli("predict newer.safetensors T --out a.csv").refused("newer format 4")
+    cli("predict newer.safetensors T --out a.csv").refused("newer format 5")
     assert not list(Path().glob("a.*"))
 
 

@@ -93,7 +93,7 @@ def test_any_numbers_come_back_as_they_were(tmp_path, seed, shape, marks, prefix
     frame = pd.DataFrame(numbers).add_prefix(prefix)
     frame.to_csv(tmp_path / "a.csv", sep=marks[0], decimal=marks[1], index=bool(seed % 2))
     features = listing(tmp_path / "a.csv", labelled=False).contents
-    np.testing.assert_array_equal(encoded(features), numbers.astype(np.float32))
+    np.testing.assert_array_equal(encoded(features).astype(np.float32), numbers.astype(np.float32))
 
 
 def test_a_row_like_a_numbered_header_is_data(tmp_path):

@@ -33,11 +33,11 @@ def test_the_estimate_and_the_confidence_are_near_the_truth(cli, spread):
     estimate, truth = found["estimate"], found["metrics"]["target"]["acc_avg"]
     assert 0.55 < truth < 0.95
     assert abs(estimate["accuracy"] - truth) < 0.1
-    assert rows.confidence.mean() == pytest.approx(estimate["accuracy"], abs=0.005)
+    assert rows.confidence.mean() == pytest.approx(truth, abs=0.04)
     assert f"about {estimate['accuracy']:.0%} right, probably between" in printed
     assert printed.splitlines()[-1].startswith("Measured on the new data's 900 labels")
 
-    wanted = found["accept"][2]
+    wanted = found["accept"][0 if truth < 0.75 else 2]
     cli("predict run T.csv --out sure.csv --min_confidence", wanted["min_confidence"]).ok()
     accepted = (pd.read_csv("sure.csv").check == "no").to_numpy()
     assert accepted.mean() == pytest.approx(wanted["share"], abs=0.01)
@@ -113,7 +113,7 @@ def test_a_class_that_s_lacks_is_warned_of_and_marked(cli):
     again = [row.prediction for row in api.predict("asked", "T.csv")]
     assert again == [row["prediction"] for row in read_csv("asked/predictions.csv")]
     assert "unknown" in again
-    cli("predict run T.csv --out old.csv --unknown --domain source").refused("--domain target")
+    cli("predict run T.csv --out old.csv --unknown --domain source").refused("not --domain source")
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -30,13 +30,11 @@ def score(run="run", metric="acc_avg"):
 
 
 def test_a_table_adapts_with_no_flag_and_serves_both_places(cli, numbers):
-    printed = cli(numbers).ok().out
+    cli(numbers).ok()
     found = summary("run")
     assert found["source_only"]["metrics"]["target"]["acc_avg"] < 0.7 < 0.97 < score()
-    saved = found["saved_model"]["source_val"]["acc_avg"]
-    assert saved < 0.8 < found["metrics"]["source_val"]["acc_avg"]
-    assert f"as such scores {saved:.4f}" in printed
-    for domain, low, high in (("target", 0, 0.8), ("source", 0.97, 1)):
+    assert found["saved_model"]["source_val"] == found["metrics"]["source_val"]
+    for domain, low, high in (("auto", 0.97, 1), ("target", 0, 0.8), ("source", 0.97, 1)):
         cli("predict run S.csv --overwrite --out old.csv --domain", domain).ok()
         assert low <= (pd.read_csv("old.csv").prediction == measurements().label).mean() <= high
     cli("export run --out old.safetensors --domain source").ok()
@@ -45,8 +43,8 @@ def test_a_table_adapts_with_no_flag_and_serves_both_places(cli, numbers):
 
 
 def test_probabilities_and_features_are_in_the_inputs_order(cli, numbers):
-    cli(numbers, QUICK).ok()
-    cli("predict run T.csv --out p.csv --probabilities --features f.npy").ok()
+    cli(numbers, QUICK, "--stack False").ok()
+    cli("predict run T.csv --out p.csv --probabilities --features f.npy --domain target").ok()
     table, features = pd.read_csv("p.csv"), np.load("f.npy")
     assert list(table) == ["id", "prediction", "confidence", "p_ash", "p_elm", "p_oak"]
     assert table.iloc[:, 3:].idxmax(axis=1).tolist() == ("p_" + table.prediction).tolist()
@@ -54,7 +52,8 @@ def test_probabilities_and_features_are_in_the_inputs_order(cli, numbers):
     logits = torch.from_numpy(features) @ weights["classifier.weight"].T
     expected = (logits + weights["classifier.bias"]).softmax(1)
     np.testing.assert_allclose(table.iloc[:, 3:], expected, atol=1e-5)
-    np.testing.assert_allclose(api.outputs("run", "T.csv").scores, expected, atol=1e-5)
+    found = api.outputs("run", "T.csv", domain="target")
+    np.testing.assert_allclose(found.scores, expected, atol=1e-5)
 
 
 def test_a_table_as_people_save_it_gives_the_same_predictions(cli, numbers):

@@ -64,7 +64,7 @@ def outputs(
     run: Place,
     data: Any,
     *,
-    domain: str = "target",
+    domain: str = "auto",
     features: bool = False,
     unknown: bool | None = None,
     model: Any = None,
@@ -74,13 +74,13 @@ def outputs(
 ) -> Outputs:
     """Return a run's probabilities, or its numbers, as an array. `features` adds the embeddings.
 
-    `run` may also be a run's safetensors file, and `data` is anything that `adapt` takes. With
-    `domain="source"` the model is set for data from the old place. A run that began with a plain
-    `nn.Module` needs it again as `model`. `reading` are flags such as `text_column`.
+    `run` may also be a run's safetensors file, and `data` is anything that `adapt` takes. The model
+    tells which place each sample is from, unless `domain` says "source" or "target". A run that
+    began with an `nn.Module` needs it again as `model`. `reading` are flags such as `text_column`.
     `unknown` marks unfamiliar samples; its default is the run's.
     """
     if unknown is None:
-        unknown = domain == "target" and marks_unknown(Path(run))
+        unknown = domain != "source" and marks_unknown(Path(run))
     how = {
         "features": features,
         "unknown": unknown,

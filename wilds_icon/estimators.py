@@ -1,5 +1,7 @@
 """ICON as scikit-learn estimators. They write no file, and leave the random state alone."""
 
+import inspect
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
@@ -9,6 +11,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
+from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
@@ -101,6 +104,7 @@ class _Adapter(BaseEstimator):
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
+        _refuse_untransformed(X_target)
         X = self._checked(X, reset=True)
         y = label_array(y)
         if hasattr(X, "__len__"):
@@ -209,12 +213,10 @@ class _Adapter(BaseEstimator):
         X = self._checked(X)
         new = None if sample_domain is None else _is_new(X, sample_domain)
         if new is None:
-            return self._scores_in(X, "target")
-        scores = np.empty((len(new), len(self.model_.classes)), np.float32)
-        for domain, rows in (("source", ~new), ("target", new)):
-            if rows.any():
-                scores[rows] = self._scores_in(_rows(X, rows), domain)
-        return scores
+            return self._scores_in(X, "auto")
+        parts = {"source": np.flatnonzero(~new), "target": np.flatnonzero(new)}
+        found = [self._scores_in(_safe_indexing(X, x), name) for name, x in parts.items() if len(x)]
+        return np.concatenate(found)[np.concatenate([*parts.values()]).argsort()]
 
     def _scores_in(self, X: Any, domain: str) -> np.ndarray:
         with _as_estimator():
@@ -307,7 +309,11 @@ class ICONClassifier(ClassifierMixin, _Adapter):
         return labels
 
     def predict_proba(self, X: Any, sample_domain: Any = None) -> np.ndarray:
-        """Return each class's probability. A row is new data unless its `sample_domain` is >= 0."""
+        """Return each class's probability.
+
+        The model tells which place each row is from, unless `sample_domain` says: below 0 for the
+        new place.
+        """
         return self._scores(X, sample_domain)
 
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
@@ -330,20 +336,44 @@ class ICONRegressor(RegressorMixin, _Adapter):
 
     def _learn_labels(self, y: Any) -> tuple[list[str], np.ndarray]:
         y = check_array(
-            column_or_1d(y, warn=True), ensure_2d=False, dtype=np.float32, input_name="y"
+            column_or_1d(y, warn=True), ensure_2d=False, dtype=np.float64, input_name="y"
         )
         return ["y"], y
 
     def _given_labels(self, y_target: Any) -> np.ndarray:
-        return column_or_1d(np.asarray(y_target, np.float32))
+        return column_or_1d(np.asarray(y_target, np.float64))
 
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
-        """Return each sample's number. Rows are new data, unless `sample_domain` is 0 or more."""
+        """Return each sample's number. `sample_domain` is as in `ICONClassifier.predict_proba`."""
         return self._scores(X, sample_domain)[:, 0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
         """Return R squared, on the rows whose amount is not masked."""
         return self._score(r2_score, X, y, sample_weight, sample_domain)
+
+
+def _refuse_untransformed(X_target: Any) -> None:
+    """Refuse an `X_target` that a Pipeline has handed past the steps which transformed X.
+
+    Nothing in the data shows that for certain, so this looks for the Pipeline among the callers.
+    """
+    for frame, _ in () if X_target is None else traceback.walk_stack(inspect.currentframe()):
+        call = inspect.getargvalues(frame)
+        pipeline = call.locals.get("self")
+        if not (isinstance(pipeline, Pipeline) and call.keywords):
+            continue
+        *steps, (name, _) = pipeline.steps
+        transforms = any(step not in (None, "passthrough") for _, step in steps)
+        if transforms and any(x is X_target for x in call.locals[call.keywords].values()):
+            raise ValueError(
+                "A Pipeline transforms X but not X_target, so the two would not be comparable. "
+                "Give it both as X, with -1 as the new rows' y and sample_domain:\n"
+                "  new = np.full(len(X_new), -1)\n"
+                "  pipeline.fit(np.r_[X, X_new], np.r_[y, new], "
+                f"{name}__sample_domain=np.r_[np.ones(len(X)), new])\n"
+                "Join DataFrames with pd.concat. With metadata routing, the argument is plain "
+                'sample_domain, or Pipeline(..., transform_input=["X_target"]) will do.'
+            )
 
 
 def _is_new(X: Any, sample_domain: Any) -> np.ndarray:

@@ -18,8 +18,9 @@ READING_FLAGS = (
 
 
 def _add_domain(parser: ArgumentParser) -> None:
-    about = "source: set the model for data from the old place"
-    parser.add_argument("--domain", choices=("target", "source"), default="target", help=about)
+    about = "take every sample to be from the old place or the new; auto: the model tells for each"
+    choices = "auto", "source", "target"
+    parser.add_argument("--domain", choices=choices, default="auto", help=about)
 
 
 def _claim(out: Path, flag: str, overwrite: bool, run: Path, data: Path | None) -> None:

@@ -85,13 +85,13 @@ def encode_columns(
     *,
     warn: bool = False,
 ) -> np.ndarray:
-    """Return a float32 array with a column for each of `columns`, as `survey_columns` gave them.
+    """Return a float64 array with a column for each of `columns`, as `survey_columns` gave them.
 
     A cell is its number, or its category's place. It is NaN if missing, or of another category.
     The columns `left_out` are passed over. With `warn`, those that the data has lost are named.
     """
     cells = _matched(features, [column["name"] for column in columns], left_out, where)
-    encoded = np.empty((len(features), len(columns)), np.float32)
+    encoded = np.empty((len(features), len(columns)))
     numeric = [place for place, column in enumerate(columns) if "categories" not in column]
     written, gives_way = [cells[place] for place in numeric], "decimal" in reading.inherited
     parsed = numbers_in(written, reading.decimal, where, unless_shown=gives_way)

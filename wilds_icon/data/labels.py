@@ -111,7 +111,7 @@ class Coding:
             from wilds_icon.data.files.numbers import numbers_of
 
             cells = [row[-1] if row else "" for row in names]
-            return numbers_of(cells, self.reading.decimal, where).astype(np.float32)
+            return numbers_of(cells, self.reading.decimal, where)
         if self.task == "classification":
             samples = [Sample(0, None, row) for row in names]
             return np.array(class_numbers(samples, self.classes, self.reading.exact_labels), int)

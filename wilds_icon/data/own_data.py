@@ -14,6 +14,7 @@ from wilds_icon.data.given_labels import encode_given
 from wilds_icon.data.labels import Coding, find_coding, has_label, without
 from wilds_icon.data.modalities.base import Description, Modality
 from wilds_icon.errors import UserError
+from wilds_icon.models.tables import needs_float64
 from wilds_icon.settings.reading import Reading
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,8 @@ class OwnData(NamedTuple):
     def digest(self) -> str:
         contents = f"{self.source.digest} {self.target.digest}".encode()
         arrays = (x for x in (self.labels, self.groups, self.given) if x is not None)
-        return hashlib.sha256(contents + b"".join(x.tobytes() for x in arrays)).hexdigest()
+        stored = (x.astype(np.float32) if x.dtype.kind == "f" else x for x in arrays)
+        return hashlib.sha256(contents + b"".join(x.tobytes() for x in stored)).hexdigest()
 
 
 class Answers(NamedTuple):
@@ -104,6 +106,9 @@ def prepare_encoded(
 ) -> tuple[OwnData, Answers]:
     """Convert, check and order both domains, whose labels are already arrays."""
     modality, reading = domains.modality, coding.reading
+    if coding.task == "regression" and not needs_float64(labels):
+        labels, answers = labels.astype(np.float32), answers.astype(np.float32)
+        given = None if given is None else given.astype(np.float32)
     kept = _labelled_rows(labels, domains.places[0])
     if reading.group_column and domains.source.groups is None:
         raise UserError(
@@ -145,7 +150,7 @@ def _without_the_labels(features: Any, coding: Coding, labels: np.ndarray) -> An
         if coding.task == "classification":
             return all(map(_same_name, cells, (coding.classes[x] for x in labels[rows])))
         try:
-            numbers = np.array(cells, np.float32)
+            numbers = np.array(cells, labels.dtype)
         except ValueError:
             return False
         return bool((numbers[:, None] == labels[rows].reshape(len(rows), -1)).all(0).any())

@@ -115,6 +115,12 @@ def _with_range(accuracy: float, variance: float, n_classes: int) -> Estimate:
     return Estimate(accuracy, low, high, labels, low < chance + NEAR_CHANCE * (1 - chance))
 
 
+def lowered(estimate: Estimate, by: float, n_classes: int) -> Estimate:
+    """Move an estimate and its range down."""
+    reach = max(estimate.high - estimate.accuracy, estimate.accuracy - estimate.low)
+    return _with_range(estimate.accuracy - by, (reach / NINE_IN_TEN) ** 2, n_classes)
+
+
 def cross_checked(space: Space, hints: Hints) -> Checked:
     """Classify the samples that the user labelled, a third at a time, without their labels.
 

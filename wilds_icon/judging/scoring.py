@@ -1,10 +1,9 @@
 """Scores predictions against labels. This is the only code that reads T's."""
 
-import warnings
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import accuracy_score, f1_score, r2_score, recall_score
+from sklearn.metrics import f1_score, r2_score
 
 from wilds_icon.data.files.samples import UNKNOWN
 from wilds_icon.data.labels import has_label
@@ -14,12 +13,10 @@ def class_accuracies(predictions: Any, labels: np.ndarray) -> dict[int, float]:
     """Return the accuracy on each class that is among the labels, where they are classes."""
     if labels.dtype.kind == "f":
         return {}
-    classes = np.unique(labels[labels != UNKNOWN]).tolist()
-    if not classes:
-        return {}
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # many small classes
-        recalls = recall_score(labels, np.asarray(predictions), labels=classes, average=None)
-    return dict(zip(classes, recalls.tolist(), strict=True))
+    known = labels != UNKNOWN
+    counts = np.bincount(labels[known])
+    right = np.bincount(labels[known], (np.asarray(predictions) == labels)[known])
+    return {int(label): float(right[label] / counts[label]) for label in counts.nonzero()[0]}
 
 
 def metrics(predictions: Any, labels: np.ndarray) -> dict[str, float]:
@@ -33,8 +30,7 @@ def metrics(predictions: Any, labels: np.ndarray) -> dict[str, float]:
         return score(np.asarray(predictions)[known], labels[known]) if known.any() else {}
     if not (by_class := class_accuracies(predictions, labels)):
         return {}
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        accuracy = accuracy_score(labels, np.asarray(predictions), sample_weight=labels != UNKNOWN)
+    accuracy = (np.asarray(predictions) == labels)[labels != UNKNOWN].mean()
     return {"acc_avg": float(accuracy), "recall-macro_all": float(np.mean([*by_class.values()]))}
 
 

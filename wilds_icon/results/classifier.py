@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,20 +19,24 @@ from wilds_icon.data.modalities.base import Description, Modality
 from wilds_icon.data.shift import Split
 from wilds_icon.data.workers import usual_workers
 from wilds_icon.errors import RUN_ADVICE, UserError, as_user_error
+from wilds_icon.judging.places import chance_of_new
 from wilds_icon.method.alignment import Alignment
 from wilds_icon.models.classifiers import module_parts
+from wilds_icon.models.stack import Stack
 from wilds_icon.storage.folder import MODEL_FILE
 
-# Format 2 added the models of `train`, which have no bottleneck. Format 3 added the keys below.
+# Format 2 added the models of `train`, which have no bottleneck. Later ones added the keys below.
 # A model is written in the oldest format that can hold it.
-FORMAT = 3
+FORMAT = 4
 KEYS_OF_FORMAT_3 = ("task", "columns", "pixel_range", "head_layer")
+KEYS_OF_FORMAT_4 = ("gate", "network_share", "origin")
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 DAMAGE = (SafetensorError, KeyError, RuntimeError)
 # What a description says of the new data alone.
-OF_THE_TARGET = ("alignment", "calibration", "novelty")
+OF_THE_TARGET = ("alignment", "calibration", "novelty", "gate")
 # With a GPU, the samples in a batch without gradients.
 GPU_PASS_SIZE = 128
+TINY = 1e-30  # keeps the logarithm of a probability finite
 
 
 def bottleneck(inputs: int, outputs: int) -> nn.Sequential:
@@ -55,19 +59,103 @@ def rescaled(layer: Any, scale: float, offset: float) -> nn.Linear:
     return layer
 
 
+class Head(NamedTuple):
+    """What a model makes of its backbone's features. The last layer reads `embedded`.
+
+    `features` are the backbone's, as they would be in the new place.
+    """
+
+    outputs: Tensor
+    embedded: Tensor
+    features: Tensor
+
+
 class Classifier(nn.Sequential):
     """`description` has the backbone, the preprocessing and the `classes`, which name the outputs.
 
-    Its `alignment`, if any, is already folded into the first layer after the backbone.
+    The layers are set for the new place: any `alignment` is folded into the first after the
+    backbone, and any `calibration` into the last. With a `gate`, the model takes both out again for
+    rows that are from the old place. A table's model may have a `stack`, which votes with them.
     """
 
     came_trained = False  # whether a run starts from this as the user's own classifier
 
     def __init__(
-        self, backbone: nn.Module, neck: nn.Module, head: nn.Module, description: Description
+        self,
+        backbone: nn.Module,
+        neck: nn.Module,
+        head: nn.Module,
+        description: Description,
+        stack: Stack | None = None,
     ) -> None:
         super().__init__(OrderedDict(backbone=backbone, bottleneck=neck, classifier=head))
+        if stack is not None:
+            self.add_module("voters", stack)
         self.description = description
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Return the logits, or a regression's numbers."""
+        return self.head(self[0](inputs)).outputs
+
+    def head(self, features: Tensor) -> Head:
+        """Answer for each row as is right for its place. No row depends on another."""
+        about, embedded = self.description, self[1](features)
+        outputs = self._stacked(features, self[2](embedded), "target")
+        if "gate" in about:
+            chance, as_new = chance_of_new(features, about["gate"]), features
+            if alignment := self._alignment(features):
+                as_new = (features - alignment.offset) / alignment.scale
+            as_old = self[1](as_new)
+            old = self[2](as_old) / about.get("calibration", 1)
+            outputs = self._mixed(self._stacked(features, old, "source"), outputs, chance)
+            embedded = as_old + chance * (embedded - as_old)
+            features = as_new + chance * (features - as_new)
+        if "origin" in about:
+            outputs = outputs.double() + outputs.new_tensor([about["origin"]], dtype=torch.float64)
+        return Head(outputs, embedded, features)
+
+    def novelty(self, head: Head) -> Tensor:
+        """Score how unlike the labelled data these rows are."""
+        record, both = self.description["novelty"], torch.cat([head.features, head.embedded], 1)
+        return both @ both.new_tensor(record["weights"]) + record["bias"]
+
+    def _alignment(self, like: Tensor) -> Alignment | None:
+        record = self.description.get("alignment")
+        return (
+            Alignment(*(like.new_tensor(record[x]) for x in Alignment._fields)) if record else None
+        )
+
+    def _stacked(self, features: Tensor, logits: Tensor, domain: str) -> Tensor:
+        """Let the stack, if there is one, vote with the network's logits for this place."""
+        if self.stack is None:
+            return logits
+        about, is_new = self.description, domain == "target"
+        alignment = self._alignment(features) if is_new else None
+        factor = about.get("calibration", 1) if is_new else 1
+        aligned = alignment(features) if alignment else features
+        share = about["network_share"][domain]
+        return self.stack(features, aligned, logits / factor, share, factor)
+
+    def _mixed(self, old: Tensor, new: Tensor, chance: Tensor) -> Tensor:
+        """Mix two places' probabilities or numbers, and return those in the form of outputs."""
+        if self.task == "regression":
+            return old + chance * (new - old)
+
+        def mix(first: Tensor, second: Tensor) -> Tensor:
+            return ((1 - chance) * self.scores(first) + chance * self.scores(second) + TINY).log()
+
+        return mix(old, new) - mix(-old, -new) if self.task == "multilabel" else mix(old, new)
+
+    @property
+    def stack(self) -> Stack | None:
+        return self[3] if len(self) > 3 else None  # type: ignore[return-value]
+
+    def changed(self, description: Description, **parts: nn.Module | None) -> "Classifier":
+        """Return a model with this description, which shares the parts that are not given."""
+        own = dict(zip(("backbone", "neck", "head", "stack"), [*self, None], strict=False))
+        model = Classifier(description=description, **own | parts)  # type: ignore[arg-type]
+        model.came_trained = self.came_trained
+        return model.train(self.training)
 
     @property
     def modality(self) -> Modality:
@@ -101,29 +189,29 @@ class Classifier(nn.Sequential):
     def sharpened(self, factor: float) -> "Classifier":
         """Return a model whose logits are this one's times `factor`, and which records that."""
         record = {"calibration": factor * self.description.get("calibration", 1)}
-        return Classifier(
-            self[0], self[1], rescaled(self[2], factor, 0), self.description | record
-        ).eval()
+        return self.changed(self.description | record, head=rescaled(self[2], factor, 0)).eval()
 
     def serving(self, domain: str) -> "Classifier":
-        """Return the model for the domain "source" or "target". It shares this one's backbone."""
+        """Return the model that takes every row to be from the "source" or the "target".
+
+        It shares this one's backbone. With "auto" it is this one.
+        """
         about = self.description
-        if domain == "target" or not any(map(about.get, OF_THE_TARGET)):
+        if domain == "auto":
             return self
+        if domain == "target":
+            return self.changed({key: x for key, x in about.items() if key != "gate"})
         plain = {key: x for key, x in about.items() if key not in OF_THE_TARGET}
+        if shares := about.get("network_share"):
+            plain["network_share"] = dict.fromkeys(shares, shares["source"])
+        if not any(map(about.get, OF_THE_TARGET)):
+            return self.changed(about | plain)
         head = rescaled(self[2], 1 / about.get("calibration", 1), 0)
-        model = Classifier(self[0], deepcopy(self[1]), head, plain | {"alignment": None})
+        model = self.changed(plain | {"alignment": None}, neck=deepcopy(self[1]), head=head)
         if record := about.get("alignment"):
             scale, offset = (torch.tensor([[record[name]]]) for name in Alignment._fields)
             Alignment(1 / scale, -offset / scale).fold_into(model.first_layer)
-        model.came_trained = self.came_trained
-        return model.train(self.training)
-
-    def novelty(self, features: Tensor, embedded: Tensor) -> Tensor:
-        """Score how unlike S samples are, from the backbone's and the bottleneck's outputs."""
-        record = self.description["novelty"]
-        weights = torch.tensor(record["weights"], device=features.device)
-        return torch.cat([features, embedded], dim=1) @ weights + record["bias"]
+        return model
 
     def split_of(
         self, contents: Sequence[Any], workers: int | None, *, random_crop: bool = False
@@ -143,6 +231,8 @@ class Classifier(nn.Sequential):
         description = self.description
         if _needs_format_3(description):
             version = 3
+        if _needs_format_4(description):
+            version = 4
         if description.get("library") == "transformers":
             description = description | {"config": _without_paths(description["config"])}
         return {key: json.dumps(x) for key, x in {"format": version, **description}.items()}
@@ -164,7 +254,10 @@ class Classifier(nn.Sequential):
             if "bottleneck.0.weight" in weights:
                 neck = bottleneck(*reversed(weights["bottleneck.0.weight"].shape))
             head = nn.Linear(weights["classifier.weight"].shape[1], len(description["classes"]))
-            model = cls(_rebuilt_backbone(description, module), neck, head, description)
+            stack = None
+            if "network_share" in description:
+                stack = Stack({name: weights[f"voters.{name}"] for name in Stack.NAMES})
+            model = cls(_rebuilt_backbone(description, module), neck, head, description, stack)
         fault = "is not a model of ours" if module is None else "does not fit this module"
         with as_user_error(f"{file} {fault}", RuntimeError):
             model.load_state_dict(weights)
@@ -187,6 +280,11 @@ def _is_path(name: str) -> bool:
 def _needs_format_3(description: Description) -> bool:
     new_values = description.get("library") == "module" or description.get("pooling") == "joint"
     return new_values or any(map(description.get, KEYS_OF_FORMAT_3))
+
+
+def _needs_format_4(description: Description) -> bool:
+    has_origins = any("origin" in column for column in description.get("columns", ()))
+    return has_origins or any(key in description for key in KEYS_OF_FORMAT_4)
 
 
 def _rebuilt_backbone(description: Description, module: nn.Module | None) -> nn.Module:

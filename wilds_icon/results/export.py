@@ -17,9 +17,9 @@ from wilds_icon.results.trained_model import load_serving
 from wilds_icon.storage.files import replacing
 
 
-def export_classifier(run: Path, out: Path, domain: str = "target") -> None:
+def export_classifier(run: Path, out: Path, domain: str = "auto") -> None:
     """Write one file, whose format follows from its suffix."""
-    writers = {".safetensors": Classifier.save, ".onnx": _save_onnx}
+    writers = {".safetensors": Classifier.save, ".onnx": save_onnx}
     if out.suffix.lower() not in writers:
         raise UserError(f"--out {out} must end in {' or '.join(writers)}, or name a folder.")
     model = load_serving(run, domain)
@@ -28,7 +28,7 @@ def export_classifier(run: Path, out: Path, domain: str = "target") -> None:
         writers[out.suffix.lower()](model, aside)
 
 
-def export_to_folder(run: Path, out: Path, domain: str = "target") -> str:
+def export_to_folder(run: Path, out: Path, domain: str = "auto") -> str:
     """Write a folder for transformers or timm, and return the line of Python that opens it.
 
     Nothing reaches `out` until all is written, and other files that it holds stay.
@@ -47,7 +47,7 @@ def export_to_folder(run: Path, out: Path, domain: str = "target") -> str:
     return line.replace("FOLDER", out.as_posix())
 
 
-def _save_onnx(model: Classifier, path: Path) -> None:
+def save_onnx(model: Classifier, path: Path) -> None:
     if find_spec("onnxscript") is None:
         raise UserError("ONNX needs onnxscript. Run `pip install onnxscript`, the extra `onnx`.")
     if torch.__version__ < "2.7":  # torch compares these as versions

@@ -21,6 +21,7 @@ from wilds_icon.results.classifier import Classifier
 from wilds_icon.results.stock_models import label_settings, stock_model, timm_recipe, without_origin
 
 MODELLING, TOKENIZER_CLASS = "modeling_adapted", "PreTrainedTokenizerFast"
+OURS = {"gate", "origin"}  # what only our modelling file can apply
 OTHER_FORMATS = "Export it as a .safetensors or .onnx file."
 
 
@@ -28,7 +29,8 @@ OTHER_FORMATS = "Export it as a .safetensors or .onnx file."
 def export_folder(model: Classifier, out: Path) -> str:
     """Write a model into an empty folder, and return the Python that opens it as FOLDER.
 
-    The folder holds code only if neither timm nor transformers has the model's architecture.
+    The folder holds code only if neither timm nor transformers has the model's architecture, as
+    they have not where it tells two places apart.
     """
     description = model.description
     if description["input"] not in ("image", "text"):
@@ -37,7 +39,8 @@ def export_folder(model: Classifier, out: Path) -> str:
         raise UserError(f"A folder cannot hold the code of a Python module. {OTHER_FORMATS}")
     model = copy.deepcopy(model).cpu().eval()
     with torch.random.fork_rng(devices=[]), quiet_transformers():
-        stock = stock_model(model) if _has_stock_preprocessing(description) else None
+        may_be_stock = _has_stock_preprocessing(description) and not OURS & description.keys()
+        stock = stock_model(model) if may_be_stock else None
         if stock is None:
             _write_with_code(model, out)
         elif description["library"] == "transformers":
@@ -197,6 +200,7 @@ def _adapted_settings(model: Classifier) -> dict[str, Any]:
         "head_layer": description.get("head_layer"),
         "feature_width": first.in_features,
         "bottleneck_width": None if first is head else first.out_features,
+        **{key: description.get(key) for key in ("gate", "alignment", "calibration", "origin")},
     }
 
 

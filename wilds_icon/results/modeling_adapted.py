@@ -31,6 +31,9 @@ class AdaptedConfig(PretrainedConfig):
     - `pooling`: the features are the `first` token, the `mean` of all, the `pooled` output, or
       the `logits` of a classifier whose last layer, `head_layer`, is left out.
     - `feature_width`, and `bottleneck_width`, which is None without a bottleneck.
+    - `gate`, if any: a logistic regression for whether a sample is from the new place. The layers
+      are set for that place by an `alignment` and a `calibration`, which the old one goes without.
+    - `origin`, if any, is added to a regression's number.
     """
 
     model_type = "wilds_icon_adapted"
@@ -62,7 +65,32 @@ class AdaptedModel(PreTrainedModel):
     def classify(self, mask: Tensor | None, **inputs: Tensor) -> Tensor:
         """Return the logits for the backbone's inputs. `mask` is 0 where a token is padding."""
         output = self.backbone(**inputs, **self.config.backbone_kwargs, return_dict=True)
-        return self.classifier(self.bottleneck(self.pool(output, mask)))
+        features = self.pool(output, mask)
+        outputs = self.classifier(self.bottleneck(features))
+        if self.config.gate:
+            outputs = self.for_either_place(features, outputs)
+        return outputs.double() + self.config.origin if self.config.origin else outputs
+
+    def for_either_place(self, features: Tensor, new: Tensor) -> Tensor:
+        """Mix the outputs for the new place with those for the old, by each one's chance."""
+        config, tensor = self.config, features.new_tensor
+        centred = features - tensor(config.gate["centre"])
+        signed, unsigned = tensor(config.gate["weights"])
+        chance = (centred @ signed + centred.abs() @ unsigned + config.gate["bias"]).sigmoid()
+        if config.alignment:
+            features = (features - tensor(config.alignment["offset"])) / tensor(
+                config.alignment["scale"]
+            )
+        old = self.classifier(self.bottleneck(features)) / (config.calibration or 1)
+
+        def mix(function: Any) -> Tensor:
+            return function(old) * (1 - chance[:, None]) + function(new) * chance[:, None] + 1e-30
+
+        if config.problem_type == "regression":
+            return mix(lambda x: x)
+        if config.problem_type == "multi_label_classification":
+            return mix(torch.sigmoid).log() - mix(lambda x: torch.sigmoid(-x)).log()
+        return mix(lambda x: x.softmax(1)).log()
 
     def pool(self, output: Any, mask: Tensor | None) -> Tensor:
         if self.config.pooling == "logits":

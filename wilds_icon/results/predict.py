@@ -2,6 +2,7 @@
 
 import csv
 import re
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from wilds_icon.data.files.samples import Listing
 from wilds_icon.data.own_data import arrange
-from wilds_icon.errors import UserError
+from wilds_icon.errors import DataWarning, UserError
 from wilds_icon.judging.novelty import UNFAMILIAR
+from wilds_icon.judging.places import is_outside
 from wilds_icon.models.network import infer
 from wilds_icon.results.classifier import Classifier
 from wilds_icon.settings.reading import Reading
@@ -22,6 +24,7 @@ from wilds_icon.training.hardware import default_device
 from wilds_icon.training.passes import apply_to_all
 
 UNKNOWN_CLASS = "unknown"
+LEAST_JUDGED = 5  # fewer samples may all be unusual by chance
 
 
 class Prediction(NamedTuple):
@@ -70,37 +73,51 @@ def compute_outputs(
     reading: Reading | None = None,
     *,
     where: str = "the new data",
-    domain: str = "target",
+    domain: str = "auto",
     features: bool = False,
     unknown: bool = False,
     workers: int | None = None,
     progress_bar: bool = False,
 ) -> Outputs:
-    """Run a model on samples from the `domain` that it serves."""
+    """Run a model on samples. `domain` is that which it serves, as `Classifier.serving` has it."""
     modality, about = model.modality, model.description
     if unknown and "novelty" not in about:
         raise UserError(
-            "This model cannot tell unfamiliar samples. That needs --domain target, and a run of "
-            "--recipe ensemble or with --unknown, on classes, with 30 samples in each domain."
+            "This model cannot tell unfamiliar samples. That needs a run of --recipe ensemble or "
+            "with --unknown, on classes, with 30 samples in each domain, and not --domain source."
         )
-    contents = modality.convert(listing.contents, about, reading or Reading(), domain, where)
+    if domain == "auto":
+        contents = modality.convert_either(listing.contents, about, reading or Reading(), where)
+    else:
+        contents = modality.convert(listing.contents, about, reading or Reading(), domain, where)
     modality.check(contents)
     arranged, order, _ = arrange(modality, contents)
 
+    outlines = list(about.get("outlines", {}).values())
+
     def outputs_of(inputs: Tensor) -> Tensor:
         wide = infer(model[0], inputs)
-        embedded = model[1](wide)
-        novelty = model.novelty(wide, embedded) if unknown else wide.new_zeros(len(wide))
-        kept = [novelty[:, None], model.scores(model[2](embedded)), embedded]
-        return torch.cat(kept[: 2 + features], dim=1)
+        head, nothing = model.head(wide), wide.new_zeros(len(wide))
+        outside = is_outside(wide, outlines) if outlines else nothing
+        novelty = model.novelty(head) if unknown else nothing
+        kept = [outside[:, None], novelty[:, None], model.scores(head.outputs), head.embedded]
+        return torch.cat(kept[: 3 + features], dim=1)
 
     batches = model.split_of(arranged.contents, workers).in_order()
     home = model.first_layer.weight.device
     model.to(default_device())
     found = apply_to_all(model, outputs_of, batches, "Predicting" * progress_bar).numpy()
     model.to(home)
-    novelty, scores, embedded = np.split(found[order.argsort()], [1, 1 + len(model.classes)], 1)
-    extras = embedded if features else None, novelty[:, 0] if unknown else None
+    ends = [1, 2, 2 + len(model.classes)]
+    outside, novelty, scores, embedded = np.split(found[order.argsort()], ends, axis=1)
+    if len(outside) >= LEAST_JUDGED and outside.mean() > 0.5:
+        warnings.warn(
+            f"{outside.mean():.0%} of the samples in {where} are like no place that this model has "
+            f"seen. Its answers and its confidence may be far off. Adapt it to this data.",
+            DataWarning,
+            stacklevel=2,
+        )
+    extras = embedded.astype(np.float32) if features else None, novelty[:, 0] if unknown else None
     return Outputs(listing.ids, model.task, model.classes, scores, *extras)
 
 
@@ -118,7 +135,7 @@ def write_predictions(
     ids, found, confidence = zip(*outputs.predictions(), strict=True)
     columns: dict[str, Iterable[Any]] = {
         "id": ids,
-        "prediction": map(_as_cell, found),
+        "prediction": (_as_cell(x, outputs.scores.dtype) for x in found),
         "confidence": ("" if sure is None else f"{sure:.4f}" for sure in confidence),
     }
     if min_confidence is not None:
@@ -148,9 +165,9 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | i
         writer.writerows(map(_as_text, row) for row in rows)
 
 
-def _as_cell(prediction: Any) -> str:
+def _as_cell(prediction: Any, precision: np.dtype) -> str:
     if isinstance(prediction, float):
-        return np.format_float_positional(np.float32(prediction), trim="0")
+        return np.format_float_positional(precision.type(prediction), trim="0")
     return ";".join(prediction) if isinstance(prediction, list) else prediction
 
 

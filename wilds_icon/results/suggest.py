@@ -34,7 +34,7 @@ def suggest_samples(
         raise UserError(f"{run} is not a finished run of `adapt`. {RUN_ADVICE}")
     data = stored_target(run) if data is None else data
     outputs, listing = outputs_for(
-        run, data, {}, "target", module, features=True, progress_bar=progress_bar
+        run, data, {}, "auto", module, features=True, progress_bar=progress_bar
     )
     given = set(read_json(run / "summary.json").get("target_labels", ()))
     known = np.array([name in given for name in outputs.ids])

@@ -32,10 +32,10 @@ def stored_description(config: AdaptConfig) -> Description:
 
 
 def load_serving(path: Path, domain: str, module: nn.Module | None = None) -> Classifier:
-    """Load a model for data from the domain "source" or "target"."""
-    require_choice("domain", domain, ("target", "source"))
+    """Load a model for data from the "source" or the "target", or with "auto" from either."""
+    require_choice("domain", domain, ("auto", "target", "source"))
     model, flags = load_classifier(path, module), stored_flags(path) or {"align": True}
-    if domain == "target" or "alignment" in model.description or not flags.get("align"):
+    if domain != "source" or "alignment" in model.description or not flags.get("align"):
         return model.serving(domain)
     if (path / "source_only").is_dir():
         logger.info(

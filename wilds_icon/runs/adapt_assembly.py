@@ -20,7 +20,8 @@ from wilds_icon.data.modalities.base import Description
 from wilds_icon.data.own_data import OwnData
 from wilds_icon.data.shift import TARGET, Given, Shift, Split
 from wilds_icon.errors import UserError
-from wilds_icon.method.alignment import Aligner, Alignment, align
+from wilds_icon.judging.places import Placement
+from wilds_icon.method.alignment import Aligner
 from wilds_icon.method.heads import Heads
 from wilds_icon.method.task import Task
 from wilds_icon.models.lora import add_adapters
@@ -42,7 +43,9 @@ LEAST_STEPS = (10, 50)
 FEATURES_IN_A_PASS = 1024
 # The keys of a description, and of a transformers config, on which cached features do not depend.
 # The range of an image's pixels is in its own digest.
-NOT_OF_THE_BACKBONE = ("classes", "task", "reading", "text_column", "pixel_range", *OF_THE_TARGET)
+NOT_OF_THE_BACKBONE = (
+    "classes", "task", "reading", "text_column", "pixel_range", "outlines", "origin", *OF_THE_TARGET
+)  # fmt: skip
 OF_THE_OUTPUTS = ("id2label", "label2id", "problem_type", "architectures")
 logger = logging.getLogger(__name__)
 
@@ -125,19 +128,19 @@ def _task_of(labels: np.ndarray) -> Task:
     if labels.ndim == 2:
         return MultiTask(labels.shape[1])
     mean, spread = labels.mean(dtype=float), labels.std(dtype=float)
-    return Regression(mean=float(mean), spread=float(spread) or 1.0)
+    return Regression(mean=float(mean), spread=float(spread) or 1.0, double=labels.dtype == float)
 
 
 def build_learner(
     config: AdaptConfig, model: Classifier, shift: Shift, *, logs: bool = True
-) -> tuple[Learner, Alignment | None]:
+) -> tuple[Learner, Placement | None]:
     """Build a learner that trains this very model.
 
     A frozen backbone is left out, as its features stand for it. They are aligned here, once, and
     that alignment is returned. Only with `logs` does it write to the run's folder.
     """
     device, frozen = default_device(), config.freeze_backbone
-    backbone, neck, head = model.to(device)
+    backbone, neck, head, *_ = model.to(device)
     assert isinstance(head, nn.Linear)
     if (
         not frozen
@@ -161,11 +164,11 @@ def build_learner(
         network.compile_backbone()
 
     source, target = shift.source.inputs, shift.domain(TARGET).inputs
-    rows, alignment = shift.training_rows, None
+    rows, placement = shift.training_rows, None
     if config.align and isinstance(source, FrozenInputs) and isinstance(target, FrozenInputs):
         labelled = source.features[:, rows], shift.classes[rows]
-        alignment = align(*labelled, target.features, least_gap=config.align_gap)
-        aligned = FrozenInputs(alignment(target.features))
+        placement = Placement.of(*labelled, target.features, config.align_gap)
+        aligned = FrozenInputs(placement(target.features))
         shift = replace(shift, target=replace(shift.domain(TARGET), inputs=aligned))
     elif config.align:
         network.aligner = Aligner(model.first_layer.in_features)
@@ -190,4 +193,4 @@ def build_learner(
         progress_bar=config.progress_bar and not frozen,
     )
     monitor = Monitor(Path(config.log_dir) if logs else None, config.to_flags())
-    return Learner(shift, draw, network.to(device), plan, monitor), alignment
+    return Learner(shift, draw, network.to(device), plan, monitor), placement

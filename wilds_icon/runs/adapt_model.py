@@ -29,6 +29,7 @@ from wilds_icon.storage.earlier_runs import earlier_run
 
 # What an earlier run's description says of that run's data, and not of its network.
 OF_THE_DATA = ("classes", "task", "reading", "pixel_range")
+OF_THE_HEAD = ("network_share", "origin")
 logger = logging.getLogger(__name__)
 
 
@@ -50,8 +51,11 @@ def build_classifier(config: AdaptConfig, data: OwnData) -> Classifier:
     if rows is None:
         return with_new_heads(config, came[0], width, _for_no_target(description))
     logger.info("The head of %s is kept, and that model is the baseline.", config.model)
-    model = Classifier(
-        came[0], came[1], _rearranged(came[2], rows), {"alignment": None} | description
+    stack = came.stack.for_classes(rows) if came.stack and UNKNOWN not in rows else None
+    if stack is None:
+        description.pop("network_share", None)
+    model = came.changed(
+        {"alignment": None} | description, head=_rearranged(came[2], rows), stack=stack
     )
     model.came_trained = True
     return model
@@ -68,7 +72,8 @@ def with_new_heads(
 
 
 def _for_no_target(description: Description) -> Description:
-    return {k: x for k, x in description.items() if k not in OF_THE_TARGET} | {"alignment": None}
+    kept = {k: x for k, x in description.items() if k not in (*OF_THE_TARGET, *OF_THE_HEAD)}
+    return kept | {"alignment": None}
 
 
 def _describe(config: AdaptConfig, data: OwnData) -> Description:

@@ -1,6 +1,5 @@
 """What follows the training of a classifier: the ensemble, the estimate, and calibration."""
 
-import copy
 import logging
 from typing import NamedTuple
 
@@ -10,19 +9,22 @@ from torch import Tensor
 
 from wilds_icon.data.inputs import FrozenInputs
 from wilds_icon.data.shift import SOURCE, TARGET, Shift
-from wilds_icon.judging.estimate import SecondOpinion, cross_checked
+from wilds_icon.judging.estimate import SecondOpinion, cross_checked, lowered
 from wilds_icon.judging.novelty import as_linear, novelty
+from wilds_icon.judging.places import Placement, chance_of_new
 from wilds_icon.judging.verdict import Start, Verdict, judge
-from wilds_icon.method.alignment import LEAST_SAMPLES, MOST_CLASSES, align, sampled_rows
+from wilds_icon.method.alignment import LEAST_SAMPLES, MOST_CLASSES, sampled_rows
 from wilds_icon.method.ensemble import Hints, ensemble, given_weight, sharpening
 from wilds_icon.method.names import name_logits
 from wilds_icon.method.space import Space
-from wilds_icon.runs.adapt_summary import Outcome
+from wilds_icon.models.network import Network
+from wilds_icon.runs.outcome import Outcome, head_of
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.training.distil import distil
 from wilds_icon.training.learner import Learner
 
 CALIBRATED_ROWS, MOST_CONFIDENT = 20_000, 0.99
+MINGLED, APART = 0.85, 0.5  # values of `Space.overlap`
 logger = logging.getLogger(__name__)
 
 
@@ -70,9 +72,12 @@ class Review:
         self._novelty: Tensor | None = None
         count, smaller = shift.task.n_outputs, min(len(shift.training_rows), len(start.rows))
         if config.reviews and smaller >= LEAST_SAMPLES and count <= MOST_CLASSES:
-            alignment = align(start.source, start.labels, start.target, least_gap=config.align_gap)
-            space = Space.of(start.source, start.labels, alignment(start.target), count)
+            placement = Placement.of(start.source, start.labels, start.target, config.align_gap)
+            aligned = placement(start.target)
+            space = Space.of(start.source, start.labels, aligned, count)
             self.opinion, self.hints = SecondOpinion(space), self._find_hints(names)
+            if not placement.moved.all():  # the verdict's checks take T for one place
+                self.start = start._replace(target=aligned)
 
     def _find_hints(self, names: Tensor | None) -> Hints:
         """Gather the user's labels and the classes' names, for the sampled rows of T."""
@@ -94,22 +99,35 @@ class Review:
             return 1.0
         return given_weight(self.opinion.space, len(self.shift.given.rows))
 
+    @property
+    def ensemble_weight(self) -> float:
+        """How far the ensemble's labels replace those of a table's supervised models, from 0 to 1.
+
+        Where T mingles with S there is nothing to adapt to, and the ensemble only blurs the
+        probabilities, most of all those of a rare class.
+        """
+        if self.opinion is None:
+            return 0.0
+        if not self.config.stack:
+            return 1.0
+        return float(np.clip((MINGLED - self.opinion.space.overlap) / (MINGLED - APART), 0, 1))
+
     @torch.no_grad()
-    def refine(self, learner: Learner) -> None:
+    def refine(self, network: Network, found: Features, placement: Placement | None) -> None:
         """Teach a trained network the ensemble's labels, and find T's novelty, if the run asks."""
-        config, shift, network = self.config, self.shift, learner.network.eval()
+        config, count, network = self.config, self.shift.task.n_outputs, network.eval()
         if self.opinion is None or not (config.ensemble or config.unknown):
             return
-        found = sample_features(learner, shift, shift.training_rows)
-        if isinstance(aligned := learner.shift.domain(TARGET).inputs, FrozenInputs):
-            target = aligned.features[:2, found.rows]
-        else:
-            target = network.aligner(found.target[0].to(network.device)).cpu()[None]
-        space = Space.of(found.source, found.labels, target, shift.task.n_outputs)
-        self._novelty = novelty(space)
-        if config.ensemble:
+        target = placement(found.target) if placement else found.target
+        space = unlike = Space.of(found.source, found.labels, target, count)
+        if placement and not placement.moved.all():  # another place, or another class
+            unlike = Space.of(found.source, found.labels, found.target, count)
+        self._novelty = novelty(unlike)
+        weight = 1.0 if self.hints.given is not None else self.ensemble_weight
+        if config.ensemble and weight:
             logits = network.heads.classifier(network.bottleneck(target[0].to(network.device)))
-            wanted = ensemble(space, logits.softmax(1).cpu(), self.hints)
+            own = logits.softmax(1).cpu()
+            wanted = own.lerp(ensemble(space, own, self.hints), weight)
             distil(network, found.source[0], found.labels, target[0], wanted, config.seed)
 
     def estimated(self, outcome: Outcome, *, learnt_ensemble: bool = False) -> Outcome:
@@ -120,7 +138,13 @@ class Review:
         if learnt_ensemble and self.hints.given is not None:
             checked = cross_checked(self.opinion.space, self.hints)
         classes = outcome.predictions[self.start.rows]
-        return outcome._replace(estimate=self.opinion.estimate(classes, checked))
+        estimate = self.opinion.estimate(classes, checked)
+        if (stack := outcome.model.stack) is not None:
+            # The second opinion does not know that columns are empty, and the model does.
+            lost = float(stack.lost(outcome.samples.target).mean())
+            excess = max(estimate.accuracy - float(outcome.scores.amax(1).mean()), 0)
+            estimate = lowered(estimate, lost * excess, self.shift.task.n_outputs)
+        return outcome._replace(estimate=estimate)
 
     def verdict(self, plain: Tensor, adapted: Tensor) -> Verdict:
         """Compare the classes that the baseline and the adapted model give to T."""
@@ -129,27 +153,26 @@ class Review:
         )
         return judge(plain, adapted, start, self.opinion)
 
-    @torch.no_grad()
-    def finished(self, outcome: Outcome) -> Outcome:
-        """Return a copy of a model that is calibrated, and that scores any sample's novelty."""
-        if self.config.calibrate and outcome.estimate is not None:
-            outcome = _calibrated(outcome, outcome.estimate.accuracy)
+    def calibrated(self, outcome: Outcome) -> Outcome:
+        """Scale a model's logits for the new place, so that its confidence is its estimate."""
+        if not self.config.calibrate or outcome.estimate is None:
+            return outcome
+        model, features = outcome.model, outcome.samples.target
+        features = features[:: -(-len(features) // CALIBRATED_ROWS)]
+        if gate := model.description.get("gate"):
+            is_new = chance_of_new(features, gate)[:, 0] > 0.5
+            features = features[is_new] if is_new.any() else features
+        logits = head_of(model.serving("target"), features).outputs
+        wanted = min(max(outcome.estimate.accuracy, 1.05 / logits.shape[1]), MOST_CONFIDENT)
+        factor = sharpening(logits, wanted) ** self.ensemble_weight
+        return outcome.with_model(model.sharpened(factor))
+
+    def with_novelty(self, outcome: Outcome) -> Outcome:
+        """Let a model score any sample's novelty, about as the ensemble's space scored T's."""
         if self._novelty is None:
             return outcome
-        features = outcome.backbone_features, outcome.features
-        sampled = torch.cat([x[self.start.rows] for x in features], dim=1)
-        weights, bias = as_linear(sampled, self._novelty)
-        model = copy.copy(outcome.model)
-        model.description = model.description | {
-            "novelty": {"weights": weights.tolist(), "bias": bias}
-        }
-        return outcome._replace(model=model, novelty=model.novelty(*features))
-
-
-def _calibrated(outcome: Outcome, accuracy: float) -> Outcome:
-    """Scale a model's logits, so that its mean confidence on T is this accuracy."""
-    logits = outcome.model[2](outcome.features)
-    wanted = min(max(accuracy, 1.05 / logits.shape[1]), MOST_CONFIDENT)
-    factor = sharpening(logits[:: -(-len(logits) // CALIBRATED_ROWS)], wanted)
-    model = outcome.model.sharpened(factor)
-    return outcome._replace(model=model, scores=model.scores(model[2](outcome.features)))
+        model, rows = outcome.model, self.start.rows
+        head = head_of(model, outcome.samples.target[rows])
+        weights, bias = as_linear(torch.cat([head.features, head.embedded], 1), self._novelty)
+        record = {"novelty": {"weights": weights.tolist(), "bias": bias}}
+        return outcome.with_model(model.changed(model.description | record))

@@ -18,7 +18,7 @@ from wilds_icon.storage.folder import stored_flags
 
 DEFAULT_RECIPE = "ensemble"
 # These defaults depend on the release, the machine or the data, so a resumed run keeps its own.
-KEPT_ON_RESUME = ("recipe", "model", "freeze_backbone", "use_names")
+KEPT_ON_RESUME = ("recipe", "model", "freeze_backbone", "use_names", "select")
 FLAGS_OF_INPUT = {
     "image": ["image_size", "crop_share", "center_crop", "class_level", "pixel_range"],
     "text": ["text_column", "max_token_length"],

@@ -15,10 +15,11 @@ from wilds_icon.results.trained_model import stored_description
 from wilds_icon.runs.adapt_defaults import suited_to
 from wilds_icon.runs.adapt_inputs import read_domains
 from wilds_icon.runs.adapt_model import build_classifier
-from wilds_icon.runs.adapt_summary import Outcome, judged_scores, summarise
+from wilds_icon.runs.adapt_summary import judged_scores, summarise
 from wilds_icon.runs.adapt_training import Trained, train_models
 from wilds_icon.runs.class_names import name_embeddings
 from wilds_icon.runs.evidence import evidence_of
+from wilds_icon.runs.outcome import Outcome
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.storage.adapt_folder import AdaptFolder
 from wilds_icon.storage.files import read_json, replacing, write_json

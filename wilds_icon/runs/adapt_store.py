@@ -70,7 +70,10 @@ class MemoryStore:
         require_finite("outputs", [outputs], epoch)
         predictions, scores = decisions(outputs, config.task), {}
         if config.classifies:
-            predictions, count = predictions.short(), shift.task.n_outputs
+            predictions = predictions.short()
+        is_wanted = config.select == "ami" or config.algorithm != "ERM"
+        if config.classifies and ("ami" in self.history[0] if self.history else is_wanted):
+            count = shift.task.n_outputs
             scores["ami"] = processes.on_main(
                 lambda: agreement(predictions.numpy(), clusters_of(features, count))
             )

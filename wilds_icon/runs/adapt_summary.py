@@ -1,18 +1,16 @@
 """The summary of an `adapt` or `classic` run, as JSON and in words."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor
-
-from wilds_icon.data.labels import decisions, has_label
+from wilds_icon.data.labels import has_label
 from wilds_icon.data.own_data import Answers
-from wilds_icon.judging.estimate import Estimate, acceptance
+from wilds_icon.judging.estimate import acceptance
 from wilds_icon.judging.novelty import NOTABLE, UNFAMILIAR
 from wilds_icon.judging.scoring import class_accuracies, metrics
 from wilds_icon.judging.selection import chosen_epoch
 from wilds_icon.judging.verdict import Verdict
-from wilds_icon.results.classifier import Classifier
 from wilds_icon.results.summary import summary_head
+from wilds_icon.runs.outcome import Outcome
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.storage.adapt_folder import AdaptFolder
 
@@ -22,31 +20,6 @@ METRIC_NAMES = {
     "r2": "R squared",
     "F1-macro_all": "the mean of the labels' F1",
 }
-
-
-class Outcome(NamedTuple):
-    """The model of the chosen epoch, on the CPU, and its outputs. The user's own has no `epoch`.
-
-    `by_epoch` has the predictions for T, and `scores` this model's probabilities or numbers.
-    `held_out` pairs predictions for S with their labels; `as_saved` is that with the alignment.
-    The last layer reads `features` for T, and `pictured` for the rows of S that a report shows.
-    """
-
-    model: Classifier
-    epoch: int | None
-    by_epoch: list[Tensor]
-    scores: Tensor
-    held_out: tuple[Any, Any]
-    as_saved: tuple[Any, Any]
-    pictured: Tensor
-    features: Tensor
-    backbone_features: Tensor
-    estimate: Estimate | None = None
-    novelty: Tensor | None = None
-
-    @property
-    def predictions(self) -> Tensor:
-        return decisions(self.scores, self.model.task)
 
 
 def _splits(outcome: Outcome, answers: Answers) -> dict[str, tuple[Any, Any]]:
@@ -140,12 +113,6 @@ def describe(config: AdaptConfig, summary: dict[str, Any]) -> str:
     if config.per_class_eval:
         by_class = summary["class_accuracy"].get("target", {})
         lines += [f"    {name:24}{x:.4f}" for name, x in by_class.items()]
-    if "saved_model" in summary and config.align and summary["algorithm"] != "ERM":
-        saved = summary["saved_model"]["source_val"][config.metric]
-        lines.append(
-            f"The saved model is set for the new data, and as such scores {saved:.4f} on "
-            f"source_val. For data from the old place, use `predict --domain source`."
-        )
     if verdict:
         lines.append(f"Verdict, without T's labels: {verdict['reason']}")
     if verdict and verdict["model"] == "source_only":

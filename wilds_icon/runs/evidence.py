@@ -15,7 +15,7 @@ from wilds_icon.data.shift import SOURCE, TARGET
 from wilds_icon.judging.novelty import UNFAMILIAR
 from wilds_icon.judging.verdict import Start
 from wilds_icon.results.column_gaps import column_gaps, named_cells
-from wilds_icon.runs.adapt_summary import Outcome
+from wilds_icon.runs.outcome import Outcome
 from wilds_icon.training.learner import Learner
 
 POINTS, DIRECTIONS, DOUBTFUL, MOST_UNFAMILIAR = 1000, 32, 24, 12
@@ -106,7 +106,8 @@ def as_classes(
     if labels.dtype.kind != "f":
         return names, labels, scores
     if labels.ndim == 1:
-        edges = [f"{edge:.4g}" for edge in range_edges(labels)]
+        digits = 4 if labels.dtype == np.float32 else 14
+        edges = [f"{edge:.{digits}g}" for edge in range_edges(labels)]
         classes = [*(f"up to {edge}" for edge in edges), f"over {edges[-1]}" if edges else "all"]
         predicted, confidence = scores[:, 0], torch.ones(len(scores))
     else:

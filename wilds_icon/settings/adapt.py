@@ -56,6 +56,7 @@ class AdaptConfig(Tuning, Reading):
         "paper",
     )
     ensemble: bool = option("refine T's labels by a mixture and a graph, and learn those", False)
+    stack: bool = option("tables: a logistic regression and boosted trees vote too", False)
     use_names: bool = option(
         "the ensemble reads the classes' names; default: off with a sentence encoder", True
     )
@@ -189,7 +190,8 @@ class AdaptConfig(Tuning, Reading):
     def source_only(self) -> Self:
         """The same run with ERM, in a folder within this one's.
 
-        It keeps the settings that ERM reads. The `source` term is on from the start in any case.
+        It keeps the settings that ERM reads, but nothing in T chooses its epoch. The `source` term
+        is on from the start in any case.
         """
         modern = self.recipe == "modern"
         icon = IconConfig(
@@ -206,6 +208,7 @@ class AdaptConfig(Tuning, Reading):
             recipe="modern" if modern else "paper",
             align=False,
             verdict=False,
+            select="last" if self.select == "ami" else self.select,
             ensemble=False,
             use_wandb=False,
             log_dir=str(Path(self.log_dir, "source_only")),

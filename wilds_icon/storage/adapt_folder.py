@@ -58,16 +58,19 @@ class AdaptFolder(Folder):
     def source_only(self) -> "AdaptFolder":
         """Find the folder of the model of S alone.
 
-        In older folders that model has no dropout and a `source` weight of 1, whatever the run's
-        own settings. Such a model resumes with the settings that it began with.
+        In older folders T chose that model's epoch, and in the oldest it has no dropout and a
+        `source` weight of 1. Such a model resumes with the settings that it began with.
         """
         folder = AdaptFolder(self.config.source_only())
         begun = (folder.summary, folder.checkpoint, previous(folder.checkpoint))
-        if self.config.resume and self.config.trains_source_only and any(map(Path.exists, begun)):
-            icon = replace(folder.config.icon, weights={"source": 1}, dropout=0.0)
-            if not differences(stored_flags(folder.path) or {}, icon.to_flags()):
-                return AdaptFolder(replace(folder.config, icon=icon))
-        return folder
+        if not (self.config.resume and self.config.trains_source_only):
+            return folder
+        if not any(map(Path.exists, begun)):
+            return folder
+        config, stored = folder.config, stored_flags(folder.path) or {}
+        icon = replace(config.icon, weights={"source": 1}, dropout=0.0)
+        icon = config.icon if differences(stored, icon.to_flags()) else icon
+        return AdaptFolder(replace(config, icon=icon, select=stored.get("select", config.select)))
 
     def _files(self) -> list[Path]:
         results = [self.summary, self.checkpoint, self.model, self.predictions, self.epochs]

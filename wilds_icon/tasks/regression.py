@@ -17,7 +17,8 @@ class Regression:
     """Values within `margin` are the same, and a same pair within `tolerance` costs nothing.
 
     The defaults are the authors', for labels with a spread of about 1. For any others, give their
-    `mean` and `spread`: an output of 0 then stands for the mean, and 1 for one spread more.
+    `mean` and `spread`: an output of 0 then stands for the mean, and 1 for one spread more. With
+    `double`, predictions are in float64, as labels must be whose spread is tiny beside their mean.
     """
 
     n_outputs: int = 1
@@ -26,10 +27,11 @@ class Regression:
     tolerance: float = 0.1
     mean: float = 0.0
     spread: float = 1.0
+    double: bool = False
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         wanted = (labels.reshape(outputs.shape) - self.mean) / self.spread
-        return (outputs - wanted).square().mean(1)
+        return (outputs - wanted.to(outputs.dtype)).square().mean(1)
 
     def label_pairs(self, labels: Tensor) -> Tensor:
         values = labels.reshape(len(labels), -1) / self.spread
@@ -42,14 +44,14 @@ class Regression:
         return (pairs * squared * counts).mean()
 
     def predict(self, outputs: Tensor) -> Tensor:
-        return outputs * self.spread + self.mean
+        return (outputs.double() if self.double else outputs) * self.spread + self.mean
 
     def soft_labels(self, outputs: Tensor) -> Tensor:
         return self.predict(outputs)
 
     def difference(self, first: Tensor, second: Tensor) -> Tensor:
         """Near 0 for close values, and near 1 for those that are over two spreads apart."""
-        return 1 - (-((first - second) / self.spread).square().mean(-1) / 2).exp()
+        return 1 - (-((first - second) / self.spread).float().square().mean(-1) / 2).exp()
 
     def confidence(self, outputs: Tensor) -> Tensor:
         return outputs.new_ones(len(outputs))

@@ -117,6 +117,27 @@ def _right_way_round(picture: Picture) -> Picture:
     return Stretched(source, top_of_type(values), 0) if fits else picture
 
 
+def fit_the_first(
+    pictures: Sequence[Picture], first: Sequence[float], second: Sequence[float] | None
+) -> list[bool]:
+    """Say of each picture whether it lies within the first range, and fits the second badly."""
+
+    def holds(pixel_range: Sequence[float], extent: Extent) -> bool:
+        low, high = pixel_range
+        slack = OVERSHOOT * (high - low)
+        return low - slack <= extent.low and extent.high <= high + slack
+
+    def fits(extent: Extent | None) -> bool:
+        if extent is None or not holds(first, extent):
+            return False
+        if second is None or not holds(second, extent):
+            return True
+        width = second[1] - second[0]
+        return first[1] - first[0] < width and extent.high - second[0] < LEAST_USED * width
+
+    return [fits(extent) for extent in in_threads(_extent_of, list(pictures))]
+
+
 def _some_values(picture: Picture) -> np.ndarray:
     """Read an even sample of a deep image's finite values. Any other image has none."""
     source = source_of(picture)

@@ -57,6 +57,12 @@ class Modality(ABC):
         """Prepare the contents that were read, of the domain "source" or "target", for a model."""
         return contents
 
+    def convert_either(
+        self, contents: Any, description: Description, reading: Reading, where: str
+    ) -> Sequence[Any]:
+        """Do what `convert` does, for contents that may each be from either domain."""
+        return self.convert(contents, description, reading, "target", where)
+
     def check(self, contents: Sequence[Any]) -> None:  # noqa: B027
         """Raise a `UserError` that names the contents which cannot be decoded."""
 

@@ -62,6 +62,22 @@ class Images(Modality):
         pictures = stretched(contents, found)
         return right_way_round(pictures) if reading.white_is_zero else pictures
 
+    def convert_either(
+        self, contents: Any, description: Description, reading: Reading, where: str
+    ) -> Sequence[Any]:
+        """Where the places' cameras have different ranges, give each image the one that fits it."""
+        from wilds_icon.data.files.pixel_range import fit_the_first
+
+        old, new = (description.get("pixel_range", {}).get(x) for x in ("source", "target"))
+        if reading.pixel_range or not old or old == new:
+            return self.convert(contents, description, reading, "target", where)
+        is_old, converted = fit_the_first(contents, old, new), dict[int, Any]()
+        for domain in ("source", "target"):
+            rows = [row for row, each in enumerate(is_old) if each == (domain == "source")]
+            own = self.convert([contents[row] for row in rows], description, reading, domain, where)
+            converted |= dict(zip(rows, own, strict=True))
+        return [converted[row] for row in range(len(contents))]
+
     def check(self, contents: Sequence[Any]) -> None:
         from wilds_icon.data.files.images import check_images
 

@@ -1,8 +1,9 @@
-"""Tables of numbers and categories. A sample's content is its row of float32."""
+"""Tables of numbers and categories. A sample's content is its row of floats."""
 
 import hashlib
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from wilds_icon.data.files.samples import class_key, listed
@@ -51,14 +52,16 @@ class Tables(Modality):
         self, contents: Any, description: Description, reading: Reading, domain: str, where: str
     ) -> Sequence[Any]:
         from wilds_icon.data.columns import encode_columns
-        from wilds_icon.models.tables import require_room
+        from wilds_icon.models.tables import require_room, row_type
 
         require_room(description["columns"], len(contents), where)
         columns, left_out = description["columns"], description.get("left_out", ())
-        return list(encode_columns(contents, columns, reading, where, left_out, warn=True))
+        rows = encode_columns(contents, columns, reading, where, left_out, warn=True)
+        return list(rows.astype(row_type(description)))
 
     def fingerprint(self, content: Any) -> tuple[int, bytes]:
-        return 0, hashlib.sha256(content.tobytes()).digest()
+        """A stored run knows its data by these hashes, which are of float32."""
+        return 0, hashlib.sha256(content.astype("float32").tobytes()).digest()
 
     def load_backbone(self, config: AdaptConfig) -> tuple["nn.Module", Description]:
         raise UserError(
@@ -86,8 +89,9 @@ class Tables(Modality):
         import numpy as np
 
         from wilds_icon.data.inputs import RawInputs
+        from wilds_icon.models.tables import row_type
 
-        return RawInputs(contents, np.asarray, _stacked)
+        return RawInputs(contents, partial(np.asarray, dtype=row_type(description)), _stacked)
 
     def preview(self, content: Any) -> dict[str, str]:
         cells = ", ".join(f"{number:.4g}" for number in content[:SHOWN])
@@ -98,7 +102,11 @@ class Tables(Modality):
     ) -> tuple["nn.Module", dict[str, "Tensor"], dict[int, str]]:
         import torch
 
-        return model, {"rows": torch.zeros(2, len(description["columns"]))}, {0: "batch"}
+        from wilds_icon.models.tables import row_type
+
+        dtype = getattr(torch, row_type(description))
+        rows = torch.zeros(2, len(description["columns"]), dtype=dtype)
+        return model, {"rows": rows}, {0: "batch"}
 
 
 def _row_numbers(source: Any, target: Any, reading: Reading, where: str) -> list[str]:

@@ -1,0 +1,113 @@
+"""A finished model of `adapt` or `classic`, with its outputs on the run's data."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from wilds_icon.data.labels import decisions
+from wilds_icon.judging.estimate import Estimate
+from wilds_icon.judging.places import fit_gate
+from wilds_icon.method.alignment import LEAST_SAMPLES
+from wilds_icon.models.stack import Stack
+from wilds_icon.results.classifier import Classifier, Head
+from wilds_icon.training.stacking import best_share
+
+ROWS_AT_ONCE = 1024
+HARMLESS = 0.01  # the share of S's predictions that the setting for the new place may change
+
+
+class Samples(NamedTuple):
+    """The backbone's features of all of T, of S's held-out rows, and of those a report shows."""
+
+    target: Tensor
+    held_out: Tensor
+    held_out_labels: np.ndarray
+    pictured: Tensor
+
+
+class Outcome(NamedTuple):
+    """The model of the chosen epoch, on the CPU, and its outputs. The user's own has no `epoch`.
+
+    `by_epoch` has the predictions for T, and `scores` this model's probabilities or numbers.
+    `held_out` pairs predictions for S with their labels, where the model is told that they are from
+    the old place; in `as_saved` it is not. The last layer reads `features` for T, and `pictured`.
+    """
+
+    model: Classifier
+    epoch: int | None
+    by_epoch: list[Tensor]
+    samples: Samples
+    scores: Tensor
+    held_out: tuple[Any, Any]
+    as_saved: tuple[Any, Any]
+    pictured: Tensor
+    features: Tensor
+    novelty: Tensor | None
+    estimate: Estimate | None = None
+
+    @classmethod
+    def of(
+        cls, model: Classifier, epoch: int | None, by_epoch: list[Tensor], samples: Samples
+    ) -> "Outcome":
+        """Apply a finished model to the samples' features."""
+        new, old = head_of(model, samples.target), model.serving("source")
+
+        def on_held_out(each: Classifier) -> tuple[Any, Any]:
+            scores = each.scores(head_of(each, samples.held_out).outputs)
+            return decisions(scores, each.task).numpy(), samples.held_out_labels
+
+        held_out, as_saved = on_held_out(old), on_held_out(model)
+        pictured = head_of(old, samples.pictured).embedded
+        novelty = model.novelty(new) if "novelty" in model.description else None
+        found = model.scores(new.outputs), held_out, as_saved, pictured, new.embedded, novelty
+        return cls(model, epoch, by_epoch, samples, *found)
+
+    def with_model(self, model: Classifier) -> "Outcome":
+        """Return the same for a changed model, with this one's estimate."""
+        return self.of(model, self.epoch, self.by_epoch, self.samples)._replace(
+            estimate=self.estimate
+        )
+
+    @property
+    def predictions(self) -> Tensor:
+        return decisions(self.scores, self.model.task)
+
+
+@torch.no_grad()
+def head_of(model: Classifier, features: Tensor) -> Head:
+    """Apply what follows a model's backbone to any number of rows."""
+    parts = map(model.head, features.split(ROWS_AT_ONCE))
+    return Head(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def with_stack(
+    model: Classifier, stack: Stack | None, samples: Samples, adapting: float
+) -> Classifier:
+    """Give a table's model this stack, or none. S's held-out rows decide the network's share."""
+    description = {key: x for key, x in model.description.items() if key != "network_share"}
+    model, rows = model.changed(description, stack=None), samples.held_out
+    if stack is None:
+        return model
+    network = head_of(model, rows).outputs
+    alone = torch.cat([stack(x, x, x.new_zeros(1), 0) for x in rows.split(ROWS_AT_ONCE)])
+    share = best_share(alone.numpy(), network.numpy(), samples.held_out_labels)
+    shares = {"source": share, "target": share + adapting * (1 - share)}
+    return model.changed(description | {"network_share": shares}, stack=stack)
+
+
+def with_gate(model: Classifier, old: Tensor, new: Tensor, *, calibrates: bool) -> Classifier:
+    """Teach a model to tell rows like the `old` from rows like the `new`, where that matters."""
+    about, shares = model.description, model.description.get("network_share")
+    alignment = about.get("alignment") or {"scale": [], "offset": []}
+    aligns = any(alignment["offset"]) or any(x != 1 for x in alignment["scale"])
+    differs = shares["source"] != shares["target"] if shares else calibrates
+    if min(len(old), len(new)) < LEAST_SAMPLES or not (aligns or differs):
+        return model
+    # Without a bottleneck the model is a library's own, and stays so if that serves both places.
+    if isinstance(model[1], nn.Identity) and model.task == "classification" and not shares:
+        first, second = (head_of(x, old).outputs for x in (model, model.serving("source")))
+        if (first.argmax(1) != second.argmax(1)).float().mean() <= HARMLESS:
+            return model
+    return model.changed(about | {"gate": fit_gate(old, new)})
