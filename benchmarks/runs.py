@@ -22,8 +22,8 @@ from wilds_icon.runs.adapt_assembly import build_learner, build_split, own_shift
 from wilds_icon.runs.adapt_model import build_classifier
 from wilds_icon.runs.adapt_review import Review
 from wilds_icon.runs.adapt_settings import resolve_adapt
-from wilds_icon.runs.adapt_summary import Outcome
 from wilds_icon.runs.adapt_training import train_models
+from wilds_icon.runs.outcome import Outcome
 from wilds_icon.settings.adapt import AdaptConfig
 from wilds_icon.storage.files import replacing
 
@@ -66,6 +66,9 @@ class Features(Modality):
 
         return RawInputs(contents, torch.as_tensor, views)
 
+    def onnx_signature(self, model: Any, description: Any) -> Any:
+        return model, {"rows": torch.zeros(2, model.first_layer.in_features)}, {0: "batch"}
+
 
 for _single in (False, True):
     register_modality(Features(single_view=_single))
@@ -79,7 +82,7 @@ def prepared(
     modality = modality_named("table" if is_table else f"features_{len(source.features) == 1}")
     places = {"source": "S", "target": "T", "log_dir": ""}
     config = resolve_adapt(places | {"freeze_backbone": True} | flags, modality)
-    domains = Domains(modality, _listing(source), _listing(target), ("S", "T"))
+    domains = Domains(modality, listing_of(source), listing_of(target), ("S", "T"))
     coding = Coding("classification", [*map(str, range(source.labels.max() + 1))], config)
     unknown, taught = np.full(len(target.labels), UNKNOWN), None
     if given is not None:
@@ -123,7 +126,7 @@ def train(pair: Pair, flags: dict[str, Any], given: np.ndarray | None = None) ->
     return found
 
 
-def _listing(domain: Domain) -> Listing:
+def listing_of(domain: Domain) -> Listing:
     features, count = domain.features, len(domain.labels)
     contents = features if isinstance(features, pd.DataFrame) else list(features.unbind(1))
     return Listing(list(range(count)), contents, [()] * count)
