@@ -63,6 +63,19 @@ def test_new_data_from_both_machines_is_aligned_only_in_part():
     assert model.estimate_.low < accuracy < model.estimate_.high
 
 
+def test_a_new_class_is_still_unfamiliar_where_it_passes_for_another_machine(cli):
+    new = OLD.assign(**{name: OLD[name] + 8 * (OLD.index < 100) for name in ("x5", "x6", "x7")})
+    api.adapt((X, Y), new, "run", unknown=True, n_epochs=1, verdict=False)
+    marked = np.array([row.prediction == "unknown" for row in api.predict("run", new)])
+    assert marked[100:].mean() < 0.1 < 0.9 < marked[:100].mean()
+
+
+def test_places_that_overlap_are_pointed_out():
+    shifted = OLD.assign(x0=OLD.x0 + 4)
+    with pytest.warns(UserWarning, match="two places overlap"):
+        ICONClassifier(**QUICK).fit(X, X.x0 > 0, X_target=shifted)
+
+
 def test_a_regression_serves_both_places():
     model = ICONRegressor().fit(X, 3 * X.x0, X_target=NEW)
     truth = 3 * np.r_[OLD.x0, NEW.x0 - 5]
@@ -126,11 +139,15 @@ def test_one_model_serves_two_cameras(cli, tuning):
 
 
 def test_each_image_gets_the_range_of_its_own_camera():
-    ramp = np.linspace(0, 1, 64).reshape(8, 8)
-    images = [Image.fromarray((ramp * white).astype("u2")) for white in (4000, 60_000, 3000)]
-    about = {"pixel_range": {"source": [0, 4095], "target": [0, 65535]}}
-    found = modality_named("image").convert_either(images, about, Reading(), "")
-    assert [image.high for image in found] == [4095, 65535, 4095]
+    def images(*whites):
+        ramp = np.linspace(0, 1, 64).reshape(8, 8)
+        return [Image.fromarray((ramp * white).astype("u2")) for white in whites]
+
+    kind, reading = modality_named("image"), Reading(find_pixel_range=True)
+    for new, expected in ((images(60_000), 4095), (images(60_000, 3500), 65535)):
+        about = kind.survey(images(4000), new, reading, "", {})
+        found = kind.convert_either(images(4000, 60_000), about, reading, "")
+        assert [image.high for image in found] == [expected, 65535]
 
 
 def two_classes(seed, count, width, share=0.5):
@@ -150,6 +167,16 @@ def test_one_new_place_is_never_split(seed, shift, scale, width):
 @given(SEEDS)
 def test_a_rare_class_that_becomes_common_is_no_other_place(seed):
     (old, labels), (new, _) = two_classes(seed, 1000, 1, 0.01), two_classes(seed + 1, 300, 1)
+    assert rows_from_elsewhere(old, labels, new).all()
+
+
+@settings(max_examples=15)
+@given(SEEDS, st.sampled_from([(0.04, 1), (0.04, 10), (0, 1)]))
+def test_a_subgroup_that_becomes_common_is_no_other_place(seed, subgroup):
+    (old, labels), (new, _) = two_classes(seed, 1000, 10), two_classes(seed + 1, 500, 10)
+    share, n_features = subgroup
+    old[: int(1000 * share), :n_features] += 10
+    new[:100, :n_features] += 10
     assert rows_from_elsewhere(old, labels, new).all()
 
 

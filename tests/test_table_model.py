@@ -17,6 +17,7 @@ from small import summary
 from wilds_icon import ICONClassifier, ICONRegressor, api
 from wilds_icon.judging.verdict import Verdict
 from wilds_icon.models.stack import DEPTH, Stack
+from wilds_icon.models.tables import needs_float64
 from wilds_icon.training.stacking import tree_tensors
 
 
@@ -87,6 +88,25 @@ def test_the_confidence_falls_where_the_columns_that_matter_are_lost(fault, adap
     assert accuracy < 0.75
     assert model.predict_proba(new).max(1).mean() < accuracy + 0.08
     assert not adapts_to_them or model.estimate_.accuracy < accuracy + 0.08
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("is_empty", [True, False])
+def test_given_labels_overrule_what_the_old_data_taught(is_empty):
+    X, new = parts(600, 0)[0], parts(600, 1)[0]
+    truth, new = (new.x7 > 0).to_numpy(int), new.assign(x6=np.nan) if is_empty else new
+    given = np.where(np.arange(600) < 200, truth, -1)
+    models = (ICONClassifier(settings={"stack": x, "verdict": False}) for x in (True, False))
+    stacked, alone = (
+        model.fit(X, 1 * (X.x6 > 0), X_target=new, y_target=given).score(new[200:], truth[200:])
+        for model in models
+    )
+    assert stacked > max(alone - 0.03, 0.6)
+
+
+@pytest.mark.parametrize("value", [0.0, 0.1, 36.6, 1.7e9])
+def test_a_constant_column_needs_no_float64(value):
+    assert not needs_float64(np.full(1000, value))
 
 
 def test_a_small_batch_of_one_class_is_not_harmed():

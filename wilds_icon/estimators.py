@@ -2,6 +2,7 @@
 
 import inspect
 import traceback
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
@@ -23,7 +24,9 @@ from wilds_icon.data.masked_labels import is_minus_one, label_array, masked_rows
 from wilds_icon.data.memory import as_pandas, holds_texts_or_images, list_object
 from wilds_icon.data.modalities.base import Modality
 from wilds_icon.data.own_data import Domains, prepare_encoded
-from wilds_icon.errors import UserError
+from wilds_icon.errors import DataWarning, UserError
+from wilds_icon.judging.places import NOTABLE_DROP
+from wilds_icon.judging.scoring import metrics
 from wilds_icon.results.predict import compute_outputs
 from wilds_icon.results.trained_model import stored_description
 from wilds_icon.results.use_model import reading_for
@@ -159,6 +162,16 @@ class _Adapter(BaseEstimator):
         chosen = trained.chosen(config)
         self.model_, self.estimate_ = chosen.model, chosen.estimate
         self.verdict_ = trained.verdict
+        scored = metrics(*chosen.held_out), metrics(*chosen.as_saved)
+        told, untold = (each.get(config.metric, 0) for each in scored)
+        if told - untold > NOTABLE_DROP:
+            warnings.warn(
+                f"The two places overlap. On held-out labelled data the model scores {untold:.2f}, "
+                f"and {told:.2f} if told the place. For rows from the old place, give "
+                f"sample_domain=0.",
+                DataWarning,
+                stacklevel=3,
+            )
         self._reading = reading_for(self.model_.description, {})
 
     def _flags(self, *, adapts: bool) -> dict[str, Any]:
@@ -272,7 +285,7 @@ class ICONClassifier(ClassifierMixin, _Adapter):
     Parameters
     ----------
     model : a timm or Hugging Face name, a model's folder, a run's folder, or an `nn.Module`. The
-        default depends on the kind of X. For a table it is a small network, and needs no download.
+        default depends on the kind of X. A table needs none, and no download.
     algorithm : "ICON", or a baseline such as "ERM", which ignores the new data.
     recipe, freeze_backbone, n_epochs : as the flags of `wilds-icon adapt`.
     random_state : the seed, a generator to draw it from, or None for a new one at each `fit`.
@@ -361,6 +374,8 @@ def _refuse_untransformed(X_target: Any) -> None:
         call = inspect.getargvalues(frame)
         pipeline = call.locals.get("self")
         if not (isinstance(pipeline, Pipeline) and call.keywords):
+            continue
+        if "X_target" in (pipeline.transform_input or ()):
             continue
         *steps, (name, _) = pipeline.steps
         transforms = any(step not in (None, "passthrough") for _, step in steps)

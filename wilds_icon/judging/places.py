@@ -14,15 +14,18 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-from wilds_icon.method.alignment import FLOOR, LEAST_SAMPLES, Alignment, align
+from wilds_icon.method.alignment import FLOOR, LEAST_SAMPLES, MANY, Alignment, align
 
 Record = Mapping[str, Any]
 FITTED_ROWS, FOLDS, RIDGE = 1500, 3, 0.1
 # The new data mixes two places if each has this share of it, one lies so many of the labelled
 # data's spreads beyond every class, and a linear score with this AUC cannot tell the other apart.
 LEAST_SHARE, EDGE, WELL_BEYOND, ALIKE_AUC = 0.05, 3.0, 1.0, 0.8
+STRAY_SHARE, LEAST_FEATURES = 0.003, 3
 # A row that could be from either place is taken for new data, which the model was adapted for.
-ODDS_OF_NEW = 4
+# The gate is then made steeper, since even a little of a sure and wrong answer spoils a mix.
+ODDS_OF_NEW, STEEPNESS = 4, 3
+NOTABLE_DROP = 0.03  # of the score in the old place, where the model is not told the place
 USUAL_SHARE, LEAST_ROWS = 0.95, 4
 
 
@@ -41,10 +44,11 @@ def fit_gate(old: Tensor, new: Tensor) -> dict[str, Any]:
             (terms - terms.mean(0)).numpy(), np.arange(len(both)) >= len(old)
         )
     weights = torch.from_numpy(fitted.coef_[0]).float()
+    bias = fitted.intercept_[0] - terms.mean(0) @ weights + np.log(ODDS_OF_NEW)
     return {
         "centre": centre.tolist(),
-        "weights": (weights.view(2, -1) / spread).tolist(),
-        "bias": float(fitted.intercept_[0] - terms.mean(0) @ weights + np.log(ODDS_OF_NEW)),
+        "weights": (STEEPNESS * weights.view(2, -1) / spread).tolist(),
+        "bias": STEEPNESS * float(bias),
     }
 
 
@@ -59,7 +63,8 @@ def rows_from_elsewhere(old: Tensor, labels: Tensor, new: Tensor) -> Tensor:
     """Mark the rows of the new data that are from another place than the labelled data.
 
     That is all of them, unless they fall into two groups: one like the labelled data, and one far
-    beyond each of its classes.
+    beyond each of its classes. A group that the labelled data also has, or that differs in only a
+    few features, is taken for other people and not for another machine.
     """
     every = torch.ones(len(new), dtype=torch.bool)
     if min(len(old), len(new)) < LEAST_SAMPLES:
@@ -75,6 +80,10 @@ def rows_from_elsewhere(old: Tensor, labels: Tensor, new: Tensor) -> Tensor:
     if scores[far].median() < edge + WELL_BEYOND * spread:
         return every
     if scores[~far].mean() > old_scores.mean() + spread:
+        return every
+    is_known = (old_scores > scores[far].quantile(0.1)).float().mean() > STRAY_SHARE
+    gaps = ((new[far].mean(0) - old.mean(0)) / (old.var(0) + FLOOR).sqrt()).abs()
+    if is_known or (gaps > 1).sum() < LEAST_FEATURES or (gaps > 0.5).float().mean() < MANY:
         return every
     again = _held_out_scores(old, new[~far])
     is_new = np.arange(sum(map(len, again))) >= len(old)

@@ -40,19 +40,24 @@ class Stack(nn.Module):
             self.register_buffer(name, tensors[name])
 
     def forward(
-        self, raw: Tensor, aligned: Tensor, network: Tensor, share: float, factor: float = 1.0
+        self,
+        raw: Tensor | None,
+        aligned: Tensor,
+        network: Tensor,
+        share: float,
+        factor: float = 1.0,
     ) -> Tensor:
         """Give the `network`'s logits this `share` beside the regression's and the trees'.
 
         The mix is scaled by `factor`. Neither trees nor a network know what to make of a column
-        that was never empty in training. So as far as such columns are `lost`, the regression
-        answers alone, and is the less sure for it.
+        that was never empty in training. So as far as the `raw` features have `lost` such columns,
+        the regression answers alone, and is the less sure for it.
         """
         own = linear = aligned @ self.weight.T + self.bias
         if len(self.roots) and share < 1:
             own = linear + self.tree_share * (self.trees(aligned) - linear)
         mixed = factor * (own + share * (network - own))
-        return mixed + self.lost(raw) * (linear - mixed)
+        return mixed if raw is None else mixed + self.lost(raw) * (linear - mixed)
 
     def lost(self, raw: Tensor) -> Tensor:
         """Return the importance of each row's newly empty columns, from 0 to 1, as (rows, 1)."""

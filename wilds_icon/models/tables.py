@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from wilds_icon.errors import UserError
 
 Column = dict[str, Any]
-LEAST_VARIATION = 1e-4
+ROUNDING, BLURRED = 1e-12, 1e-4  # spreads, as shares of the mean
 MAX_FEATURES = 200_000_000  # of a whole table, once each category is a column of its own
 
 
 def needs_float64(numbers: np.ndarray) -> bool:
     """Say whether numbers vary so little for their size that float32 would blur them."""
     known = numbers[~np.isnan(numbers)].astype(float)
-    return len(known) > 0 and 0 < known.std() < LEAST_VARIATION * abs(known.mean())
+    return len(known) > 0 and ROUNDING * (size := abs(known.mean())) < known.std() < BLURRED * size
 
 
 def with_statistics(columns: Sequence[Column], rows: np.ndarray) -> list[Column]:
@@ -101,8 +101,8 @@ class ColumnScaler(nn.Module):
         self.register_buffer("origins", origins if origins.any() else None)
 
     def forward(self, rows: Tensor) -> Tensor:
-        if self.origins is not None:
-            rows = (rows - self.origins).float()
+        if (origins := getattr(self, "origins", None)) is not None:  # an older pickle has none
+            rows = (rows - origins).float()
         scaled = ((rows[:, self.numeric] / self.sizes).asinh() - self.centre) * self.factor
         chosen = (rows[:, self.coded] == self.codes).to(rows.dtype)
         return torch.cat([3 * (scaled.nan_to_num(0, 1e6, -1e6) / 3).asinh(), chosen], dim=1)

@@ -33,7 +33,7 @@ KEYS_OF_FORMAT_4 = ("gate", "network_share", "origin")
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 DAMAGE = (SafetensorError, KeyError, RuntimeError)
 # What a description says of the new data alone.
-OF_THE_TARGET = ("alignment", "calibration", "novelty", "gate")
+OF_THE_TARGET = ("alignment", "calibration", "novelty", "gate", "learnt_gaps")
 # With a GPU, the samples in a batch without gradients.
 GPU_PASS_SIZE = 128
 TINY = 1e-30  # keeps the logarithm of a probability finite
@@ -62,7 +62,7 @@ def rescaled(layer: Any, scale: float, offset: float) -> nn.Linear:
 class Head(NamedTuple):
     """What a model makes of its backbone's features. The last layer reads `embedded`.
 
-    `features` are the backbone's, as they would be in the new place.
+    `features` are the backbone's, as they would be in the new data.
     """
 
     outputs: Tensor
@@ -109,7 +109,8 @@ class Classifier(nn.Sequential):
             old = self[2](as_old) / about.get("calibration", 1)
             outputs = self._mixed(self._stacked(features, old, "source"), outputs, chance)
             embedded = as_old + chance * (embedded - as_old)
-            features = as_new + chance * (features - as_new)
+            if not about["gate"].get("is_partial"):
+                features = as_new + chance * (features - as_new)
         if "origin" in about:
             outputs = outputs.double() + outputs.new_tensor([about["origin"]], dtype=torch.float64)
         return Head(outputs, embedded, features)
@@ -134,7 +135,8 @@ class Classifier(nn.Sequential):
         factor = about.get("calibration", 1) if is_new else 1
         aligned = alignment(features) if alignment else features
         share = about["network_share"][domain]
-        return self.stack(features, aligned, logits / factor, share, factor)
+        raw = None if is_new and about.get("learnt_gaps") else features
+        return self.stack(raw, aligned, logits / factor, share, factor)
 
     def _mixed(self, old: Tensor, new: Tensor, chance: Tensor) -> Tensor:
         """Mix two places' probabilities or numbers, and return those in the form of outputs."""

@@ -113,7 +113,7 @@ def compute_outputs(
     if len(outside) >= LEAST_JUDGED and outside.mean() > 0.5:
         warnings.warn(
             f"{outside.mean():.0%} of the samples in {where} are like no place that this model has "
-            f"seen. Its answers and its confidence may be far off. Adapt it to this data.",
+            f"seen. Its answers and its confidence may be far off.",
             DataWarning,
             stacklevel=2,
         )

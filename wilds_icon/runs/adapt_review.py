@@ -139,7 +139,7 @@ class Review:
             checked = cross_checked(self.opinion.space, self.hints)
         classes = outcome.predictions[self.start.rows]
         estimate = self.opinion.estimate(classes, checked)
-        if (stack := outcome.model.stack) is not None:
+        if (stack := outcome.model.stack) is not None and self.shift.given is None:
             # The second opinion does not know that columns are empty, and the model does.
             lost = float(stack.lost(outcome.samples.target).mean())
             excess = max(estimate.accuracy - float(outcome.scores.amax(1).mean()), 0)

@@ -104,7 +104,8 @@ def _write_all(
     if plain is not None:
         _write(plain_folder, plain, data, answers)
     if plain is not None and verdict is not None:
-        more = judged_scores(config, plain, adapted, verdict, answers, trained.falls_back(config))
+        configs, falls_back = (config, plain_folder.config), trained.falls_back(config)
+        more = judged_scores(*configs, plain, adapted, verdict, answers, falls_back)
     if data.given is not None:
         taught = has_label(data.given)[answers.rows]
         more["target_labels"] = list(compress(answers.ids, taught))

@@ -6,6 +6,7 @@ from wilds_icon.data.labels import has_label
 from wilds_icon.data.own_data import Answers
 from wilds_icon.judging.estimate import acceptance
 from wilds_icon.judging.novelty import NOTABLE, UNFAMILIAR
+from wilds_icon.judging.places import NOTABLE_DROP
 from wilds_icon.judging.scoring import class_accuracies, metrics
 from wilds_icon.judging.selection import chosen_epoch
 from wilds_icon.judging.verdict import Verdict
@@ -31,6 +32,7 @@ def scores(config: AdaptConfig, outcome: Outcome, answers: Answers) -> dict[str,
     splits = _splits(outcome, answers).items()
     found: dict[str, Any] = {
         "selected_epoch": outcome.epoch,
+        "selected_by": config.select,
         "metrics": {split: scored for split, pair in splits if (scored := metrics(*pair))},
     }
     if outcome.estimate is not None:
@@ -46,6 +48,7 @@ def scores(config: AdaptConfig, outcome: Outcome, answers: Answers) -> dict[str,
 
 def judged_scores(
     config: AdaptConfig,
+    plain_config: AdaptConfig,
     plain: Outcome,
     adapted: Outcome,
     verdict: Verdict,
@@ -55,13 +58,14 @@ def judged_scores(
     """Return what a verdict adds to the summary."""
     own = plain.epoch is None
     return {
-        "source_only": scores(config, plain, answers),
+        "source_only": scores(plain_config, plain, answers),
         "adapted": scores(config, adapted, answers),
         "verdict": verdict._asdict()
         | {
             "model": "source_only" if falls_back else "adapted",
             "baseline": "own" if own else "ERM",
         },
+        "selected_by": (plain_config if falls_back else config).select,
         "algorithm": "ERM" if falls_back else config.algorithm,
     }
 
@@ -77,7 +81,6 @@ def summarise(config: AdaptConfig, outcome: Outcome, answers: Answers) -> dict[s
         **summary_head("builtin", config, "timm"),
         "task": outcome.model.task,
         "classes": classes,
-        "selected_by": config.select,
         **scores(config, outcome, answers),
         "n_target": len(answers.ids),
         "n_scored": int(has_label(answers.labels).sum()),
@@ -98,7 +101,7 @@ def describe(config: AdaptConfig, summary: dict[str, Any]) -> str:
         return f"  {shown}" if epoch is None else f"  {title} epoch {epoch:2}  {shown}  (by {by})"
 
     def lines_of(name: str, result: dict[str, Any], *, refined: bool = False) -> list[str]:
-        by = summary["selected_by"] + ", and then the ensemble" * refined
+        by = result.get("selected_by", summary["selected_by"]) + ", and then the ensemble" * refined
         chosen = line("chosen", result["selected_epoch"], result["metrics"], by)
         lines = [f"{name}, {METRIC_NAMES[config.metric]}:", chosen]
         if (oracle := result.get("oracle")) and not refined:  # it knows only the epochs before
@@ -113,6 +116,13 @@ def describe(config: AdaptConfig, summary: dict[str, Any]) -> str:
     if config.per_class_eval:
         by_class = summary["class_accuracy"].get("target", {})
         lines += [f"    {name:24}{x:.4f}" for name, x in by_class.items()]
+    if "saved_model" in summary:
+        told, untold = (summary[x]["source_val"][config.metric] for x in ("metrics", "saved_model"))
+        if told - untold > NOTABLE_DROP:
+            lines.append(
+                f"Unless it is told the place, the saved model scores {untold:.4f} on source_val. "
+                f"For data from the old place, use `predict --domain source`."
+            )
     if verdict:
         lines.append(f"Verdict, without T's labels: {verdict['reason']}")
     if verdict and verdict["model"] == "source_only":

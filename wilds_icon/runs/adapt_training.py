@@ -180,10 +180,7 @@ class Stage:
 
     @torch.no_grad()
     def finish(self, stack: Stack | None, adapting: float) -> Outcome:
-        """Put the model in its final form, and find its outputs.
-
-        In the new place, the share `adapting` of a `stack`'s vote goes to the network.
-        """
+        """Put the model in its final form, and find its outputs. `with_stack` reads the two."""
         config, shift, store, model = self.config, self.shift, self.store, self.model
         merge_adapters(self.learner.network.backbone)
         samples = self._samples()
@@ -198,13 +195,13 @@ class Stage:
         if not store.history:  # the user's own model, as it came
             return Outcome.of(model, None, [], samples)
 
-        model = with_stack(model, stack, samples, adapting)
-        new = samples.target
+        if placement is not None:
+            model.fold(placement.alignment)
+        model, new = with_stack(model, stack, samples, adapting, shift.given), samples.target
         if found is not None:
             new = found.target[0] if placement is None else found.target[0, placement.moved]
-            if placement is not None:
-                model.fold(placement.alignment)
-            model = with_gate(model, found.source[0], new, calibrates=config.calibrate)
+            how = {"calibrates": config.calibrate, "is_partial": len(new) < len(found.rows)}
+            model = with_gate(model, found.source[0], new, **how)
         places = {"source": samples.pictured} | (
             {} if config.algorithm == "ERM" else {"target": new}
         )

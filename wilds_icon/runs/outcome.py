@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from wilds_icon.data.labels import decisions
+from wilds_icon.data.shift import Given
 from wilds_icon.judging.estimate import Estimate
 from wilds_icon.judging.places import fit_gate
 from wilds_icon.method.alignment import LEAST_SAMPLES
@@ -15,6 +16,7 @@ from wilds_icon.results.classifier import Classifier, Head
 from wilds_icon.training.stacking import best_share
 
 ROWS_AT_ONCE = 1024
+NOTABLE_LOSS = 0.05  # of the importance of a table's columns
 HARMLESS = 0.01  # the share of S's predictions that the setting for the new place may change
 
 
@@ -83,22 +85,43 @@ def head_of(model: Classifier, features: Tensor) -> Head:
 
 
 def with_stack(
-    model: Classifier, stack: Stack | None, samples: Samples, adapting: float
+    model: Classifier, stack: Stack | None, samples: Samples, adapting: float, given: Given | None
 ) -> Classifier:
-    """Give a table's model this stack, or none. S's held-out rows decide the network's share."""
-    description = {key: x for key, x in model.description.items() if key != "network_share"}
-    model, rows = model.changed(description, stack=None), samples.held_out
+    """Give a table's model this stack, or none. S's held-out rows decide the network's share.
+
+    In the new place, the share `adapting` of the stack's vote goes to the network. All of it does
+    if the `given` labels, which only the network has learnt, show that the stack fails there.
+    """
+    about = {key: x for key, x in model.description.items() if key != "network_share"}
+    model, rows = model.changed(about, stack=None), samples.held_out
     if stack is None:
         return model
-    network = head_of(model, rows).outputs
-    alone = torch.cat([stack(x, x, x.new_zeros(1), 0) for x in rows.split(ROWS_AT_ONCE)])
-    share = best_share(alone.numpy(), network.numpy(), samples.held_out_labels)
+    alone = model.changed(about | {"network_share": {"source": 0, "target": 0}}, stack=stack)
+    own, network = (head_of(x.serving("source"), rows).outputs.numpy() for x in (alone, model))
+    share = best_share(own, network, samples.held_out_labels)
+    if given is not None:
+        features = samples.target[given.rows]
+        fails = _too_often_wrong(head_of(alone, features).outputs, given.labels)
+        adapting = 1.0 if fails or stack.lost(features).mean() > NOTABLE_LOSS else adapting
+        about = about | {"learnt_gaps": True}
     shares = {"source": share, "target": share + adapting * (1 - share)}
-    return model.changed(description | {"network_share": shares}, stack=stack)
+    return model.changed(about | {"network_share": shares}, stack=stack)
 
 
-def with_gate(model: Classifier, old: Tensor, new: Tensor, *, calibrates: bool) -> Classifier:
-    """Teach a model to tell rows like the `old` from rows like the `new`, where that matters."""
+def _too_often_wrong(logits: Tensor, labels: Tensor) -> bool:
+    """Say whether there are more mistakes than the confidence allows for, beyond chance."""
+    confidence, classes = logits.softmax(1).max(1)
+    excess = (classes != labels).sum() - (1 - confidence).sum()
+    return bool(excess > 2 * (confidence * (1 - confidence)).sum().sqrt())
+
+
+def with_gate(
+    model: Classifier, old: Tensor, new: Tensor, *, calibrates: bool, is_partial: bool
+) -> Classifier:
+    """Teach a model to tell rows like the `old` from rows like the `new`, where that matters.
+
+    With `is_partial`, the rest of the new data is like the old.
+    """
     about, shares = model.description, model.description.get("network_share")
     alignment = about.get("alignment") or {"scale": [], "offset": []}
     aligns = any(alignment["offset"]) or any(x != 1 for x in alignment["scale"])
@@ -110,4 +133,4 @@ def with_gate(model: Classifier, old: Tensor, new: Tensor, *, calibrates: bool) 
         first, second = (head_of(x, old).outputs for x in (model, model.serving("source")))
         if (first.argmax(1) != second.argmax(1)).float().mean() <= HARMLESS:
             return model
-    return model.changed(about | {"gate": fit_gate(old, new)})
+    return model.changed(about | {"gate": fit_gate(old, new) | {"is_partial": is_partial}})

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from scipy.special import log_softmax
 from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 from torch import Tensor
@@ -42,9 +41,10 @@ def fit_stack(
     splits = list(_splits(y, groups, seed))
     checked = np.concatenate([y[:0], *(y[rows] for _, rows in splits)])
     # One thread is quicker on a small table, and gives the same model on any machine.
+    # The warnings are of slow convergence, and of many small classes.
     with (
         threadpool_limits(1),
-        warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+        warnings.catch_warnings(action="ignore", category=UserWarning),
     ):
         regression, linear = _regression(x, y, splits, checked)
         trees, share = _trees(x, y, splits, linear, checked, seed)

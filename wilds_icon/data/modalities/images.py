@@ -44,11 +44,17 @@ class Images(Modality):
     def survey(
         self, source: Any, target: Any, reading: Reading, where: str, stored: Description
     ) -> Description:
+        from wilds_icon.data.files.pixel_range import fit_the_first
+
         if not (reading.find_pixel_range or reading.pixel_range):
             return {}
         domains = {"source": source, "target": target}
         ranges = {name: _range_of(pictures, reading, name) for name, pictures in domains.items()}
-        return {"pixel_range": {name: found for name, found in ranges.items() if found}}
+        found: Description = {name: each for name, each in ranges.items() if each}
+        old, new = ranges.values()
+        if old and old != new and not any(fit_the_first(target, old, new)):
+            found["tells_the_place"] = True
+        return {"pixel_range": found}
 
     def convert(
         self, contents: Any, description: Description, reading: Reading, domain: str, where: str
@@ -65,13 +71,14 @@ class Images(Modality):
     def convert_either(
         self, contents: Any, description: Description, reading: Reading, where: str
     ) -> Sequence[Any]:
-        """Where the places' cameras have different ranges, give each image the one that fits it."""
+        """Where an image's values tell its place, give it that place's range."""
         from wilds_icon.data.files.pixel_range import fit_the_first
 
-        old, new = (description.get("pixel_range", {}).get(x) for x in ("source", "target"))
-        if reading.pixel_range or not old or old == new:
+        ranges = description.get("pixel_range", {})
+        if reading.pixel_range or not ranges.get("tells_the_place"):
             return self.convert(contents, description, reading, "target", where)
-        is_old, converted = fit_the_first(contents, old, new), dict[int, Any]()
+        is_old = fit_the_first(contents, ranges["source"], ranges.get("target"))
+        converted = dict[int, Any]()
         for domain in ("source", "target"):
             rows = [row for row, each in enumerate(is_old) if each == (domain == "source")]
             own = self.convert([contents[row] for row in rows], description, reading, domain, where)
