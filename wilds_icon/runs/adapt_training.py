@@ -168,7 +168,8 @@ class Stage:
         """The trained backbone's features of some rows, and how those of T are aligned."""
         found = sample_features(self.learner, self.shift, self.shift.training_rows)
         if self.placement is not None:
-            return found, self.placement._replace(moved=self.placement.moved[found.rows])
+            sampled_views = (x[: len(found.target)] for x in self.placement.alignment)
+            return found, Placement(Alignment(*sampled_views), self.placement.moved[found.rows])
         if not isinstance(aligner := self.learner.network.aligner, Aligner):
             return found, None
         placement = Placement.of(found.source, found.labels, found.target, self.config.align_gap)
