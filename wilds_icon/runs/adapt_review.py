@@ -114,9 +114,9 @@ class Review:
 
     @torch.no_grad()
     def refine(self, network: Network, found: Features, placement: Placement | None) -> None:
-        """Teach a trained network the ensemble's labels, and find T's novelty, if the run asks."""
+        """Teach a trained network the ensemble's labels, if the run asks. Find T's novelty."""
         config, count, network = self.config, self.shift.task.n_outputs, network.eval()
-        if self.opinion is None or not (config.ensemble or config.unknown):
+        if self.opinion is None:
             return
         target = placement(found.target) if placement else found.target
         space = unlike = Space.of(found.source, found.labels, target, count)

@@ -86,8 +86,6 @@ class MemoryStore:
         """Return the predictions for S's held-out rows, and their labels."""
         network, shift = self.learner.network, self.learner.shift
         labels = shift.source.labels[shift.held_out].numpy()
-        if not len(labels):
-            return labels, labels
         _, outputs = classify_all(
             network, shift.source, shift.held_out, aligned=False, task=shift.task
         )

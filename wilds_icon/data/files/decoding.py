@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
-from wilds_icon.data.files.library_limits import large_images
+from wilds_icon.data.files.raised_limits import large_images
 from wilds_icon.data.files.tiffs import TiffHeader, read_bands, tiff_header
 
 Source = Path | Image.Image

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from wilds_icon.data.files.decoding import Deep, Source, decode
-from wilds_icon.data.files.library_limits import MAX_PIXELS, large_images
 from wilds_icon.data.files.misreadings import file_of, require_nothing_lost, require_one_picture
+from wilds_icon.data.files.raised_limits import MAX_PIXELS, large_images
 from wilds_icon.data.files.samples import listed
 from wilds_icon.data.files.tiffs import tiff_header
 from wilds_icon.errors import UserError

@@ -10,8 +10,8 @@ from typing import IO, NamedTuple
 import pandas as pd
 
 from wilds_icon.data.files.headers import FIRST_ROWS, find_header, tidy_rows
-from wilds_icon.data.files.library_limits import long_cells
 from wilds_icon.data.files.opening import open_text
+from wilds_icon.data.files.raised_limits import long_cells
 from wilds_icon.data.files.table_limits import check_size, most_rows
 from wilds_icon.errors import UserError
 

@@ -7,9 +7,9 @@ import pandas as pd
 
 from wilds_icon.data.files.arrays import column_of, load_array
 from wilds_icon.data.files.cells import LISTS, as_text, find_column, is_index, places_of, texts_of
-from wilds_icon.data.files.library_limits import long_cells
 from wilds_icon.data.files.numbers import is_number
 from wilds_icon.data.files.opening import open_text, refusing_damage, suffix_of
+from wilds_icon.data.files.raised_limits import long_cells
 from wilds_icon.data.files.samples import class_key, listed
 from wilds_icon.data.files.tables import SEPARATED, SUFFIXES, read_table
 from wilds_icon.errors import UserError

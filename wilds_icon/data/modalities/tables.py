@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from wilds_icon.data.files.samples import class_key, listed
 from wilds_icon.data.modalities.base import Description, Modality
 from wilds_icon.errors import DataWarning, UserError
-from wilds_icon.settings.adapt import AdaptConfig
+from wilds_icon.settings.adapt import TABLE_MODEL, AdaptConfig
 from wilds_icon.settings.reading import Reading
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ SHOWN = 16
 class Tables(Modality):
     """No path tells this kind from a table of texts. `modality_for` reads the header for that."""
 
-    name, form, default_model = "table", "a table of numbers or categories", "mlp"
+    name, form, default_model = "table", "a table of numbers or categories", TABLE_MODEL
     single_view, loads_slowly, pass_size = True, False, 1024
 
     def survey(
