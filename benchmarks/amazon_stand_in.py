@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("data", type=Path, metavar="DATA", help="see stand_ins.py")
     parser.add_argument("work", type=Path, metavar="WORK")
-    parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=["ERM", "ICON", "former"])
+    parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=["ERM", "ICON"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     given, flags = parser.parse_known_args()
     runs = Runs(given.data, given.work, flags)

@@ -42,9 +42,9 @@ def write_images(work: Path, name: str) -> list[Path]:
 
 def wilds_learner(work: Path, name: str, **flags: Any) -> Any:
     """The default recipe's learner on a miniature, whose images are replaced by real-sized ones."""
-    from wilds_icon.data.wilds.datasets import Datasets
-    from wilds_icon.runs.builtin_loop import BuiltinLoop
-    from wilds_icon.settings.resolve import resolve
+    from wilds_icon.wilds.data.datasets import Datasets
+    from wilds_icon.wilds.settings.resolve import resolve
+    from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
     place = {"dataset": name, "root_dir": miniature(work, name), "log_dir": str(work)}
     config = resolve({"algorithm": "ICON"} | place | NO_WORKERS | RANDOM | flags)
@@ -55,28 +55,25 @@ def wilds_learner(work: Path, name: str, **flags: Any) -> Any:
 
 
 def classic_learner(work: Path, **flags: Any) -> Any:
-    from wilds_icon.data.modalities.images import Images
-    from wilds_icon.data.own_data import prepare
-    from wilds_icon.runs import adapt_assembly as assembly
-    from wilds_icon.runs.adapt_model import build_classifier
-    from wilds_icon.settings.classic import resolve_classic
+    from wilds_icon.adapting.starting_model import starting_model
+    from wilds_icon.adapting.training_data import build_learner, training_data
+    from wilds_icon.config.classic import resolve_classic
+    from wilds_icon.data.readers.folders import find_labelled_images
+    from wilds_icon.data.samples import Listing
+    from wilds_icon.pipeline import Listings, datasets_from
 
-    samples = Images().read(write_images(work, "classic")[0].parent.parent, "", None, labelled=True)
-    own, _ = prepare(Images(), samples, samples, work)
+    photos = Listing.of(find_labelled_images(write_images(work, "classic")[0].parent.parent))
     given = {"data": "OfficeHome", "root": "", "source": "Ar", "target": "Cl", "pretrained": False}
     config = resolve_classic(given | {"workers": 0} | flags)
-    model = build_classifier(config, own)
-    source, target = (
-        assembly.build_split(config, model, own.source, work, centred=x) for x in (False, True)
-    )
-    shift = assembly.build_shift(config, source, own.labels, target)
-    return assembly.build_learner(config, model, shift)[0]
+    labelled, new, _ = datasets_from(config, Listings(photos, photos))
+    start = starting_model(config, labelled)
+    return build_learner(config, start, training_data(config, start.model, labelled, new, work))[0]
 
 
 @cache
 def first_order(learner: Any, domain: int) -> Any:
     """It is kept, since drawing it shuffles a whole epoch, which is no part of a step."""
-    return next(learner.draw.orders(domain, 0, 0, None))
+    return next(learner.draw.requests(domain, 0, 0, None))
 
 
 def load_step(learner: Any) -> list[Any]:
@@ -135,13 +132,13 @@ def _wilds_step(additions: Any, namespace: Any, learner: Any) -> None:
 
 def passes(given: argparse.Namespace) -> Rows:
     """A labelling pass over iwildcam's T by ResNet-50 at 448 pixels, loading included."""
-    from wilds_icon.data.workers import usual_workers
+    from wilds_icon.data.workers import default_workers
     from wilds_icon.training.passes import label_all
 
     count, sizes, flags = 24, (1, 2, 4, 12, 24), {"device_views": True}
     if torch.cuda.is_available():  # long enough to pay for starting the workers
         count, sizes = 1024, (32, 128)
-        flags["unlabeled_loader_kwargs"] = {"num_workers": usual_workers(), "pin_memory": True}
+        flags["unlabeled_loader_kwargs"] = {"num_workers": default_workers(), "pin_memory": True}
     for precision in precisions():
         learner = wilds_learner(given.work, "iwildcam", precision=precision, **flags)
         network, rows = learner.network.eval(), np.arange(count) % len(learner.shift.target)
@@ -187,12 +184,12 @@ def umap(given: argparse.Namespace) -> Rows:
 
 def precision(given: argparse.Namespace) -> Rows:
     """Of the pairs that the rank statistics call the same, the share that are of one class."""
-    from shifts import FLAGS, Shift, load
+    from shifts import FLAGS, TrainingData, load
 
     from wilds_icon.method.pairs import rank_pairs
 
     FLAGS["office31"] = FLAGS["digits"]  # a ResNet, as on iwildcam
-    for shift in (Shift("mnist", "usps"), Shift("amazon", "webcam")):
+    for shift in (TrainingData("mnist", "usps"), TrainingData("amazon", "webcam")):
         source, target = load(shift, given.data, given.work)
         features = torch.cat([source.features[0], target.features[0]])
         labels = torch.from_numpy(target.labels)

@@ -14,7 +14,7 @@ import pandas as pd
 from markdown_tables import show, with_mean
 
 from wilds_icon.api import adapt
-from wilds_icon.storage.files import read_json
+from wilds_icon.runtime.files import read_json
 
 IMAGES_KEPT, TEXTS_KEPT = 400, 600  # at most, in each domain
 COMMON = {"recipe": "modern", "batch_size": 16, "n_epochs": 2, "stratify": False}

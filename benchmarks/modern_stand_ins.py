@@ -13,7 +13,7 @@ from markdown_tables import show, with_mean
 from score_recipes import Runs
 from stand_ins import STAND_INS
 
-from wilds_icon.results.summary import read_summary
+from wilds_icon.runs.folder import read_summary
 
 FLAGS = (
     "--recipe modern --loop builtin --model resnet18.a1_in1k --target_resolution 32 32 "

@@ -15,28 +15,31 @@ from markdown_tables import show, with_mean
 from runs import Panel, listing_of, panel_parser, prepared
 from shifts import ASIDE, FAMILIES, LATER, TABLES, TUNING, Domain, Pair
 
+from wilds_icon.adapting.adapt import adapt
+from wilds_icon.adapting.starting_model import starting_model
+from wilds_icon.config.reading import ReadOptions
 from wilds_icon.errors import DataWarning
-from wilds_icon.results.classifier import Classifier
-from wilds_icon.results.export import save_onnx
-from wilds_icon.results.predict import compute_outputs
-from wilds_icon.runs.adapt_model import build_classifier
-from wilds_icon.runs.adapt_training import train_models
-from wilds_icon.settings.reading import Reading
+from wilds_icon.modalities import modality_named
+from wilds_icon.models.model import Model
+from wilds_icon.outputs.export import save_onnx
+from wilds_icon.outputs.predict import compute_outputs
 
 
-def scored(model: Classifier, domain: Domain, told: str) -> tuple[float, bool]:
+def scored(model: Model, domain: Domain, told: str) -> tuple[float, bool]:
     """Return the accuracy in percent, and whether the data was called unlike any place."""
     with warnings.catch_warnings(record=True, action="always", category=DataWarning) as caught:
-        scores = compute_outputs(model.serving(told), listing_of(domain), domain=told).scores
+        scores = compute_outputs(
+            model.for_domain(told), listing_of(domain), ReadOptions(), domain=told
+        ).scores
     warned = any("like no place" in str(each.message) for each in caught)
     return 100 * float((scores.argmax(1) == domain.labels).mean()), warned
 
 
-def onnx_accuracy(model: Classifier, path: Path, domain: Domain) -> float:
+def onnx_accuracy(model: Model, path: Path, domain: Domain) -> float:
     if isinstance(domain.features, pd.DataFrame):
         with warnings.catch_warnings(action="ignore", category=DataWarning):
-            cells = domain.features, model.description, Reading(), "target", ""
-            rows = np.stack(model.modality.convert(*cells))
+            cells = domain.features, model.description, ReadOptions(), "target", ""
+            rows = np.stack(modality_named("table").convert(*cells))
     else:
         rows = domain.features[0].numpy()
     (logits,) = onnxruntime.InferenceSession(path).run(None, {"rows": rows})
@@ -51,8 +54,8 @@ def one_shift(pair: Pair, seed: int) -> dict[str, float]:
         for kept_out in (False, True)
     )
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        config, data, answers = prepared(seen, {"seed": seed})
-    model = train_models(config, build_classifier(config, data), data, answers).chosen(config).model
+        config, *data = prepared(seen, {"seed": seed})
+    model = adapt(starting_model(config, data[0]), *data, config).chosen.model
     row, (old, new) = {}, unseen
     row["old"], old_warned = scored(model, old, "auto")
     row["old, told"], row["old, as new"] = (scored(model, old, x)[0] for x in ("source", "target"))

@@ -13,19 +13,19 @@ from peers import SKADA, peer_predictions
 from shifts import Domain, Pair, Shift, load
 from torch import nn
 
+from wilds_icon.adapting.adapt import adapt
+from wilds_icon.adapting.result import Candidate
+from wilds_icon.adapting.review import Review
+from wilds_icon.adapting.settings import resolve_adapt
+from wilds_icon.adapting.starting_model import starting_model
+from wilds_icon.adapting.training_data import build_learner, training_data
 from wilds_icon.api import Modality, RawInputs, register_modality
-from wilds_icon.data.files.samples import UNKNOWN, Listing
-from wilds_icon.data.labels import Coding
-from wilds_icon.data.modalities import modality_named
-from wilds_icon.data.own_data import Answers, Domains, OwnData, prepare_encoded
-from wilds_icon.runs.adapt_assembly import build_learner, build_split, own_shift
-from wilds_icon.runs.adapt_model import build_classifier
-from wilds_icon.runs.adapt_review import Review
-from wilds_icon.runs.adapt_settings import resolve_adapt
-from wilds_icon.runs.adapt_training import train_models
-from wilds_icon.runs.outcome import Outcome
-from wilds_icon.settings.adapt import AdaptConfig
-from wilds_icon.storage.files import replacing
+from wilds_icon.config.adapt import AdaptConfig
+from wilds_icon.data.dataset import Dataset, build_datasets
+from wilds_icon.data.labels import LabelEncoder
+from wilds_icon.data.samples import UNKNOWN, Listing
+from wilds_icon.modalities import modality_named
+from wilds_icon.runtime.files import replacing
 
 ALONE = {"verdict": False, "estimate": False}
 PAPER, ROBUST = ALONE | {"recipe": "paper"}, ALONE | {"recipe": "robust"}
@@ -76,53 +76,52 @@ for _single in (False, True):
 
 def prepared(
     pair: Pair, flags: dict[str, Any], given: np.ndarray | None = None
-) -> tuple[AdaptConfig, OwnData, Answers]:
+) -> tuple[AdaptConfig, Dataset, Dataset]:
     source, target = pair
     is_table = isinstance(source.features, pd.DataFrame)
     modality = modality_named("table" if is_table else f"features_{len(source.features) == 1}")
-    places = {"source": "S", "target": "T", "log_dir": ""}
-    config = resolve_adapt(places | {"freeze_backbone": True} | flags, modality)
-    domains = Domains(modality, listing_of(source), listing_of(target), ("S", "T"))
-    coding = Coding("classification", [*map(str, range(source.labels.max() + 1))], config)
-    unknown, taught = np.full(len(target.labels), UNKNOWN), None
+    config = resolve_adapt({"freeze_backbone": True} | flags, modality)
+    encoder = LabelEncoder("classification", [*map(str, range(source.labels.max() + 1))], config)
+    taught = None
     if given is not None:
-        taught = unknown.copy()
+        taught = np.full(len(target.labels), UNKNOWN)
         taught[given] = target.labels[given]
-    return config, *prepare_encoded(domains, coding, source.labels, unknown, taught)
+    first, second = map(listing_of, pair)
+    return config, *build_datasets(modality, encoder, first, source.labels, second, taught, {})
 
 
 def verdict_on(pair: Pair, plain: torch.Tensor, adapted: torch.Tensor) -> dict[str, str]:
     """Judge two runs' probabilities for T, as one run with a verdict would have."""
-    config, data, answers = prepared(pair, {})
-    model = build_classifier(config, data)
-    source, target = (build_split(config, model, x, None) for x in (data.source, data.target))
-    shift = own_shift(config, data, source, target)
-    review = Review(config, build_learner(config, model, shift, logs=False)[0], shift, None)
-    classes = (scores.argmax(1)[answers.rows.argsort()] for scores in (plain, adapted))
+    config, labelled, new = prepared(pair, {})
+    start = starting_model(config, labelled)
+    data = training_data(config, start.model, labelled, new, None)
+    review = Review(config, build_learner(config, start, data)[0], data, None)
+    classes = (new.in_row_order(scores.argmax(1)) for scores in (plain, adapted))
     return {"verdict": review.verdict(*classes).outcome}
 
 
 def train(pair: Pair, flags: dict[str, Any], given: np.ndarray | None = None) -> dict[str, Any]:
     """Do what `adapt` does once it has the features. The rows `given` hand over their labels."""
     source = pair[0]
-    config, data, answers = prepared(pair, flags, given)
+    config, labelled, new = prepared(pair, flags, given)
     is_asked = "use_names" in flags or not source.by_sentence_encoder
     names = source.names if config.uses_names and is_asked else None
-    trained = train_models(config, build_classifier(config, data), data, answers, names=names)
+    start = starting_model(config, labelled)._replace(name_embeddings=names)
+    result = adapt(start, labelled, new, config)
 
-    def kept(outcome: Outcome) -> dict[str, Any]:
+    def kept(candidate: Candidate) -> dict[str, Any]:
         return {
-            "scores": outcome.scores[answers.rows],
-            "estimate": outcome.estimate and outcome.estimate._asdict(),
-            "novelty": None if outcome.novelty is None else outcome.novelty[answers.rows],
-            "features": outcome.features[answers.rows].half() if config.ensemble else None,
+            "scores": candidate.scores[new.rows],
+            "estimate": candidate.estimate and candidate.estimate._asdict(),
+            "novelty": None if candidate.novelty is None else candidate.novelty[new.rows],
+            "features": candidate.features[new.rows].half() if config.ensemble else None,
         }
 
-    found = kept(trained.chosen(config))
-    if trained.plain is not None and trained.verdict is not None:
-        found["verdict"] = trained.verdict.outcome
-        found["baseline"] = trained.plain.predictions[answers.rows]
-        found["adapted"] = trained.adapted.predictions[answers.rows]
+    found = kept(result.chosen)
+    if result.baseline is not None and result.verdict is not None:
+        found["verdict"] = result.verdict.outcome
+        found["baseline"] = result.baseline.predictions[new.rows]
+        found["adapted"] = result.adapted.predictions[new.rows]
     return found
 
 

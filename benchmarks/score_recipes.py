@@ -17,13 +17,12 @@ from joblib import Parallel, delayed
 from markdown_tables import show, with_mean
 from stand_ins import HOSPITALS, STAND_INS, root_of
 
+from wilds_icon.cli.flags import as_words
 from wilds_icon.cli.main import main as wilds_icon
-from wilds_icon.results.summary import metrics_by_epoch, read_summary
-from wilds_icon.settings.former import as_words
-from wilds_icon.settings.layers import former_versions
-from wilds_icon.settings.resolve import resolve
-from wilds_icon.settings.train import TrainConfig
-from wilds_icon.storage.files import read_json
+from wilds_icon.runs.folder import metrics_by_epoch, read_summary
+from wilds_icon.runtime.files import read_json
+from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.settings.train import TrainConfig
 
 NO_WORKERS = ["--loader_kwargs", "num_workers=0", "--unlabeled_loader_kwargs", "num_workers=0"]
 ONLY_VAL = ["--evaluate_all_splits", "False"]
@@ -52,7 +51,7 @@ VARIANTS = {
     "no Noisy Student": ["--icon_self_training_weight", "1e-9"],  # the teacher is still the start
 }
 BASELINES = {"ERM": "ERM", "FixMatch": "FixMatch", "SwAV with ERM": "ERM"}
-COLUMNS = ("teacher", *BASELINES, *VARIANTS, "former")
+COLUMNS = ("teacher", *BASELINES, *VARIANTS)
 
 
 def recipe_flags(name: str, column: str) -> dict[str, Any]:
@@ -60,8 +59,6 @@ def recipe_flags(name: str, column: str) -> dict[str, Any]:
     flags = {"algorithm": "ICON", "dataset": STAND_INS[name].dataset}
     if "SwAV" in column:
         return flags | {"recipe": "released", "pretrained_model_path": "SWAV"}
-    if column == "former":
-        return flags | former_versions(flags)[0]
     return flags | {"recipe": "robust"} if column == "robust" else flags
 
 
@@ -125,8 +122,6 @@ class Runs:
         if not (folder / "summary.json").exists():
             if column in BASELINES:
                 words = baseline_words(BASELINES[column], recipe)
-            elif column == "former":
-                words = as_words(recipe_flags(name, column))
             else:
                 words = ["--algorithm", "ICON", *VARIANTS[column]]
             if "SwAV" in column:

@@ -19,12 +19,13 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from torch import Tensor
 
-from wilds_icon.data.modalities import modality_of
-from wilds_icon.data.own_data import prepare
-from wilds_icon.runs.adapt_assembly import build_split
-from wilds_icon.runs.adapt_model import build_classifier
-from wilds_icon.runs.adapt_settings import resolve_adapt
-from wilds_icon.runs.class_names import is_sentence_encoder, name_embeddings
+from wilds_icon.adapting.settings import modality_of, resolve_adapt
+from wilds_icon.adapting.starting_model import starting_model
+from wilds_icon.adapting.training_data import training_data
+from wilds_icon.data.readers.user_data import UserData
+from wilds_icon.data.samples import Listing
+from wilds_icon.modalities import list_samples
+from wilds_icon.pipeline import Listings, datasets_from
 
 DIGITS = 2000
 SCALES = ("scale1", "scale2", "scale3", "scale4")
@@ -231,19 +232,21 @@ def _domain(name: str, data: Path, work: Path) -> Domain:
         features, labels = table_of(name, data)
         return Domain(features, (labels > 5 if labels.name else labels).to_numpy(int))
     flags = flags_of(name, data, work) | {"strong_views": 2}
-    config = resolve_adapt(flags | ({"model": JOINT_MODEL, "image_size": 224} if joint else {}))
-    place, modality = Path(config.source), modality_of(config.source)
-    samples = modality.read(place, "text", "label", labelled=True)
+    flags |= {"model": JOINT_MODEL, "image_size": 224} if joint else {}
+    modality = modality_of(flags["source"], flags)
+    config = resolve_adapt(flags, modality)
+    listing = list_samples(modality, UserData(config.source, config), labelled=True)
     if joint:
-        config = replace(config, icon=replace(config.icon, single_view=True))
-        samples = [
-            samples[row] for row in np.linspace(0, len(samples) - 1, JOINT_IMAGES, dtype=int)
-        ]
-    own, _ = prepare(modality, samples, samples[:1], place)
-    model = build_classifier(config, own)
-    split = build_split(config, model, own.source, work / "cache")
-    names = name_embeddings(config, model)
-    return Domain(split.inputs.features, own.labels, names, is_sentence_encoder(config.model))
+        config = replace(config, strong_views=1)
+        rows = np.linspace(0, len(listing.ids) - 1, JOINT_IMAGES, dtype=int)
+        listing = Listing(*([column[row] for row in rows] for column in listing[:3]))
+    own, _, _ = datasets_from(config, Listings(listing, listing))
+    start = starting_model(config, own)
+    features = training_data(config, start.model, own, None, work / "cache").source.inputs.features
+    by_sentences = config.model.startswith("sentence-transformers/")
+    return Domain(
+        features[:1] if joint else features, own.labels, start.name_embeddings, by_sentences
+    )
 
 
 def load(shift: Shift, data: Path, work: Path) -> Pair:

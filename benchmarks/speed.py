@@ -25,6 +25,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from wilds_icon.adapting.starting_model import starting_model
+from wilds_icon.adapting.training_data import training_data
+from wilds_icon.data.readers.folders import find_labelled_images
+from wilds_icon.data.samples import Listing
+from wilds_icon.pipeline import Listings, datasets_from
+
 Job = Callable[[], Any]
 MINIATURES = Path(__file__).parent.parent / "tests" / "mini_wilds.py"
 NO_WORKERS = {"loader_kwargs": {"num_workers": 0}, "unlabeled_loader_kwargs": {"num_workers": 0}}
@@ -41,8 +47,8 @@ STEPS = {
 
 def precisions() -> list[str]:
     """Emulated bfloat16 is far slower than float32, and no run chooses it."""
-    from wilds_icon import processes
-    from wilds_icon.training.hardware import native_bfloat16
+    from wilds_icon.runtime import processes
+    from wilds_icon.runtime.devices import native_bfloat16
 
     return ["bf16"] * native_bfloat16(processes.connect()) + ["fp32"]
 
@@ -97,9 +103,7 @@ def floor(backbone: Any, optimizer: Any, passes: list[Any], features: Callable[[
 
 def one_epoch(store: Any) -> None:
     """Train for an epoch, loading included, with no evaluation and no checkpoint."""
-    from wilds_icon.training.fit import train_epoch
-    from wilds_icon.training.parallel import Backward
-    from wilds_icon.training.stopping import Checkpointer
+    from wilds_icon.training.fit import Backward, Checkpointer, train_epoch
 
     learner = store.learner
     learner.start_epoch(1)
@@ -110,9 +114,9 @@ def one_epoch(store: Any) -> None:
 
 def batch_on_device(learner: Any, domain: int, size: int) -> Any:
     """Load a batch of this size, with repeated samples where the miniature has too few."""
-    from wilds_icon.devices import to_device
+    from wilds_icon.runtime.devices import to_device
 
-    order = next(learner.draw.orders(domain, 0, 0, None))
+    order = next(learner.draw.requests(domain, 0, 0, None))
     rows = np.resize(order.rows, size)
     (batch,) = learner.shift.domain(domain).loader([order._replace(rows=rows, own=rows)])
     return batch._replace(views=to_device(batch.views, learner.device))
@@ -120,7 +124,7 @@ def batch_on_device(learner: Any, domain: int, size: int) -> Any:
 
 def step_and_floor(store: Any, sizes: tuple[int, int]) -> tuple[Job, Job]:
     """Return an ICON step on batches that are already on the device, and its floor."""
-    from wilds_icon.data.collation import join
+    from wilds_icon.data.inputs import join
 
     learner, network = store.learner, store.learner.network.train()
     batches = [batch_on_device(learner, domain, size) for domain, size in enumerate(sizes)]
@@ -138,9 +142,9 @@ def step_and_floor(store: Any, sizes: tuple[int, int]) -> tuple[Job, Job]:
 
 
 def steps(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
-    from wilds_icon.data.wilds.datasets import Datasets
-    from wilds_icon.runs.builtin_loop import BuiltinLoop
-    from wilds_icon.settings.resolve import resolve
+    from wilds_icon.wilds.data.datasets import Datasets
+    from wilds_icon.wilds.settings.resolve import resolve
+    from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
     for title, (dataset, sizes, own) in STEPS.items():
         place = {"dataset": dataset, "root_dir": miniature(work, dataset), "log_dir": str(work)}
@@ -165,13 +169,10 @@ def steps(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
 
 
 def classic(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
-    from wilds_icon.data.modalities.images import Images
-    from wilds_icon.data.own_data import prepare
-    from wilds_icon.runs.adapt_assembly import build_learner, build_shift, build_split
-    from wilds_icon.runs.adapt_model import build_classifier
-    from wilds_icon.runs.adapt_store import AdaptStore
-    from wilds_icon.settings.classic import resolve_classic
-    from wilds_icon.storage.adapt_folder import AdaptFolder
+    from wilds_icon.adapting.epochs import SavedEpochHistory
+    from wilds_icon.adapting.training_data import build_learner
+    from wilds_icon.config.classic import resolve_classic
+    from wilds_icon.runs.adapt_folder import AdaptFolder
 
     rng = np.random.default_rng(0)
     size, count = (28, 24) if torch.cuda.is_available() else (8, 3)  # a batch, and the steps
@@ -181,17 +182,17 @@ def classic(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
         Image.fromarray(rng.integers(256, size=(48, 64, 3), dtype=np.uint8)).resize(
             (640, 480)
         ).save(path)
-    samples = Images().read(work / "photos", "", None, labelled=True)
-    own, _ = prepare(Images(), samples, samples, work)
+    photos = Listing.of(find_labelled_images(work / "photos"))
     flags = {"data": "OfficeHome", "root": "", "source": "Ar", "target": "Cl", "pretrained": False}
     flags |= {"batch_size": size, "iters_per_epoch": count, "log_root": str(work), "exp_name": "."}
 
     def build(**more: Any) -> Any:
         config = resolve_classic(flags | {"optim": "sgd", "lr": 0} | more)
-        model = build_classifier(config, own)
-        split = build_split(config, model, own.source, work, centred=False)
-        learner, _ = build_learner(config, model, build_shift(config, split, own.labels, split))
-        return AdaptStore(AdaptFolder(config), learner, lambda _: {})
+        labelled, new, _ = datasets_from(config, Listings(photos, photos))
+        start = starting_model(config, labelled)
+        data = training_data(config, start.model, labelled, new, work)
+        learner, _ = build_learner(config, start, data, config.folder)
+        return SavedEpochHistory(AdaptFolder(config), learner, lambda _: {})
 
     bare = build(precision="fp32")
     network, optimizer = bare.learner.network, bare.optimization.optimizer
@@ -220,9 +221,9 @@ def _against_wilds(work: Path, repeats: int) -> list[tuple[str, str]]:
     loop = host.loop
     import train as wilds_train
 
-    from wilds_icon.data.wilds.datasets import Datasets
-    from wilds_icon.runs.builtin_loop import BuiltinLoop
-    from wilds_icon.settings.resolve import resolve
+    from wilds_icon.wilds.data.datasets import Datasets
+    from wilds_icon.wilds.settings.resolve import resolve
+    from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
     cases = {
         "FixMatch": ("camelyon17", {"frac": 0.02, "batch_size": 4, "unlabeled_batch_size": 12}),
@@ -268,9 +269,9 @@ def pairs(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
 def _pairs(repeats: int) -> tuple[list[float], float]:
     from wilds_icon.method.heads import Heads
     from wilds_icon.method.objective import Domain, Objective
-    from wilds_icon.settings.resolve import resolve
+    from wilds_icon.runtime.devices import default_device
     from wilds_icon.tasks.multitask import MultiTask
-    from wilds_icon.training.hardware import default_device
+    from wilds_icon.wilds.settings.resolve import resolve
 
     icon, device = resolve({"algorithm": "ICON", "dataset": "ogb-molpcba"}).icon, default_device()
     objective = Objective(icon, MultiTask(128)).to(device)
@@ -299,9 +300,9 @@ def refresh(work: Path, repeats: int) -> Iterator[tuple[str, str]]:
 
 def _refresh(work: Path) -> list[tuple[float, float]]:
     """Once each, after a warm-up that compiles UMAP. Both are past `--icon_umap_samples`."""
-    from wilds_icon.data.wilds.datasets import Datasets
-    from wilds_icon.runs.builtin_loop import BuiltinLoop
-    from wilds_icon.settings.resolve import resolve
+    from wilds_icon.wilds.data.datasets import Datasets
+    from wilds_icon.wilds.settings.resolve import resolve
+    from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
     flags = {
         "algorithm": "ICON",

@@ -18,7 +18,7 @@ import pandas as pd
 import torch
 
 from wilds_icon.cli.main import main
-from wilds_icon.data.wilds import datasets
+from wilds_icon.wilds.data import datasets
 
 # isort: split
 from ogb.utils import smiles2graph

@@ -14,7 +14,7 @@ from own_files import WORDS, measurements, reviews, write_domain, write_table, w
 from simulated_cuda import simulated_cuda
 
 from wilds_icon.cli.main import main
-from wilds_icon.plugin.checkout import find_checkout
+from wilds_icon.wilds.plugin.checkout import find_checkout
 
 REPO = Path(__file__).parent.parent
 WILDS_DIR = os.environ.get("WILDS_DIR")
@@ -108,7 +108,7 @@ def own_miniature(miniature, tmp_path):
 @pytest.fixture
 def wilds_loop(wilds_dir):
     find_checkout(str(wilds_dir)).activate()
-    from wilds_icon.plugin.loop import WildsLoop
+    from wilds_icon.wilds.plugin.loop import WildsLoop
 
     return WildsLoop()
 

@@ -12,15 +12,15 @@ import torch
 from small import small_detector
 from torchvision.models.detection._utils import BalancedPositiveNegativeSampler
 
-from wilds_icon import processes
-from wilds_icon.data.collation import join
-from wilds_icon.data.wilds.datasets import Datasets
-from wilds_icon.method.config import TERMS
-from wilds_icon.models import backbones
-from wilds_icon.runs.builtin_loop import BuiltinLoop
-from wilds_icon.settings.resolve import resolve
+from wilds_icon.data.inputs import join
+from wilds_icon.method.terms import TERMS
+from wilds_icon.runtime import processes
 from wilds_icon.tasks.detection import Detection
-from wilds_icon.training.parallel import Backward
+from wilds_icon.training.fit import Backward
+from wilds_icon.wilds.data.datasets import Datasets
+from wilds_icon.wilds.models import backbones
+from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
 root, out = map(Path, sys.argv[1:])
 COMMON = {

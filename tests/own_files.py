@@ -89,3 +89,14 @@ def measurements(count=150, drift=0.0, seed=0):
     return table.round(3).assign(
         site=rng.choice(["north", "south"], count), label=np.array(["ash", "elm", "oak"])[labels]
     )
+
+
+def image_datasets(source, target):
+    """Builds both data sets, and the hidden labels, from lists of samples."""
+    from wilds_icon.adapting.settings import resolve_adapt
+    from wilds_icon.data.samples import Listing
+    from wilds_icon.modalities import modality_named
+    from wilds_icon.pipeline import Listings, datasets_from
+
+    config = resolve_adapt({}, modality_named("image"))
+    return datasets_from(config, Listings(Listing.of(source), Listing.of(target)))

@@ -16,10 +16,10 @@ from small import summary
 from tensorboard.summary.writer.event_file_writer import _AsyncWriterThread
 
 from wilds_icon import api
+from wilds_icon.adapting.epochs import SavedEpochHistory
 from wilds_icon.errors import UserError
-from wilds_icon.judging.selection import chosen_epoch
-from wilds_icon.runs.adapt_store import AdaptStore
-from wilds_icon.training import frozen
+from wilds_icon.judging.scoring import chosen_epoch
+from wilds_icon.training import passes as frozen
 
 TUNED = f"{TINY} --n_epochs 2 --steps_per_epoch 3 --batch_size 8"
 
@@ -237,7 +237,7 @@ def test_copies_to_a_device_other_than_cuda_wait_until_they_are_done(cli, folder
 )
 def test_an_interrupted_run_resumes_to_the_same_end(cli, aligned_folders, flags, monkeypatch):
     cli(aligned_folders, flags, "--select last --log_dir whole").ok()
-    evaluate = AdaptStore.evaluate
+    evaluate = SavedEpochHistory.evaluate
 
     def interrupted(self, epoch):
         if epoch == 1:
@@ -246,7 +246,7 @@ def test_an_interrupted_run_resumes_to_the_same_end(cli, aligned_folders, flags,
 
     flags = aligned_folders, flags, "--select last"
     with monkeypatch.context() as patch:
-        patch.setattr(AdaptStore, "evaluate", interrupted)
+        patch.setattr(SavedEpochHistory, "evaluate", interrupted)
         assert cli(*flags).status == 130
     cli(*flags).refused("--resume")
     cli(*flags, "--resume --lr 0.5").refused("--lr was")

@@ -11,9 +11,9 @@ from own_files import FROZEN, read_csv
 from small import summary
 
 from wilds_icon import api
-from wilds_icon.data.modalities import MODALITIES
 from wilds_icon.errors import UserError
 from wilds_icon.method.terms import ADDED_TERMS, register_term
+from wilds_icon.modalities import MODALITIES
 
 
 def jittered(points, view):
@@ -91,7 +91,7 @@ def test_every_modality_goes_from_its_files_to_a_report(cli, request, monkeypatc
     flags = request.getfixturevalue(
         {"image": "folders", "text": "tables", "table": "numbers", "points": "points"}[name]
     )
-    monkeypatch.setattr("wilds_icon.results.figures.domain_map", lambda _: "")
+    monkeypatch.setattr("wilds_icon.outputs.report.figures.domain_map", lambda _: "")
     cli(flags, FROZEN if name == "image" else "--n_epochs 1").ok()
     cli("export run --out model.safetensors").ok()
     cli("predict model.safetensors --out again.csv", summary("run")["config"]["target"]).ok()

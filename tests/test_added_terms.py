@@ -12,11 +12,11 @@ from own_files import TINY
 
 from wilds_icon.errors import UserError
 from wilds_icon.method import terms
-from wilds_icon.method.config import DEFAULT_WEIGHTS, IconConfig
+from wilds_icon.method.config import IconConfig
 from wilds_icon.method.heads import Heads
 from wilds_icon.method.objective import Domain, Objective
-from wilds_icon.method.terms import register_term
-from wilds_icon.results import figures
+from wilds_icon.method.terms import DEFAULT_WEIGHTS, register_term
+from wilds_icon.outputs.report import figures
 from wilds_icon.tasks.classification import Classification
 
 DIGITS = "train --algorithm ICON --dataset digits --frac 0.1 --n_epochs 2 --precision fp32"

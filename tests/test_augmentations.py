@@ -13,17 +13,17 @@ from PIL import Image
 from small import QUICK, SMALL, checkpoint, summary
 from torchvision.transforms.functional import pil_to_tensor
 
-from wilds_icon.data.augment import batched, randaugment
-from wilds_icon.data.augment.copy_paste import CopyPaste
-from wilds_icon.data.augment.stains import StainJitter, TissueJitter
-from wilds_icon.data.device_views import BatchViews
-from wilds_icon.data.shift import Order
-from wilds_icon.data.wilds.datasets import Datasets
-from wilds_icon.data.wilds.shift import wilds_shift
-from wilds_icon.data.wilds.views import build_views
+from wilds_icon.data.batches import BatchRequest
+from wilds_icon.data.views import batched, randaugment
+from wilds_icon.data.views.on_device import BatchViews
+from wilds_icon.data.views.stains import StainJitter, TissueJitter
 from wilds_icon.errors import UserError
-from wilds_icon.runs.builtin_loop import BuiltinLoop
-from wilds_icon.settings.resolve import resolve
+from wilds_icon.wilds.data.copy_paste import CopyPaste
+from wilds_icon.wilds.data.datasets import Datasets
+from wilds_icon.wilds.data.training_data import wilds_training_data
+from wilds_icon.wilds.data.views import build_views
+from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
 NO_WORKERS = {"loader_kwargs": {"num_workers": 0}, "unlabeled_loader_kwargs": {"num_workers": 0}}
 seeds = st.integers(0, 2**32 - 1)
@@ -38,7 +38,9 @@ def shift_of(root, dataset, **flags):
     flags = {"algorithm": "ICON", "dataset": dataset, "root_dir": str(root)} | NO_WORKERS | flags
     config = resolve(flags)
     datasets = Datasets(config)
-    return wilds_shift(config, datasets.subsets(config), build_views(config, datasets.labeled))
+    return wilds_training_data(
+        config, datasets.subsets(config), build_views(config, datasets.labeled)
+    )
 
 
 @given(seeds, st.floats(0, 0.3))
@@ -129,7 +131,7 @@ def test_the_device_makes_the_loaders_plain_view_from_one_small_copy(miniature, 
     rows = np.arange(4)
     expected, found = (next(iter(it.in_order(rows))).views["plain"] for it in (theirs, ours))
     torch.testing.assert_close(found, expected, atol=0.03, rtol=0)
-    sent = ours[Order(rows, ("weak", "strong"), rows, rows)].views
+    sent = ours[BatchRequest(rows, ("weak", "strong"), rows, rows)].views
     assert sent["squares"].dtype == torch.uint8
     assert sent["squares"].shape == (4, 3, min(side, 96), min(side, 96))
     assert not sent["copies"]
@@ -140,7 +142,7 @@ def test_each_image_of_a_training_batch_has_draws_of_its_own(miniature):
     flags |= {"additional_train_transform": "randaugment", "model": "small_cnn", "batch_size": 8}
     config = resolve(flags | {"device_views": True, "model_kwargs": {"pretrained": False}})
     learner = BuiltinLoop().learner(config, Datasets(config))
-    orders = islice(learner.draw.orders(0, 0, 0, None), 2)
+    orders = islice(learner.draw.requests(0, 0, 0, None), 2)
     draws = torch.cat([learner.shift.source[order].views["draws"][0] for order in orders])
     assert len(draws.unique(dim=0)) == 16
 
@@ -221,7 +223,7 @@ def test_a_run_pastes_in_s_alone(masks, miniature):
     shift = shift_of(miniature("iwildcam"), "iwildcam", device_views=True, **flags)
     rows = np.arange(12)
     source, target = (
-        split[Order(rows, ("weak", "strong"), rows, rows)].views
+        split[BatchRequest(rows, ("weak", "strong"), rows, rows)].views
         for split in (shift.source, shift.target)
     )
     assert not torch.equal(source["copies"][1], source["squares"])

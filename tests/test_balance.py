@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from small import QUICK, SMALL, checkpoint, stop_in_the_second_epoch
 
-from wilds_icon.data.balance import MOST_REPEATS, balancing_weights
+from wilds_icon.data.sampling import MOST_REPEATS, balancing_weights
 from wilds_icon.training.learner import Learner
 
 STUDENT = (

@@ -12,9 +12,9 @@ from scipy.ndimage import gaussian_filter
 from small import summary
 from stand_ins import STAND_INS, Picture, shuffled, write_hospitals
 
-from wilds_icon.data.wilds.datasets import Datasets
-from wilds_icon.models.backbones import build_backbone
-from wilds_icon.settings.resolve import resolve
+from wilds_icon.wilds.data.datasets import Datasets
+from wilds_icon.wilds.models.backbones import build_backbone
+from wilds_icon.wilds.settings.resolve import resolve
 
 ICON = (
     "train --algorithm ICON --dataset camelyon17 --unlabeled_frac 0.0005 "

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wilds_icon.data.files.folders import find_images, find_labelled_images
+from wilds_icon.data.readers.folders import find_images, find_labelled_images
 from wilds_icon.errors import UserError
 
 
@@ -138,6 +138,6 @@ def test_only_what_lies_strictly_inside_is_left_out(tmp_path):
 
 
 def test_listing_folders_imports_nothing_heavy():
-    code = "import sys, wilds_icon.data.files.folders; print(*sys.modules)"
+    code = "import sys, wilds_icon.data.readers.folders; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"PIL", "numpy", "torch"} & set(modules)

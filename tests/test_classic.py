@@ -11,17 +11,15 @@ import pandas as pd
 import pytest
 import torch
 from conftest import REPO
-from own_files import CLASSES, read_csv, write_domain
+from own_files import CLASSES, image_datasets, read_csv, write_domain
 from safetensors.torch import load_file
 from small import summary
 
-from wilds_icon import processes
-from wilds_icon.data.files.classic import find_domain
-from wilds_icon.data.modalities.images import Images
-from wilds_icon.data.own_data import prepare
+from wilds_icon.adapting.epochs import SavedEpochHistory
+from wilds_icon.data.readers.classic import find_domain
 from wilds_icon.errors import UserError
-from wilds_icon.method.config import TERMS
-from wilds_icon.runs.adapt_store import AdaptStore
+from wilds_icon.method.terms import TERMS
+from wilds_icon.runtime import processes
 from wilds_icon.training.embedding import Embedder
 from wilds_icon.training.learner import Learner
 
@@ -113,16 +111,10 @@ def test_every_layout_of_office_home_gives_the_same_model_and_accuracy(cli):
 
 
 def seen(root, dataset, source, target):
-    shift, answers = prepare(
-        Images(), find_domain(root, dataset, source), find_domain(root, dataset, target), root
+    labelled, new, hidden = image_datasets(
+        *(find_domain(root, dataset, x) for x in (source, target))
     )
-    return (
-        shift.classes,
-        shift.source.digest,
-        shift.labels.tolist(),
-        shift.target.digest,
-        answers.labels.tolist(),
-    )
+    return labelled.classes, labelled.digest, labelled.labels.tolist(), new.digest, hidden.tolist()
 
 
 def test_the_layouts_of_visda_and_office_31_give_the_same_shift(tmp_path):
@@ -223,11 +215,13 @@ def test_the_authors_commands_train_a_resnet_50(tmp_path, command, name):
 
 
 def test_sam_takes_two_passes_but_advances_the_memories_and_the_rate_once(cli, monkeypatch):
-    learners, stores, loss, restore = [], [], Learner.loss, AdaptStore.restore
+    learners, stores, loss, restore = [], [], Learner.loss, SavedEpochHistory.restore
     monkeypatch.setattr(
         Learner, "loss", lambda self, *args: learners.append(self) or loss(self, *args)
     )
-    monkeypatch.setattr(AdaptStore, "restore", lambda self: stores.append(self) or restore(self))
+    monkeypatch.setattr(
+        SavedEpochHistory, "restore", lambda self: stores.append(self) or restore(self)
+    )
     downloaded(Path("DIR"))
     cli("classic DIR -d OfficeHome -s Ar -t Cl", TINY, "-i 3 --eqinv --con-mode sim").ok()
     objective, optimizer = learners[0].objective, stores[0].optimization.optimizer
@@ -288,7 +282,9 @@ def test_phase_test_scores_the_saved_model_and_phase_analysis_reports_on_it(cli,
     assert all(words in printed for words in ("from Ar to Cl", "on Pr: 1.0000", folder.name))
     assert files_of("logs") == before
 
-    monkeypatch.setattr("wilds_icon.results.figures._flattened", lambda points: points[:, :2])
+    monkeypatch.setattr(
+        "wilds_icon.outputs.report.figures._flattened", lambda points: points[:, :2]
+    )
     assert "report.html" in cli(*command, "--phase analysis").ok().out
     assert "A map of both" in Path("logs/Ar2Cl/report.html").read_text(encoding="utf-8")
 

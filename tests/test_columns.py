@@ -11,19 +11,19 @@ from hypothesis import strategies as st
 from numpy import nan
 from numpy.testing import assert_array_equal
 
+from wilds_icon.config.reading import ReadOptions
 from wilds_icon.data.columns import encode_columns, survey_columns
-from wilds_icon.data.files.numbers import numbers_of
+from wilds_icon.data.readers.numbers import numbers_of
 from wilds_icon.errors import UserError
-from wilds_icon.settings.reading import Reading
 
 
 def survey(columns, **flags):
-    return survey_columns(pd.DataFrame(columns), Reading(**flags), "old.csv")
+    return survey_columns(pd.DataFrame(columns), ReadOptions(**flags), "old.csv")
 
 
 def encode(old, new=None, **flags):
     columns = json.loads(json.dumps(survey(old, **flags)))
-    return encode_columns(pd.DataFrame(new or old), columns, Reading(**flags), "new.csv")
+    return encode_columns(pd.DataFrame(new or old), columns, ReadOptions(**flags), "new.csv")
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from wilds_icon.data.augment.digits import DigitViews
-from wilds_icon.data.shift import SOURCE, TARGET
-from wilds_icon.data.wilds.datasets import Datasets
-from wilds_icon.data.wilds.shift import wilds_draw, wilds_shift
-from wilds_icon.data.wilds.views import image_views
-from wilds_icon.settings.resolve import resolve
+from wilds_icon.data.batches import SOURCE, TARGET
+from wilds_icon.wilds.data.datasets import Datasets
+from wilds_icon.wilds.data.digit_views import DigitViews
+from wilds_icon.wilds.data.training_data import wilds_sampler, wilds_training_data
+from wilds_icon.wilds.data.views import image_views
+from wilds_icon.wilds.settings.resolve import resolve
 
 digit_views = DigitViews()
 
@@ -58,8 +58,10 @@ def test_an_epoch_has_each_row_of_s_once_and_no_batch_of_one(subsets, size, batc
     subset = subsets.splits["train"].dataset.get_subset("train")
     subset.indices = subset.indices[::100][:size]
     subsets = subsets._replace(splits={"train": subset})
-    draw = wilds_draw(config, subsets, shift := wilds_shift(config, subsets, digit_views))
-    orders = draw.orders(SOURCE, 0, 0, None)
+    draw = wilds_sampler(
+        config, subsets, shift := wilds_training_data(config, subsets, digit_views)
+    )
+    orders = draw.requests(SOURCE, 0, 0, None)
     batches = [shift.source[order._replace(views=["plain"])] for order in orders]
     assert len(batches) == draw.n_batches
     assert min(len(batch.rows) for batch in batches) > 1
@@ -74,8 +76,10 @@ def test_an_epoch_has_each_row_of_s_once_and_no_batch_of_one(subsets, size, batc
 @pytest.mark.parametrize(("share", "size"), [(0.1, 64), (0.01, 14)])
 def test_batches_of_t_are_full_and_carry_no_label_or_metadata(share, size):
     config, subsets = digits(unlabeled_frac=share)
-    draw = wilds_draw(config, subsets, shift := wilds_shift(config, subsets, digit_views))
-    batches = list(shift.target.loader(replace(draw, n_batches=7).orders(TARGET, 0, 0, None)))
+    draw = wilds_sampler(
+        config, subsets, shift := wilds_training_data(config, subsets, digit_views)
+    )
+    batches = list(shift.target.loader(replace(draw, n_batches=7).requests(TARGET, 0, 0, None)))
     assert [len(batch.rows) for batch in batches] == [size] * 7
     assert all(batch.labels is None and batch.metadata is None for batch in batches)
     assert len(torch.cat([batch.rows for batch in batches]).unique()) == len(subsets.target)

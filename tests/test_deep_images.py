@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from wilds_icon.data.files import decoding
-from wilds_icon.data.files.images import Stretched, check_images, open_image, picture_digest
-from wilds_icon.data.files.pixel_range import find_range, stretched
+from wilds_icon.data.readers import decoding
+from wilds_icon.data.readers.images import Stretched, check_images, open_image, picture_digest
+from wilds_icon.data.readers.pixel_range import find_range, stretched
 from wilds_icon.errors import UserError
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (40, 50, 3))

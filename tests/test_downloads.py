@@ -12,8 +12,8 @@ from random import Random
 import pytest
 from wilds.datasets.wilds_dataset import WILDSDataset
 
-from wilds_icon.data.wilds import downloads
 from wilds_icon.errors import UserError
+from wilds_icon.wilds.data import downloads
 
 FILES = {"RELEASE_v1.0.txt": b"1", **{f"x/{n}": Random(n).randbytes(40_000) for n in range(4)}}
 

@@ -14,12 +14,12 @@ from small import summary
 from torch.nn.functional import one_hot
 
 from wilds_icon import api
+from wilds_icon.cli.defaults import adapt_defaults
 from wilds_icon.method.ensemble import Hints, ensemble, given_weight
 from wilds_icon.method.names import name_logits
-from wilds_icon.method.space import Space
-from wilds_icon.results.classifier import Classifier
-from wilds_icon.runs import adapt_defaults
-from wilds_icon.runs.adapt_defaults import is_english
+from wilds_icon.method.space import FeatureSpace
+from wilds_icon.modalities.texts import is_english
+from wilds_icon.saved_models import open_model
 
 LABELS = torch.arange(300) % 5
 
@@ -30,7 +30,7 @@ def blobs(seed, shift=0.6, width=40):
     means, moves = torch.randn(2, 5, width, generator=rng) * 0.8
     source, target = torch.randn(2, 300, width, generator=rng)
     source, target = source + means[LABELS], target + (means + shift * moves)[LABELS]
-    return Space.of(source[None], LABELS, target[None], 5), rng
+    return FeatureSpace.of(source[None], LABELS, target[None], 5), rng
 
 
 def accuracy(probabilities):
@@ -62,7 +62,7 @@ def test_given_labels_are_kept_and_spread_to_their_clusters():
 
 
 def test_samples_that_are_all_alike_give_finite_probabilities():
-    space = Space.of(torch.ones(1, 300, 4), LABELS, torch.ones(1, 40, 4), 5)
+    space = FeatureSpace.of(torch.ones(1, 300, 4), LABELS, torch.ones(1, 40, 4), 5)
     assert ensemble(space, torch.full((40, 5), 0.2), Hints()).isfinite().all()
 
 
@@ -82,7 +82,7 @@ def test_an_image_text_model_reads_the_names_and_exports(cli, aligned_folders, j
     notes = cli(aligned_folders, joint_model, "--class_names names.csv").ok().err
     assert "names get a weight" in notes
     assert "there is no GPU" in notes or torch.cuda.is_available()
-    model, theirs = Classifier.load(Path("run")), transformers.AutoModel.from_pretrained("joint")
+    model, theirs = open_model(Path("run")), transformers.AutoModel.from_pretrained("joint")
     pixels = torch.randn(2, 3, 32, 32)
     if not torch.cuda.is_available():  # where it was frozen
         torch.testing.assert_close(model[0](pixels), theirs.vision_model(pixels).pooler_output)

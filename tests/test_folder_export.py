@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from wilds_icon.errors import UserError
 from wilds_icon.judging.places import fit_gate
 from wilds_icon.method.alignment import Alignment
+from wilds_icon.modalities import MODALITIES
 from wilds_icon.models.classifiers import (
     load_classifier_parts,
     module_parts,
@@ -23,9 +24,9 @@ from wilds_icon.models.classifiers import (
     saved_image_settings,
 )
 from wilds_icon.models.hub import image_input, load_backbone, rebuild_backbone
+from wilds_icon.models.model import Model, bottleneck
 from wilds_icon.models.splitting import example_batch
-from wilds_icon.results.classifier import Classifier, bottleneck
-from wilds_icon.results.folder_export import export_folder
+from wilds_icon.outputs.folder_export import export_folder
 
 CLASSES = ["Zebra", "ant", "Käfer", "bee"]
 # transformers' own processors resize with torchvision, which rounds a few pixels unlike Pillow.
@@ -48,7 +49,7 @@ def with_head(backbone, description, *, neck=False, bias=True, **more):
     layers = shaken(bottleneck(width, 6)) if neck else nn.Identity()
     head = nn.Linear(6 if neck else width, len(description["classes"]))
     head.bias.data *= bias
-    return Classifier(backbone, layers, head, description).eval()
+    return Model(backbone, layers, head, description).eval()
 
 
 def own_classifier(folder, kind, size=None, **more):
@@ -66,7 +67,7 @@ def on_a_backbone(folder, kind, size=None, **more):
 
 def samples_and_batch(model, folder):
     samples = TEXTS if model.description["input"] == "text" else save_photos(folder)
-    inputs = model.modality.inputs(samples, model.description)
+    inputs = MODALITIES[model.description["input"]].inputs(samples, model.description)
     (batch,) = inputs.batch(np.arange(len(samples)), ["plain"], np.zeros(len(samples), int))
     return [str(sample) for sample in samples], batch
 
@@ -126,7 +127,7 @@ def test_a_model_of_two_places_brings_code_that_tells_them_apart(tmp_path, task)
     model = model.changed(model.description | {"gate": fit_gate(features[:1], features[1:])})
     read = {"classification": lambda x: x.softmax(1), "multilabel": torch.sigmoid}.get(task)
     batch = check(model, tmp_path, has_code=True, read=read or torch.clone)
-    assert not torch.allclose(model(batch)[0], model.serving("target")(batch)[0], atol=1e-2)
+    assert not torch.allclose(model(batch)[0], model.for_domain("target")(batch)[0], atol=1e-2)
 
 
 @pytest.mark.parametrize(("kind", "resize"), [("test_convnext", 35), ("test_vit", 93)])
@@ -194,7 +195,7 @@ def test_models_that_no_folder_can_hold_are_refused(tmp_path):
     module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 4))
     backbone, _, description = module_parts(module, image_size=32)
     small = {"library": "wilds", "architecture": "small_cnn", "arguments": {}} | image_input(32, {})
-    table = Classifier(nn.Identity(), nn.Identity(), nn.Linear(3, 4), {"input": "table"})
+    table = Model(nn.Identity(), nn.Identity(), nn.Linear(3, 4), {"input": "table"})
     for model in (
         with_head(backbone, description),
         with_head(rebuild_backbone(small), small),

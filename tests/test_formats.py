@@ -34,7 +34,7 @@ ADAPT = (
 @pytest.fixture(autouse=True)
 def examples(tmp_path, monkeypatch):
     shutil.unpack_archive(REPO / "tests" / "format_1.tar.xz", tmp_path)
-    monkeypatch.setattr("wilds_icon.results.figures.domain_map", lambda _: "")
+    monkeypatch.setattr("wilds_icon.outputs.report.figures.domain_map", lambda _: "")
 
 
 def assert_same_predictions(first, second):

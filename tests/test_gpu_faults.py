@@ -21,9 +21,10 @@ from torch import nn
 
 from wilds_icon.estimators import ICONClassifier
 from wilds_icon.models import classifiers, hub
-from wilds_icon.results.classifier import Classifier
-from wilds_icon.settings.resolve import resolve
-from wilds_icon.training.hardware import claim_device, default_device
+from wilds_icon.models.model import Model
+from wilds_icon.runtime.devices import default_device
+from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.train.stages import claim_device
 
 PROPERTIES = SimpleNamespace(total_memory=1, multi_processor_count=1)
 
@@ -65,7 +66,7 @@ def default_workers(kind):
     """Return the number of loader workers that a model of this kind of input gets on a GPU."""
     description = {"input": kind, "crop": 32, "resize": 32}
     description["tokenizer"] = tokenizers.Tokenizer(tokenizers.models.BPE()).to_str()
-    model = Classifier(nn.Identity(), nn.Identity(), nn.Identity(), description)
+    model = Model(nn.Identity(), nn.Identity(), nn.Identity(), description)
     with simulated_cuda():
         return model.split_of([], None).loader_kwargs["num_workers"]
 

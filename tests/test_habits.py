@@ -13,13 +13,12 @@ from PIL import Image
 from scipy import sparse
 
 from wilds_icon import ICONClassifier, ICONRegressor
-from wilds_icon.data.files.table_listing import list_table
+from wilds_icon.adapting.settings import modality_of
+from wilds_icon.config.reading import ReadOptions
 from wilds_icon.data.masked_labels import label_array, masked_rows
-from wilds_icon.data.memory import list_object
-from wilds_icon.data.modalities import MODALITIES
+from wilds_icon.data.readers.user_data import UserData
 from wilds_icon.errors import DataWarning, UserError
-from wilds_icon.runs.adapt_inputs import modality_of_object
-from wilds_icon.settings.reading import Reading
+from wilds_icon.modalities import MODALITIES, list_samples
 
 OLD, NEW = measurements(), measurements(drift=5, seed=1)
 X, Y = OLD.drop(columns="label"), OLD.label
@@ -29,7 +28,7 @@ QUICK = {"n_epochs": 2, "settings": {"steps_per_epoch": 15, "verdict": False}}
 
 
 def listed(data, kind="table", *, labelled=False):
-    return list_object(MODALITIES[kind], data, Reading(), "X", labelled=labelled)
+    return list_samples(MODALITIES[kind], UserData(data, ReadOptions(), "X"), labelled=labelled)
 
 
 @pytest.mark.parametrize("frame", [pl.from_pandas, lambda x: pl.from_pandas(x).lazy(), pa.table])
@@ -112,7 +111,7 @@ def test_series_are_flattened_and_keep_their_shape(tmp_path):
     with pytest.raises(ValueError, match=r"lacks.*20x3.*3x20"):
         model.predict(series.transpose(0, 2, 1))
     np.save(tmp_path / "X.npy", series)
-    found = list_table(tmp_path / "X.npy", "table", Reading(), labelled=False)
+    found = listed(tmp_path / "X.npy", "table")
     assert_array_equal(found.contents, series.reshape(150, 60))
 
 
@@ -127,12 +126,12 @@ def test_series_are_flattened_and_keep_their_shape(tmp_path):
     ],
 )
 def test_the_shape_or_the_model_tells_series_from_grey_images(shape, dtype, flags, kind):
-    assert modality_of_object(np.full((2, *shape), 7, dtype), flags).name == kind
+    assert modality_of(np.full((2, *shape), 7, dtype), flags).name == kind
 
 
 def test_what_may_be_series_or_images_is_refused():
     with pytest.raises(UserError, match=r"\(24, 10\).*mlp"):
-        modality_of_object(np.full((2, 24, 10), 7.0), {})
+        modality_of(np.full((2, 24, 10), 7.0), {})
 
 
 def test_a_sparse_matrix_is_read_as_the_dense_one(tmp_path):
@@ -141,7 +140,7 @@ def test_a_sparse_matrix_is_read_as_the_dense_one(tmp_path):
     assert_array_equal(model.predict_proba(matrix), model.predict_proba(BOTH))
     assert_array_equal(listed(sparse.csr_array(BOTH)).contents, BOTH)
     sparse.save_npz(tmp_path / "X.npz", matrix)
-    found = list_table(tmp_path / "X.npz", "table", Reading(), labelled=False)
+    found = listed(tmp_path / "X.npz", "table")
     assert_array_equal(found.contents, BOTH)
     with pytest.raises(ValueError, match="20,000 columns"):
         ICONClassifier().fit(sparse.csr_matrix((150, 10**9)), Y)
@@ -150,6 +149,9 @@ def test_a_sparse_matrix_is_read_as_the_dense_one(tmp_path):
 def test_an_index_named_id_names_texts_and_images(tmp_path):
     index = pd.Index([7, 3], name="id")
     pd.DataFrame({"text": ["good", "bad"]}, index).to_parquet(tmp_path / "T.parquet")
-    assert list_table(tmp_path / "T.parquet", "text", Reading(), labelled=False).ids == ["7", "3"]
+    assert listed(tmp_path / "T.parquet", "text").ids == [
+        "7",
+        "3",
+    ]
     pictures = pd.DataFrame({"image": [Image.new("L", (2, 2))] * 2}, index)
     assert listed(pictures, "image").ids == ["7", "3"]

@@ -13,9 +13,9 @@ def help_of(capsys, monkeypatch):
     """Gives a command's help on lines too wide to wrap."""
     monkeypatch.setenv("COLUMNS", "1000")
 
-    def read(command):
+    def read(command, flag="--help"):
         with pytest.raises(SystemExit):
-            main([command, "--help"])
+            main([command, flag])
         return re.sub(r"\n {6,}", " ", capsys.readouterr().out)
 
     return read
@@ -35,7 +35,8 @@ def help_of(capsys, monkeypatch):
 def test_each_default_in_the_help_is_the_one_that_a_run_gets(cli, help_of, flags, case):
     used = cli(flags, "--dry_run").json() | {"dry_run": False}
     checked = 0
-    for flag, shown in re.findall(r"  --([\w-]+).*\(default: (.*)\)", help_of(flags.split()[0])):
+    text = help_of(flags.split()[0], "--help" if "pretrain" in flags else "--help-all")
+    for flag, shown in re.findall(r"  --([\w-]+).*\(default: (.*)\)", text):
         usual, *exceptions = shown.split("; ")
         if usual != "by data set":
             expected = dict(part.split(": ") for part in exceptions).get(case, usual)
@@ -45,10 +46,15 @@ def test_each_default_in_the_help_is_the_one_that_a_run_gets(cli, help_of, flags
 
 
 @pytest.mark.parametrize("command", ["train", "adapt", "classic"])
-def test_ten_flags_come_first(help_of, command):
-    title, *flags = re.search(r"options:.*?\n\n(.*?)\n\n", help_of(command), re.S)[1].splitlines()
-    assert title == "the flags that matter most:"
-    assert len(flags) == 10
+def test_the_short_help_has_about_twenty_flags_and_the_long_one_has_all(help_of, command):
+    short, whole = (
+        set(re.findall(r"^  (?:-\w(?: \S+)?, )?(--[\w-]+)", help_of(command, flag), re.M))
+        for flag in ("--help", "--help-all")
+    )
+    assert 15 <= len(short) <= 22
+    assert short < whole
+    assert len(whole) > 55
+    assert "--help-all" in help_of(command)
 
 
 @pytest.mark.parametrize(

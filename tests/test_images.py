@@ -8,15 +8,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from own_files import CLASSES, write_domain
+from own_files import CLASSES, image_datasets, write_domain
 from PIL import Image
 
-from wilds_icon.data.files import samples as sample_module
-from wilds_icon.data.files.folders import find_images, find_labelled_images
-from wilds_icon.data.files.images import check_images, open_image
-from wilds_icon.data.files.samples import Sample, class_key, class_numbers, classes_of
-from wilds_icon.data.modalities.images import Images
-from wilds_icon.data.own_data import prepare
+from wilds_icon.data import samples as sample_module
+from wilds_icon.data.readers.folders import find_images, find_labelled_images
+from wilds_icon.data.readers.images import check_images, open_image
+from wilds_icon.data.samples import Sample, class_key, class_numbers, classes_of
 from wilds_icon.errors import UserError
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 9), dtype=np.uint8)
@@ -86,18 +84,14 @@ def test_t_is_matched_by_name_at_any_depth_and_may_lack_or_add_classes(tmp_path)
     source, target = write_domain(tmp_path / "S", 0, 2), write_domain(tmp_path / "T" / "cam", 1, 1)
     (target / "Alarm_Clock").rename(target / "zebra")
     (target / "Desk_Lamp").rename(target / "desk lamp")
-    shift, answers = prepare(
-        Images(), find_labelled_images(source), find_images(tmp_path / "T"), source
-    )
-    found = dict(zip(answers.ids, answers.labels[answers.rows], strict=True))
+    _, new, hidden = image_datasets(find_labelled_images(source), find_images(tmp_path / "T"))
+    found = dict(zip(new.ids, hidden[new.rows], strict=True))
     assert found == {
         "cam/Bike/11000.png": 1,
         "cam/desk lamp/12000.png": 2,
         "cam/zebra/10000.png": -1,
     }
-    assert [shift.target.contents[row] for row in answers.rows] == [
-        tmp_path / "T" / it for it in answers.ids
-    ]
+    assert [new.contents[row] for row in new.rows] == [tmp_path / "T" / it for it in new.ids]
 
 
 @given(st.text("abÉßz9 _", min_size=1).filter(lambda name: name.strip(" _")))
@@ -119,7 +113,7 @@ def test_every_unreadable_image_of_both_domains_is_named(tmp_path):
     (target / "phone.HEIC").write_bytes(b"ftypheic")
     (target / "gone.png").symlink_to("nowhere")
     with pytest.raises(UserError) as error:
-        prepare(Images(), find_labelled_images(source), find_images(target), source)
+        image_datasets(find_labelled_images(source), find_images(target))
     assert all(name in str(error.value) for name in (cut.name, "empty", "phone", "gone"))
 
 
@@ -136,7 +130,7 @@ def test_a_jpeg_that_is_cut_short_is_named(tmp_path, monkeypatch):
     Image.fromarray(np.tile(GREY, (20, 20))).save(cut)
     cut.write_bytes(cut.read_bytes()[:2000])
     with pytest.raises(UserError, match=r"cut\.jpg"):
-        prepare(Images(), find_labelled_images(source), find_images(source), source)
+        image_datasets(find_labelled_images(source), find_images(source))
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -148,7 +142,7 @@ def test_an_image_past_the_limit_is_refused_by_its_header(tmp_path, side):
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     (source / "Bike" / "huge.png").write_bytes(png)
     with pytest.raises(UserError, match=r"250,000,000 pixels.*huge\.png"):
-        prepare(Images(), find_labelled_images(source), find_images(source), source)
+        image_datasets(find_labelled_images(source), find_images(source))
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,13 @@ import pytest
 from conftest import words_of
 from small import QUICK, SMALL, summary
 
-from wilds_icon.cli import launchers
 from wilds_icon.cli import sweep as sweeps
-from wilds_icon.cli.launchers import Job, on_gpus, on_slurm
 from wilds_icon.cli.main import main
-from wilds_icon.results.replicates import faults
-from wilds_icon.settings.resolve import resolve
-from wilds_icon.storage.train_folder import RunFolder
+from wilds_icon.wilds import launchers
+from wilds_icon.wilds.launchers import Job, on_gpus, on_slurm
+from wilds_icon.wilds.replicates import faults
+from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.train.folder import TrainFolder
 
 SPLITS = ("val", "test", "id_val", "id_test")
 
@@ -276,7 +276,7 @@ def test_replicates_must_share_their_kind_of_umap(cli, runs, umap_dim, component
 def test_the_folds_of_poverty_must_share_their_seed():
     def run(fold, seed):
         flags = {"dataset": "poverty", "algorithm": "ICON", "dataset_kwargs": {"fold": fold}}
-        return RunFolder(resolve(flags | {"seed": seed}))
+        return TrainFolder(resolve(flags | {"seed": seed}))
 
     assert faults("poverty", [run(fold, 0) for fold in "ABCDE"]) == []
     (fault,) = faults("poverty", [run(fold, 5 * (fold == "B")) for fold in "ABCDE"])
@@ -316,7 +316,7 @@ def test_an_earlier_submission_is_replaced_only_when_asked(cli, runs):
 
 SCORER = """
 import runpy, sys
-from wilds_icon.repairs import repair_wilds_package
+from wilds_icon.wilds.repairs import repair_wilds_package
 repair_wilds_package()
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from wilds_icon.errors import UserError
-from wilds_icon.storage import lock
-from wilds_icon.storage.lock import locked
+from wilds_icon.runs import lock
+from wilds_icon.runs.lock import locked
 
 fcntl = pytest.importorskip("fcntl")
 # Takes the locks of a run on another machine without flock, and dies.

@@ -7,11 +7,11 @@ import pytest
 from own_files import write_distilbert
 from small import QUICK, REAL, SMALL, checkpoint, small_detector, summary
 
-from wilds_icon.data.wilds.datasets import Datasets
-from wilds_icon.models import backbones
-from wilds_icon.settings.train import TrainConfig
-from wilds_icon.storage.predictions import read_predictions
-from wilds_icon.storage.train_folder import RunFolder
+from wilds_icon.wilds.data.datasets import Datasets
+from wilds_icon.wilds.models import backbones
+from wilds_icon.wilds.settings.train import TrainConfig
+from wilds_icon.wilds.train.folder import TrainFolder
+from wilds_icon.wilds.train.predictions import read_predictions
 
 FROM_THE_START = (
     "--icon_consistency_start_epoch 0 --icon_invariance_start_epoch 0 "
@@ -43,7 +43,7 @@ def assert_whole_run(dataset):
     splits = Datasets(config).subsets(config).splits
     assert summary()["metrics"].keys() == splits.keys()
     for name in splits.keys() - {"train"}:
-        predictions = read_predictions(RunFolder(config).predictions(name, "best"))
+        predictions = read_predictions(TrainFolder(config).predictions(name, "best"))
         assert len(predictions) == len(splits[name])
 
 

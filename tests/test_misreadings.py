@@ -11,9 +11,9 @@ from PIL import Image
 from small import summary
 
 from wilds_icon import api
-from wilds_icon.data.labels import find_coding
-from wilds_icon.results.classifier import Classifier
-from wilds_icon.settings.reading import Reading
+from wilds_icon.config.reading import ReadOptions
+from wilds_icon.data.labels import find_encoder
+from wilds_icon.saved_models import open_model
 
 QUICK = "--n_epochs 1 --steps_per_epoch 5 --verdict False"
 
@@ -45,7 +45,7 @@ def test_a_domains_range_is_found_said_and_kept_for_predict(cli, folders):
 
 def test_a_released_model_reads_images_as_it_was_trained(cli, folders):
     cli(folders, FROZEN, "--find_pixel_range False --crop_share 0.875").ok()
-    description = Classifier.load(Path("run")).description
+    description = open_model(Path("run")).description
     assert ("pixel_range" in description, description["resize"]) == (False, 37)
     Image.fromarray(np.full((32, 32), 257 * 9, np.uint16)).save("dark.tif")
     Image.fromarray(np.full((32, 32), 9, np.uint8)).save("dark.png")
@@ -71,7 +71,7 @@ def test_paths_in_the_text_column_are_read_as_images(cli, folders):
     for folder in ("S", "T"):
         write_table(f"{folder}.csv", [(x, x.parent.name) for x in sorted(Path(folder).glob("*/*"))])
     cli("adapt --source S.csv --target T.csv --log_dir run", FROZEN).ok()
-    assert Classifier.load(Path("run")).description["input"] == "image"
+    assert open_model(Path("run")).description["input"] == "image"
 
 
 def test_marks_for_a_missing_label_are_named_and_can_be_left_out(cli, numbers):
@@ -95,11 +95,11 @@ def test_marks_for_a_missing_label_are_named_and_can_be_left_out(cli, numbers):
     ],
 )
 def test_numbers_that_are_classes_stay_classes(labels, count):
-    assert len(find_coding([(x,) for x in labels], Reading(), "S").classes) == count
+    assert len(find_encoder([(x,) for x in labels], ReadOptions(), "S").classes) == count
 
 
 def test_a_label_of_zeros_and_ones_is_one_for_each_place():
-    coding = find_coding([("0;1;1",), ("1;0;0",)], Reading(task="multilabel"), "S")
+    coding = find_encoder([("0;1;1",), ("1;0;0",)], ReadOptions(task="multilabel"), "S")
     assert coding.encode([("[0, 0, 1]",)], "T").tolist() == [[0, 0, 1]]
 
 
@@ -156,7 +156,7 @@ def test_a_copy_of_the_labels_is_no_feature_and_a_file_of_them_goes_by_id(cli, n
 
 
 def test_several_labels_are_the_same_with_any_mark_and_a_matrix_keeps_its_gaps(cli):
-    coding = find_coding([("a,b",), ("b",)], Reading(task="multilabel"), "S")
+    coding = find_encoder([("a,b",), ("b",)], ReadOptions(task="multilabel"), "S")
     assert coding.encode([("b;a",), ("a|b",)], "T").tolist() == [[1, 1], [1, 1]]
     rows, labels = measurements().iloc[:, :4], np.eye(3, 12)[np.arange(150) % 3]
     labels[::2, 2] = np.nan

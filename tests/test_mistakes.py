@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from wilds_icon.models.backbones import build_backbone
-from wilds_icon.models.weights import export_weights
+from wilds_icon.wilds.models.backbones import build_backbone
+from wilds_icon.wilds.models.weights import export_weights
 
 DIGITS = "train --algorithm ICON --dataset digits"
 CAMELYON = "train --algorithm ICON --dataset camelyon17"

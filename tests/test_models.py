@@ -6,15 +6,15 @@ from small import QUICK, REAL, SMALL, checkpoint
 from torch import nn
 
 from wilds_icon.cli.main import build_parser
-from wilds_icon.data.wilds.datasets import Datasets
 from wilds_icon.errors import UserError
 from wilds_icon.method.heads import Heads
-from wilds_icon.models.backbones import build_backbone
 from wilds_icon.models.network import Network
 from wilds_icon.models.text import DISTILBERT
-from wilds_icon.models.weights import export_weights, load_weights
-from wilds_icon.runs.builtin_loop import BuiltinLoop
-from wilds_icon.settings.resolve import resolve
+from wilds_icon.wilds.data.datasets import Datasets
+from wilds_icon.wilds.models.backbones import build_backbone
+from wilds_icon.wilds.models.weights import export_weights, load_weights
+from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
 MODELS = {"poverty": REAL["poverty"], "globalwheat": REAL["globalwheat"], "ogb-molpcba": ""}
 MODELS["amazon"] = SMALL["amazon"]

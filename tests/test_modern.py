@@ -16,10 +16,10 @@ from torch import nn
 from wilds_icon.method.heads import Heads
 from wilds_icon.models import lora
 from wilds_icon.models.network import Network
-from wilds_icon.runs.teacher import teacher_flags
-from wilds_icon.settings.resolve import resolve
 from wilds_icon.training.learner import Learner
-from wilds_icon.training.rates import graded_groups
+from wilds_icon.training.optimizers import graded_groups
+from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.train.teacher import teacher_flags
 
 DATASETS = ("camelyon17", "iwildcam", "fmow", "civilcomments", "amazon")
 SHORT = "--recipe modern --head_first_steps 20 --precision fp32"

@@ -27,7 +27,7 @@ from test_missing_weights import remove_weights
 from torch import nn
 from torch.testing import assert_close
 
-from wilds_icon.data.augment.tokens import TokenViews
+from wilds_icon.data.views.tokens import TokenViews
 from wilds_icon.errors import UserError
 from wilds_icon.models.classifiers import (
     load_classifier_parts,
@@ -37,9 +37,11 @@ from wilds_icon.models.classifiers import (
     saved_classes,
     saved_image_settings,
 )
-from wilds_icon.models.hub import IMAGENET_MEAN, IMAGENET_STD, rebuild_backbone
+from wilds_icon.models.hub import rebuild_backbone
+from wilds_icon.models.image_settings import IMAGENET_MEAN, IMAGENET_STD
 from wilds_icon.models.lora import add_adapters, merge_adapters
-from wilds_icon.results.classifier import Classifier
+from wilds_icon.models.model import Model
+from wilds_icon.saved_models import open_model
 
 IMAGES = torch.randint(256, (3, 3, 32, 32), generator=torch.Generator().manual_seed(1)).byte()
 ROWS = torch.randn(5, 4, generator=torch.Generator().manual_seed(1))
@@ -70,8 +72,8 @@ def own_logits(model, folder, kind):
 
 def saved_and_loaded(parts, path):
     description = parts.description | {"classes": NAMES}
-    Classifier(parts.backbone, nn.Identity(), parts.head, description).save(path)
-    return Classifier.load(path)
+    Model(parts.backbone, nn.Identity(), parts.head, description).save(path)
+    return open_model(path)
 
 
 @pytest.mark.parametrize("kind", [*IMAGE_MODELS, *TEXT_MODELS, *TIMM_MODELS])

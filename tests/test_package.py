@@ -6,41 +6,93 @@ import os
 import shutil
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 import torch
 
 REPO = Path(__file__).parent.parent
+PACKAGE = REPO / "wilds_icon"
 # A part imports only from the rows below its own.
 TIERS = [
     {"__init__", "__main__", "register"},
     {"cli"},
     {"api", "estimators"},
-    {"plugin", "pretraining", "demo"},
+    {"pipeline"},
+    {"saved_models"},
+    {"wilds"},
+    {"outputs"},
+    {"adapting"},
     {"runs"},
-    {"results"},
     {"training", "judging"},
-    {"storage"},
-    {"data"},
+    {"modalities"},
     {"models"},
-    {"settings", "processes", "repairs", "seeds", "signals", "tasks"},
+    {"data"},
+    {"config", "tasks"},
     {"method"},
-    {"devices", "loggers", "options", "stopwatch"},
+    {"runtime", "options"},
     {"errors"},
 ]
 
 
-def test_imports_point_one_way():
-    tier = {part: number for number, parts in enumerate(TIERS) for part in parts}
-    crossings = set()
-    for path in (REPO / "wilds_icon").rglob("*.py"):
-        part = path.relative_to(REPO / "wilds_icon").parts[0].removesuffix(".py")
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE).with_suffix("").parts).replace(".__init__", "")
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """The modules of ours that each imports: at its top, within functions, or only for types."""
+    paths = {module_name(path): path for path in PACKAGE.rglob("*.py")}
+    found = {name: set() for name in paths}
+    for name, path in paths.items():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("wilds_icon."):
-                crossings.add((part, node.module.split(".")[1]))
-    assert ("runs", "training") in crossings
-    assert [(a, b) for a, b in crossings if a != b and tier[a] >= tier[b]] == []
+            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "wilds_icon":
+                parent = node.module.removeprefix("wilds_icon").lstrip(".")
+                for alias in node.names:
+                    inner = f"{parent}.{alias.name}".lstrip(".")
+                    found[name] |= {inner if inner in paths else parent} - {""}
+    return found
+
+
+def test_imports_point_one_way(imports):
+    tier = {part: number for number, parts in enumerate(TIERS) for part in parts}
+    assert "training.fit" in imports["adapting.adapt"]
+    upward = [
+        (name, other)
+        for name, others in imports.items()
+        for other in others
+        if (first := name.split(".")[0]) != (second := other.split(".")[0])
+        and tier[first] >= tier[second]
+    ]
+    assert upward == []
+
+
+def test_there_is_no_circle_of_imports(imports):
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports)
+
+
+def test_only_the_doors_import_the_wilds_folder(imports):
+    importers = {
+        name.split(".")[0]
+        for name, others in imports.items()
+        if any(other.split(".")[0] == "wilds" for other in others)
+    }
+    assert importers == {"wilds", "cli", "register", "saved_models"}
+
+
+def test_fitting_a_table_imports_nothing_for_images_texts_or_wilds():
+    code = (
+        "import sys, numpy as np; from wilds_icon import ICONClassifier;"
+        "X = np.random.default_rng(0).normal(size=(80, 3));"
+        "ICONClassifier().fit(X[:40], X[:40, 0] > 0, X[40:] + 1).predict(X);"
+        "print(*sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    loaded = set(done.stdout.split())
+    assert "wilds_icon.adapting.adapt" in loaded
+    heavy = {"torchvision", "timm", "transformers", "wilds", "tensorboard", "wilds_icon.wilds"}
+    assert loaded & heavy == set()
 
 
 @pytest.mark.slow
@@ -56,9 +108,9 @@ def test_a_wheel_runs_in_an_empty_folder(tmp_path):
     )
     for name in (
         "py.typed",
-        "results/report.html",
-        "settings/recipes/adapt.toml",
-        "settings/recipes/datasets/digits.toml",
+        "outputs/report/report.html",
+        "config/adapt.toml",
+        "wilds/settings/datasets/digits.toml",
     ):
         assert (site / "wilds_icon" / name).exists()
 

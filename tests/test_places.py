@@ -16,9 +16,9 @@ from sklearn.preprocessing import StandardScaler
 from small import summary
 
 from wilds_icon import ICONClassifier, ICONRegressor, api
-from wilds_icon.data.modalities import modality_named
+from wilds_icon.config.reading import ReadOptions
 from wilds_icon.judging.places import is_outside, outline, rows_from_elsewhere
-from wilds_icon.settings.reading import Reading
+from wilds_icon.modalities import modality_named
 
 (X, Y), (OLD, Y_OLD), (NEW, Y_NEW) = parts(600, 0), parts(400, 1), parts(400, 2)
 NEW += 5
@@ -143,7 +143,7 @@ def test_each_image_gets_the_range_of_its_own_camera():
         ramp = np.linspace(0, 1, 64).reshape(8, 8)
         return [Image.fromarray((ramp * white).astype("u2")) for white in whites]
 
-    kind, reading = modality_named("image"), Reading(find_pixel_range=True)
+    kind, reading = modality_named("image"), ReadOptions(find_pixel_range=True)
     for new, expected in ((images(60_000), 4095), (images(60_000, 3500), 65535)):
         about = kind.survey(images(4000), new, reading, "", {})
         found = kind.convert_either(images(4000, 60_000), about, reading, "")

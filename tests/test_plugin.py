@@ -15,13 +15,13 @@ import torch
 from PIL import Image
 
 from wilds_icon.cli.flags import flag_names
-from wilds_icon.data.wilds.datasets import Datasets
-from wilds_icon.data.wilds.views import build_views, image_views
-from wilds_icon.method.config import TERMS
-from wilds_icon.runs.builtin_loop import BuiltinLoop
-from wilds_icon.settings.layers import dataset_recipes
-from wilds_icon.settings.resolve import resolve
-from wilds_icon.settings.train import has_single_view
+from wilds_icon.method.terms import TERMS
+from wilds_icon.wilds.data.datasets import Datasets
+from wilds_icon.wilds.data.views import build_views, image_views
+from wilds_icon.wilds.settings.recipes import dataset_recipes
+from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.settings.train import has_single_view
+from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
 pytestmark = pytest.mark.upstream
 

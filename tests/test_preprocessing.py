@@ -13,10 +13,10 @@ from small import QUICK
 from torch.testing import assert_close
 
 from wilds_icon import api
-from wilds_icon.data.augment.tokens import TokenViews
+from wilds_icon.data.views.tokens import TokenViews
 from wilds_icon.models.hub import load_backbone, rebuild_backbone
-from wilds_icon.results.classifier import read_description
-from wilds_icon.results.trained_model import load_classifier
+from wilds_icon.models.model import read_description
+from wilds_icon.saved_models import open_model
 
 IMAGES = torch.randint(256, (2, 3, 32, 32), generator=torch.Generator().manual_seed(0)).byte()
 SIZE = {"size": {"height": 32, "width": 32}}
@@ -63,7 +63,7 @@ def test_a_masked_autoencoder_sees_the_whole_image(cli, folders, as_module):
     model = transformers.AutoModel.from_pretrained("mae") if as_module else "mae"
     brief = {"algorithm": "ERM", "n_epochs": 1, "steps_per_epoch": 2, "estimate": False}
     api.adapt("S", "T", "run", model=model, image_size=32, freeze_backbone=True, **brief)
-    backbone = load_classifier(Path("run"))[0]
+    backbone = open_model(Path("run"))[0]
     whole = transformers.AutoModel.from_pretrained("mae", mask_ratio=0.0)
     pixels = torch.randn(2, 3, 32, 32)
     assert_close(backbone(pixels), whole(pixels).last_hidden_state[:, 0])
@@ -137,11 +137,11 @@ def test_a_run_of_train_cuts_texts_as_it_did_when_it_began(cli, miniature):
     flags = "train --algorithm ERM -d amazon --model left --max_token_length 6", QUICK
     flags += ("--root_dir", miniature("amazon"))
     cli(*flags).ok()
-    found = {"left": tokens_of(load_classifier(Path("logs")).description)}
+    found = {"left": tokens_of(open_model(Path("logs")).description)}
     as_an_earlier_release_wrote("logs")
-    found["right"] = tokens_of(load_classifier(Path("logs")).description)
+    found["right"] = tokens_of(open_model(Path("logs")).description)
     for tokenizer.truncation_side, tokens in found.items():
         assert tokens == tokenizer(LONG, truncation=True, max_length=6).input_ids
     Path("logs/summary.json").unlink()
     cli(*flags, "--resume").ok()
-    assert tokens_of(load_classifier(Path("logs")).description) == found["right"]
+    assert tokens_of(open_model(Path("logs")).description) == found["right"]

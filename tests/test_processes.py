@@ -14,11 +14,11 @@ from own_files import TINY, read_csv
 from safetensors.torch import load_file
 from small import checkpoint, summary
 
-from wilds_icon import processes
-from wilds_icon.data.draws import CyclingDraw
+from wilds_icon.data.batches import TARGET, Split, TrainingData
 from wilds_icon.data.inputs import FrozenInputs
-from wilds_icon.data.shift import TARGET, Shift, Split
+from wilds_icon.data.sampling import CyclingSampler
 from wilds_icon.method.config import IconConfig
+from wilds_icon.runtime import processes
 from wilds_icon.tasks.classification import Classification
 
 TORCHRUN = "torch.distributed.run --standalone --nproc_per_node"
@@ -50,12 +50,12 @@ def test_shards_and_blocks_cover_every_row_once_and_in_order(length, count):
 
 def test_a_worker_that_cannot_ask_for_the_rank_still_makes_its_shard(monkeypatch):
     split = Split(FrozenInputs(torch.randn(2, 8, 3)))
-    draw = CyclingDraw(Shift(Classification(2), split, split), IconConfig(), 0, 1, 8)
+    draw = CyclingSampler(TrainingData(Classification(2), split, split), IconConfig(), 0, 1, 8)
     with monkeypatch.context() as patch:
         patch.setattr(processes, "rank", lambda: 1)
         patch.setattr(processes, "count", lambda: 2)
-        (second,) = draw.orders(TARGET, 0, 0, None)
-    (whole,) = draw.orders(TARGET, 0, 0, None)
+        (second,) = draw.requests(TARGET, 0, 0, None)
+    (whole,) = draw.requests(TARGET, 0, 0, None)
     assert torch.equal(split[second].views["weak"], split[whole].views["weak"][4:])
 
 

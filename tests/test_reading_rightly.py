@@ -16,18 +16,17 @@ from own_files import measurements, read_csv
 from PIL import Image
 
 from wilds_icon import ICONClassifier, api
-from wilds_icon.data.files.images import check_images, open_image
-from wilds_icon.data.files.opening import encoding_of
-from wilds_icon.data.files.samples import Listing
-from wilds_icon.data.files.tables import read_table
-from wilds_icon.data.given_labels import encode_given, read_given
-from wilds_icon.data.labels import Coding
-from wilds_icon.data.modalities import MODALITIES
+from wilds_icon.config.reading import ReadOptions
+from wilds_icon.data.given_labels import encode_given, list_given
+from wilds_icon.data.labels import LabelEncoder
+from wilds_icon.data.readers.images import check_images, open_image
+from wilds_icon.data.readers.opening import encoding_of
+from wilds_icon.data.readers.tables import read_table
 from wilds_icon.data.row_numbers import row_counters
+from wilds_icon.data.samples import Listing
 from wilds_icon.errors import DataWarning, UserError
-from wilds_icon.results.predict import write_csv
-from wilds_icon.results.use_model import reading_for
-from wilds_icon.settings.reading import Reading
+from wilds_icon.modalities import MODALITIES
+from wilds_icon.outputs.predict import reading_for, write_csv
 
 TABLES, IMAGES = MODALITIES["table"], MODALITIES["image"]
 QUICK = "--n_epochs 2 --steps_per_epoch 15 --verdict False"
@@ -67,17 +66,17 @@ def test_row_numbers_are_not_learnt_unless_they_are_chosen():
         model = ICONClassifier(n_epochs=1).fit(old, old.label)
     assert_array_equal(model.predict_proba(new.reset_index()), model.predict_proba(new))
     for flags in ({"feature_columns": ("index", "a")}, {"find_ids": False}):
-        found = TABLES.survey(old[["index", "a"]], new, Reading(**flags), "S", {})
+        found = TABLES.survey(old[["index", "a"]], new, ReadOptions(**flags), "S", {})
         assert [column["name"] for column in found["columns"]] == ["index", "a"]
 
 
 def test_an_array_keeps_its_width_when_its_last_column_counts_rows():
     table = pd.DataFrame({"0": RNG.normal(size=100), "1": COUNT})
     with pytest.warns(DataWarning):
-        found = TABLES.survey(table, table, Reading(), "S", {})
-    assert np.shape(TABLES.convert(table, found, Reading(), "target", "T")) == (100, 1)
+        found = TABLES.survey(table, table, ReadOptions(), "S", {})
+    assert np.shape(TABLES.convert(table, found, ReadOptions(), "target", "T")) == (100, 1)
     with pytest.raises(UserError, match="has 3 features, but the labelled data has 2"):
-        TABLES.convert(table.assign(**{"2": 0}), found, Reading(), "target", "T")
+        TABLES.convert(table.assign(**{"2": 0}), found, ReadOptions(), "target", "T")
 
 
 def test_lost_columns_are_named_by_the_commands_the_api_and_the_estimators(cli, numbers):
@@ -97,12 +96,12 @@ def test_lost_columns_are_named_by_the_commands_the_api_and_the_estimators(cli, 
 
 def test_gaps_that_the_labelled_data_had_too_are_no_loss():
     old = pd.DataFrame({"a": np.where(COUNT % 2, COUNT, np.nan), "same": 1.5})
-    found = TABLES.survey(old, old, Reading(), "S", {})
+    found = TABLES.survey(old, old, ReadOptions(), "S", {})
     with warnings.catch_warnings(action="error"):
         for new in (old, old[:1], old.assign(same=np.nan)):
-            TABLES.convert(new, found, Reading(), "target", "T")
+            TABLES.convert(new, found, ReadOptions(), "target", "T")
     with pytest.warns(DataWarning, match=r"a \(100% empty"):
-        TABLES.convert(old.assign(a=np.nan), found, Reading(), "target", "T")
+        TABLES.convert(old.assign(a=np.nan), found, ReadOptions(), "target", "T")
 
 
 def test_a_run_and_its_export_keep_their_reading_options(cli):
@@ -127,14 +126,16 @@ def test_a_run_and_its_export_keep_their_reading_options(cli):
 
 def test_a_decimal_comma_that_was_found_settles_a_later_doubt():
     old = pd.DataFrame({"a": ["1.234", "2,5"]})
-    about = TABLES.survey(old, old, Reading(), "S", {}) | {"reading": Reading().kept_flags()}
+    about = TABLES.survey(old, old, ReadOptions(), "S", {}) | {
+        "reading": ReadOptions().recorded_flags()
+    }
     assert TABLES.convert(old[:1], about, reading_for(about, {}), "target", "T")[0] == [1234]
 
 
 def test_an_older_model_reads_as_it_did_and_takes_its_runs_decimal_mark():
     older = reading_for({"reading": {}}, {}, {"decimal": "comma"})
     assert (older.find_ids, older.white_is_zero, older.decimal) == (False, False, "comma")
-    newer = reading_for(json.loads(json.dumps({"reading": Reading().kept_flags()})), {})
+    newer = reading_for(json.loads(json.dumps({"reading": ReadOptions().recorded_flags()})), {})
     assert (newer.find_ids, newer.white_is_zero) == (True, True)
 
 
@@ -156,12 +157,12 @@ def test_a_file_is_in_the_runs_encoding_or_in_utf_8(tmp_path, usual, text):
     ],
 )
 def test_our_own_quotes_are_read_back(tmp_path, task, flags, header, cells, expected):
-    path, reading = tmp_path / "few.csv", Reading(task=task, **flags)
+    path, reading = tmp_path / "few.csv", ReadOptions(task=task, **flags)
     write_csv(path, ["id", *header], [["=1", *cells]])
     assert "'-ve" in path.read_text()
     path.write_text(path.read_text().replace(",", ", "))
-    target, coding = Listing(["=1"], None, [()]), Coding(task, ["+ve", "-ve"], reading)
-    assert encode_given(read_given(path, reading), target, coding).tolist() == [expected]
+    target, coding = Listing(["=1"], None, [()]), LabelEncoder(task, ["+ve", "-ve"], reading)
+    assert encode_given(list_given(path, reading), target, coding).tolist() == [expected]
 
 
 def test_spellings_of_a_word_are_one_category_and_codes_are_not():
@@ -169,7 +170,7 @@ def test_spellings_of_a_word_are_one_category_and_codes_are_not():
         {"city": ["Oslo", "OSLO", "Oslo.", "Bonn"], "gene": ["AA", "Aa", "aa", "AA"]}
     )
     for merge, cities in ((True, [1, 1, 1, 0]), (False, [2, 1, 3, 0])):
-        reading = Reading(merge_categories=merge)
+        reading = ReadOptions(merge_categories=merge)
         about = TABLES.survey(table, table, reading, "S", {})
         rows = np.array(TABLES.convert(table, about, reading, "source", "S"))
         assert rows.T.tolist() == [cities, [0, 1, 2, 0]]
@@ -181,9 +182,12 @@ def test_a_code_fence_is_no_row(tmp_path):
 
 
 def test_an_id_beside_another_samples_text_is_refused(tmp_path):
-    path, coding = tmp_path / "few.csv", Coding("classification", ["no", "yes"], Reading())
+    path, coding = (
+        tmp_path / "few.csv",
+        LabelEncoder("classification", ["no", "yes"], ReadOptions()),
+    )
     write_csv(path, ["id", "label", "text"], [[1, "yes", "=good"]])
-    given, texts = read_given(path, Reading()), ["bad", "=good"]
+    given, texts = list_given(path, ReadOptions()), ["bad", "=good"]
     assert encode_given(given, Listing([0, 1], texts, []), coding).tolist() == [-1, 1]
     with pytest.raises(UserError, match="--find_ids False"):
         encode_given(given, Listing(["1", "2"], texts, []), coding)
@@ -205,7 +209,7 @@ def test_a_tiff_marked_white_is_zero_is_inverted(tmp_path, top, dtype, find, ope
     tifffile.imwrite(path, (ramp * top / 255).astype(dtype), photometric="miniswhite")
 
     def shown(**flags):
-        reading = Reading(find_pixel_range=find, **flags)
+        reading = ReadOptions(find_pixel_range=find, **flags)
         pictures = [Image.open(path) if opened else path]
         about = IMAGES.survey(pictures, pictures, reading, "S", {})
         (picture,) = IMAGES.convert(pictures, about, reading, "source", "S")
@@ -229,5 +233,7 @@ def test_the_limits_of_csv_and_pillow_are_put_back(tmp_path, monkeypatch):
 
 
 def test_importing_leaves_pillows_limit():
-    code = "from PIL import Image as I; n = I.MAX_IMAGE_PIXELS; import wilds_icon.data.files.images"
+    code = (
+        "from PIL import Image as I; n = I.MAX_IMAGE_PIXELS; import wilds_icon.data.readers.images"
+    )
     subprocess.run([sys.executable, "-c", f"{code}; assert I.MAX_IMAGE_PIXELS == n"], check=True)

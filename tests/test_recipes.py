@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 from wilds_icon.cli.flags import flag_names
 from wilds_icon.cli.main import build_parser
-from wilds_icon.method.config import TERMS
-from wilds_icon.runs.teacher import teacher_flags
-from wilds_icon.settings.layers import algorithm_presets, dataset_recipes
-from wilds_icon.settings.limits import ALGORITHMS
-from wilds_icon.settings.resolve import resolve
-from wilds_icon.settings.train import TrainConfig
+from wilds_icon.method.terms import TERMS
+from wilds_icon.wilds.settings.limits import ALGORITHMS
+from wilds_icon.wilds.settings.recipes import dataset_recipes, shared_recipe
+from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.settings.train import TrainConfig
+from wilds_icon.wilds.train.teacher import teacher_flags
 
 CAMELYON = "train --dry_run --algorithm ICON --dataset camelyon17"
 DIGITS = "train --dry_run --algorithm ICON --dataset digits"
@@ -110,7 +110,9 @@ def test_baselines_on_digits_get_icons_backbone_and_steps():
 
 
 def test_every_value_names_its_source():
-    layers = [it for r in (algorithm_presets(), *dataset_recipes().values()) for it in r.layers]
+    layers = [
+        it for r in (shared_recipe("algorithms"), *dataset_recipes().values()) for it in r.layers
+    ]
     assert {layer.source for layer in layers} == {"paper", "released", "wilds", "ours"}
 
 
@@ -134,7 +136,7 @@ def test_keyword_arguments_keep_their_type(value):
 def test_help_and_dry_runs_import_nothing_heavy_and_write_nothing(flags, with_imports, tmp_path):
     outcome, imported = with_imports(flags)
     outcome.ok()
-    assert "wilds_icon.settings.train" in imported
+    assert "wilds_icon.wilds.settings.train" in imported
     assert not imported & {"torch", "numpy", "wilds", "transformers"}
     assert not list(tmp_path.iterdir())
 

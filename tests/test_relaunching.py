@@ -13,14 +13,14 @@ from small import checkpoint, summary
 
 from wilds_icon.cli import sweep as sweeps
 from wilds_icon.cli.main import main
-from wilds_icon.data.wilds.digits import DigitsDataset
-from wilds_icon.results import submission
-from wilds_icon.results.replicates import faults
-from wilds_icon.settings.resolve import resolve
-from wilds_icon.storage import train_folder as folders
-from wilds_icon.storage.predictions import write_predictions
-from wilds_icon.storage.train_folder import RunFolder
 from wilds_icon.training.learner import Learner
+from wilds_icon.wilds import submission
+from wilds_icon.wilds.data.digits import DigitsDataset
+from wilds_icon.wilds.replicates import faults
+from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.train import folder as folders
+from wilds_icon.wilds.train.folder import TrainFolder
+from wilds_icon.wilds.train.predictions import write_predictions
 
 TINY = "--dataset digits --frac 0.05 --precision fp32"
 ICON = f"train {TINY} --algorithm ICON --n_epochs 2"
@@ -76,7 +76,7 @@ def test_replicates_may_differ_in_workers_but_not_in_what_is_loaded():
     def faults_with(**loader_kwargs):
         flags = [{"seed": 0}, {"seed": 1}, {"seed": 2, "loader_kwargs": loader_kwargs}]
         configs = [resolve({"dataset": "fmow", "algorithm": "ICON", **it}) for it in flags]
-        return faults("fmow", [RunFolder(config) for config in configs])
+        return faults("fmow", [TrainFolder(config) for config in configs])
 
     assert faults_with(num_workers=16, persistent_workers=True) == []
     assert "--loader_kwargs was" in faults_with(num_workers=16, drop_last=False)[0]
@@ -202,7 +202,7 @@ def test_a_stored_nan_is_beaten_after_a_resume(cli, loop, val_scores):
 def test_submit_refuses_predictions_whose_score_on_val_is_nan(cli, miniature):
     flags = {"dataset": "poverty", "algorithm": "ERM", "root_dir": str(miniature("poverty"))}
     for fold in "ABCDE":
-        run = RunFolder(resolve(flags | {"dataset_kwargs": {"fold": fold}}), f"runs/{fold}")
+        run = TrainFolder(resolve(flags | {"dataset_kwargs": {"fold": fold}}), f"runs/{fold}")
         run.path.mkdir(parents=True)
         run.summary.write_text(json.dumps({"format": 1, "config": run.config.to_flags()}))
         dataset = submission._open(run, None)

@@ -16,10 +16,10 @@ from own_files import measurements, read_csv
 from scipy.stats import ks_2samp
 
 from wilds_icon import api
-from wilds_icon.results import figures
-from wilds_icon.results.column_gaps import column_gaps, named_cells
-from wilds_icon.results.report import write_report
-from wilds_icon.runs.evidence import confusion, gather_evidence
+from wilds_icon.data.column_gaps import column_gaps, named_cells
+from wilds_icon.outputs.evidence import confusion, gather_evidence
+from wilds_icon.outputs.report import figures
+from wilds_icon.outputs.report.page import write_report
 
 ESTIMATE = {"accuracy": 0.8, "low": 0.7, "high": 0.9, "labels_to_halve": 77, "near_chance": False}
 

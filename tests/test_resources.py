@@ -9,12 +9,12 @@ import pytest
 import torch
 from tensorboard.summary.writer.event_file_writer import _AsyncWriterThread
 
-from wilds_icon.data.wilds.datasets import Datasets
-from wilds_icon.data.wilds.shift import truth_of, wilds_shift
-from wilds_icon.data.wilds.views import build_views
-from wilds_icon.devices import to_device
-from wilds_icon.settings.resolve import resolve
+from wilds_icon.runtime.devices import to_device
 from wilds_icon.training.learner import Learner
+from wilds_icon.wilds.data.datasets import Datasets
+from wilds_icon.wilds.data.training_data import truth_of, wilds_training_data
+from wilds_icon.wilds.data.views import build_views
+from wilds_icon.wilds.settings.resolve import resolve
 
 TINY = "train --dataset digits --algorithm ICON --frac 0.05 --n_epochs 1 --log_every 1"
 
@@ -93,7 +93,7 @@ def test_boxes_hold_no_files_open(many_plots, few_files, method):
     subsets = datasets.subsets(config)
     train, shift = (
         subsets.splits["train"],
-        wilds_shift(config, subsets, build_views(config, datasets.labeled)),
+        wilds_training_data(config, subsets, build_views(config, datasets.labeled)),
     )
     kept = [labels for batch in shift.source.in_order() for labels in batch.labels]
     assert len(kept) == 600

@@ -21,7 +21,7 @@ from test_classic import downloaded
 from test_training import ICON, SHORT, STATEFUL, contents
 
 from wilds_icon.method.objective import Objective
-from wilds_icon.storage.lock import locked
+from wilds_icon.runs.lock import locked
 
 LAST = Path("run/digits_seed:0_epoch:last_model.pth")
 TUNED = f"{TINY} --n_epochs 2 --steps_per_epoch 5 --batch_size 8 --log_every 3"

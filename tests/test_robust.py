@@ -20,10 +20,11 @@ from torch import nn
 
 from wilds_icon.method import neighbours
 from wilds_icon.method.alignment import align, estimate_shares
-from wilds_icon.method.config import TERMS, IconConfig
+from wilds_icon.method.config import IconConfig
 from wilds_icon.method.heads import Heads
 from wilds_icon.method.neighbours import Neighbours, disagreement
 from wilds_icon.method.objective import Domain, Objective
+from wilds_icon.method.terms import TERMS
 from wilds_icon.tasks.classification import Classification
 
 

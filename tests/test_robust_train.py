@@ -9,18 +9,18 @@ import torch
 from small import QUICK, SMALL, checkpoint, stop_in_the_second_epoch, summary
 from test_training import ICON
 
-from wilds_icon.data.draws import CyclingDraw
+from wilds_icon.data.batches import Split, TrainingData
 from wilds_icon.data.inputs import FrozenInputs
-from wilds_icon.data.shift import Shift, Split
-from wilds_icon.data.wilds.datasets import Datasets
+from wilds_icon.data.sampling import CyclingSampler
 from wilds_icon.judging import verdict
 from wilds_icon.method.alignment import Aligner
 from wilds_icon.method.heads import Heads
 from wilds_icon.models.network import Network
-from wilds_icon.runs.builtin_loop import BuiltinLoop
-from wilds_icon.settings.resolve import resolve
 from wilds_icon.tasks.classification import Classification
 from wilds_icon.training.learner import Learner
+from wilds_icon.wilds.data.datasets import Datasets
+from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
 ROBUST = f"{ICON} --recipe robust --teacher_n_epochs 2"
 
@@ -79,8 +79,10 @@ def test_the_shares_of_t_do_not_move_the_classifiers_boundary(counts):
     network.aligner = Aligner(6)
     config = resolve({"algorithm": "ICON", "dataset": "digits", "recipe": "robust"})
     plan = BuiltinLoop().learner(config, Datasets(config)).plan
-    shift = Shift(Classification(2), domain((500, 500), 0), Split(domain(counts, 0.6).inputs))
-    draw = CyclingDraw(shift, plan.icon, 0, 1, 8)
+    shift = TrainingData(
+        Classification(2), domain((500, 500), 0), Split(domain(counts, 0.6).inputs)
+    )
+    draw = CyclingSampler(shift, plan.icon, 0, 1, 8)
     learner = Learner(shift, draw, network, plan, None)
     learner.position.done = 1
     learner.end_epoch()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import one_hot
 
-from wilds_icon.judging.pair_scores import score_pairs
+from wilds_icon.judging.scoring import score_pairs
 from wilds_icon.judging.shares import check_shares
 from wilds_icon.method.config import IconConfig
 

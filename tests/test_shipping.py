@@ -16,7 +16,7 @@ from own_files import FROZEN, TINY, read_csv, reviews, write_table
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from wilds_icon.results import figures
+from wilds_icon.outputs.report import figures
 
 # With no shift, and time to learn, every class is among the predictions.
 EVERY_CLASS = f"{FROZEN} --target S --steps_per_epoch 80 --select last"

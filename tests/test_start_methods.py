@@ -11,11 +11,11 @@ import torch
 from small import QUICK, REAL, checkpoint
 from torchvision.transforms.functional import to_pil_image
 
-from wilds_icon.data.wilds.datasets import Datasets
-from wilds_icon.data.wilds.digits import DigitsDataset
-from wilds_icon.data.wilds.shift import truth_of, wilds_shift
-from wilds_icon.data.wilds.views import build_views
-from wilds_icon.settings.resolve import resolve
+from wilds_icon.wilds.data.datasets import Datasets
+from wilds_icon.wilds.data.digits import DigitsDataset
+from wilds_icon.wilds.data.training_data import truth_of, wilds_training_data
+from wilds_icon.wilds.data.views import build_views
+from wilds_icon.wilds.settings.resolve import resolve
 
 ONE_PASS = "--n_epochs 1 --evaluate_all_splits False --precision fp32"
 DIGITS = f"train --dataset digits --frac 0.05 {ONE_PASS}"
@@ -74,7 +74,7 @@ def test_the_built_in_loop_can_pickle_each_kind_of_input(miniature, dataset):
     subsets = datasets.subsets(config)
     train, shift = (
         subsets.splits["train"],
-        wilds_shift(config, subsets, build_views(config, datasets.labeled)),
+        wilds_training_data(config, subsets, build_views(config, datasets.labeled)),
     )
     loader = shift.source.in_order()
     order = next(iter(loader.sampler))

@@ -9,11 +9,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from wilds_icon.config.reading import ReadOptions
 from wilds_icon.data.columns import encode_columns, survey_columns
-from wilds_icon.data.files import table_limits
-from wilds_icon.data.files.table_listing import kind_of_table, list_table
+from wilds_icon.data.readers import table_limits
+from wilds_icon.data.readers.user_data import UserData
 from wilds_icon.errors import UserError
-from wilds_icon.settings.reading import Reading
+from wilds_icon.modalities import find_modality, list_samples
 
 FRAME = pd.DataFrame(
     {
@@ -57,12 +58,14 @@ SAVERS = {
 
 
 def listing(table, labelled=True, **flags):
-    reading = Reading(**flags)
-    return list_table(table, kind_of_table(table, reading), reading, labelled=labelled)
+    data = UserData(table, ReadOptions(**flags), "the DataFrame")
+    return list_samples(find_modality(data), data, labelled=labelled)
 
 
 def encoded(features):
-    return encode_columns(features, survey_columns(features, Reading(), "a"), Reading(), "a")
+    return encode_columns(
+        features, survey_columns(features, ReadOptions(), "a"), ReadOptions(), "a"
+    )
 
 
 def written(path, text):
@@ -119,7 +122,7 @@ def test_the_kind_follows_the_flags_and_then_the_cells(tmp_path, columns, flags,
     frame.to_parquet(tmp_path / "a.parquet")
     frame.to_json(tmp_path / "a.json", orient="records")
     for table in (frame, *tmp_path.iterdir()):
-        assert kind_of_table(table, Reading(**flags)) == kind
+        assert find_modality(UserData(table, ReadOptions(**flags))).name == kind
 
 
 def test_images_lie_relative_to_their_table(tmp_path):

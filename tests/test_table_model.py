@@ -15,9 +15,9 @@ from sklearn.metrics import log_loss, r2_score, roc_auc_score
 from small import summary
 
 from wilds_icon import ICONClassifier, ICONRegressor, api
+from wilds_icon.data.labels import needs_float64
 from wilds_icon.judging.verdict import Verdict
 from wilds_icon.models.stack import DEPTH, Stack
-from wilds_icon.models.tables import needs_float64
 from wilds_icon.training.stacking import tree_tensors
 
 
@@ -118,7 +118,7 @@ def test_a_small_batch_of_one_class_is_not_harmed():
 @pytest.mark.parametrize("stack", [True, False])
 def test_a_fall_back_is_the_model_that_never_saw_the_new_data(monkeypatch, stack):
     hurt = Verdict("hurt", "", 0.5, {})
-    monkeypatch.setattr("wilds_icon.runs.adapt_review.judge", lambda *_: hurt)
+    monkeypatch.setattr("wilds_icon.adapting.review.judge", lambda *_: hurt)
     (X, y), new, settings = parts(300, 0), parts(200, 1)[0] + 3, {"settings": {"stack": stack}}
     fallen_back = ICONClassifier(**settings).fit(X, y, X_target=new).predict_proba(X)
     expected = ICONClassifier(**settings).fit(X, y).predict_proba(X)

@@ -9,9 +9,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from own_files import write_table
 
-from wilds_icon.data.files.samples import class_numbers, classes_of
-from wilds_icon.data.files.tables import find_column, read_table, read_texts, texts_of
+from wilds_icon.config.reading import ReadOptions
+from wilds_icon.data.labels import find_encoder
+from wilds_icon.data.readers.cells import find_column, texts_of
+from wilds_icon.data.readers.tables import read_table
+from wilds_icon.data.readers.user_data import UserData
+from wilds_icon.data.samples import Sample, class_numbers, classes_of
 from wilds_icon.errors import UserError
+from wilds_icon.modalities import MODALITIES, list_samples
 
 ROWS = [("NA", "None"), ("007", "007"), ('two\nlines; "quoted", café', "null"), ("null", "7")]
 CLEAN = 'text,label\nNA,None\n007,007\n"two\nlines; ""quoted"", café",null\nnull,7\n'
@@ -46,7 +51,10 @@ SAVED_AS = {
 
 
 def read(path, labelled=True):
-    return read_texts(path, "text", "label", labelled=labelled)
+    found = list_samples(MODALITIES["text"], UserData(path, ReadOptions()), labelled=labelled)
+    if labelled and not all(found.names):
+        find_encoder(found.names, ReadOptions(), found.where)  # which refuses rows with no label
+    return list(map(Sample, found.ids, found.contents, found.names))
 
 
 def saved(path, content):

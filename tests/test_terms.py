@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from wilds_icon.errors import UserError
-from wilds_icon.method.config import TERMS, IconConfig
+from wilds_icon.method.config import IconConfig
 from wilds_icon.method.heads import Heads
 from wilds_icon.method.objective import Domain, Objective
+from wilds_icon.method.terms import TERMS
 from wilds_icon.tasks.classification import Classification
 
 WIDTH, CLASSES = 6, 3

@@ -10,7 +10,7 @@ from own_files import FROZEN
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_training import ICON, STATEFUL
 
-from wilds_icon.training.tracking import require_tracker
+from wilds_icon.training.log import require_tracker
 
 
 def curve(folder, name):
@@ -51,7 +51,7 @@ def test_wandb_gets_the_curves_offline(cli, folders, monkeypatch, tmp_path):
 
 
 def test_wandb_that_is_not_installed_is_named_at_the_start(cli, folders, monkeypatch):
-    monkeypatch.setattr("wilds_icon.training.tracking.find_spec", lambda _: None)
+    monkeypatch.setattr("wilds_icon.training.log.find_spec", lambda _: None)
     cli(ICON, "--use_wandb").refused("pip install wandb")
     cli(ICON, "--use_wandb --trial").refused("pip install wandb")
     cli(folders, FROZEN, "--use_wandb").refused("pip install wandb")

@@ -14,11 +14,11 @@ from small import QUICK, SMALL, checkpoint, summary
 from test_shipping import Page, quick_map  # noqa: F401
 from torchvision.transforms.functional import normalize
 
-from wilds_icon.data.wilds.datasets import Datasets
-from wilds_icon.models.for_wilds import build_hub_backbone, normalisation_of
-from wilds_icon.results.trained_model import load_classifier
-from wilds_icon.settings.resolve import resolve
-from wilds_icon.settings.train import TrainConfig
+from wilds_icon.saved_models import open_model
+from wilds_icon.wilds.data.datasets import Datasets
+from wilds_icon.wilds.models.hub_backbones import build_hub_backbone, normalisation_of
+from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.settings.train import TrainConfig
 
 MEAN, STD = (0.1, 0.5, 0.9), (0.5, 0.2, 0.3)
 
@@ -100,7 +100,7 @@ def test_predict_and_an_export_repeat_the_runs_outputs(cli, loop, train, dataset
     # The run's own probabilities, which tell more than a miniature's few classes.
     doubtful = json.loads(Path("logs/evidence.json").read_text())["doubtful"]
     config = TrainConfig.from_flags(summary()["config"])
-    unlabelled, model = Datasets(config).unlabeled, load_classifier(Path("logs"))
+    unlabelled, model = Datasets(config).unlabeled, open_model(Path("logs"))
     for sample in doubtful[:4]:
         content = unlabelled.get_input(sample["id"])
         if dataset == "fmow":
@@ -130,7 +130,7 @@ def test_onnx_gives_the_runs_logits(cli, train, dataset):
     (logits,) = onnxruntime.InferenceSession("model.onnx").run(
         None, {k: x.numpy() for k, x in named.items()}
     )
-    np.testing.assert_allclose(logits, load_classifier(Path("logs"))(inputs).detach(), atol=1e-4)
+    np.testing.assert_allclose(logits, open_model(Path("logs"))(inputs).detach(), atol=1e-4)
 
 
 @pytest.mark.slow

@@ -10,11 +10,11 @@ import torch
 from sklearn.datasets import load_digits
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from wilds_icon.data.wilds import digits
 from wilds_icon.method import objective
-from wilds_icon.method.config import TERMS
+from wilds_icon.method.terms import TERMS
 from wilds_icon.training import learner
 from wilds_icon.training.learner import Learner
+from wilds_icon.wilds.data import digits
 
 SHORT = "train --dataset digits --frac 0.1 --n_epochs 2 --precision fp32"
 ICON = f"{SHORT} --algorithm ICON"

@@ -8,15 +8,15 @@ import pytest
 import torch
 from small import QUICK, SMALL, checkpoint, small_detector, summary
 
-from wilds_icon.data.collation import join, stack
-from wilds_icon.data.wilds.datasets import Datasets
+from wilds_icon.data.inputs import join, stack
 from wilds_icon.method.objective import Objective
-from wilds_icon.models import backbones
-from wilds_icon.runs.builtin_loop import BuiltinLoop
-from wilds_icon.settings.resolve import resolve
-from wilds_icon.settings.train import TrainConfig
 from wilds_icon.training import learner as learners
 from wilds_icon.training.learner import Learner
+from wilds_icon.wilds.data.datasets import Datasets
+from wilds_icon.wilds.models import backbones
+from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.settings.train import TrainConfig
+from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
 HIDDEN_LABELS = {
     "iwildcam": ("iwildcam_unlabeled_v1.0/metadata.csv", "y"),
@@ -107,9 +107,9 @@ def test_wheat_is_labelled_and_trained_on_unflipped_images(cli, loop, miniature,
     monkeypatch.setattr(backbones, "faster_rcnn", small_detector)
     monkeypatch.setattr(Learner, "_labeller", lambda self, _: seen.append(self) or self.network)
     monkeypatch.setattr(learners, "label_all", stop)
-    monkeypatch.setattr("wilds_icon.runs.train_assembly._check_input", lambda *_: None)
-    monkeypatch.setattr("wilds_icon.runs.train_assembly.load_weights", lambda *_, **__: None)
-    monkeypatch.setattr("wilds_icon.runs.train_stages._score_given_teacher", lambda *_: None)
+    monkeypatch.setattr("wilds_icon.wilds.train.assembly._check_input", lambda *_: None)
+    monkeypatch.setattr("wilds_icon.wilds.train.assembly.load_weights", lambda *_, **__: None)
+    monkeypatch.setattr("wilds_icon.wilds.train.stages._score_given_teacher", lambda *_: None)
     Path("unread.pth").touch()
     with pytest.raises(Seen):
         cli(*flags, "--teacher_model_path unread.pth")

@@ -10,11 +10,11 @@ from small import summary
 from test_ensemble import LABELS, blobs
 
 from wilds_icon import api
-from wilds_icon.judging.estimate import Estimate, SecondOpinion, acceptance, cross_checked
+from wilds_icon.judging.estimate import Estimate, ReferenceClassifier, acceptance, cross_checked
 from wilds_icon.judging.novelty import UNFAMILIAR, novelty
-from wilds_icon.judging.verdict import second_thoughts
+from wilds_icon.judging.verdict import withdraw_if_contradicted
 from wilds_icon.method.ensemble import Hints, ensemble
-from wilds_icon.method.space import Space
+from wilds_icon.method.space import FeatureSpace
 
 
 def write_blobs(name, labels, spread, seed):
@@ -56,7 +56,7 @@ def test_a_model_near_chance_is_never_said_to_be_fine(cli):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_judge_follows_how_many_classes_are_spoilt(seed):
     space, _ = blobs(seed, 0)
-    opinion = SecondOpinion(space)
+    opinion = ReferenceClassifier(space)
     for share in (0.1, 0.3, 0.6):
         spoilt = torch.where(torch.arange(300) < 300 * share, (LABELS + 1) % 5, LABELS)
         estimate = opinion.estimate(spoilt)
@@ -65,7 +65,7 @@ def test_the_judge_follows_how_many_classes_are_spoilt(seed):
 
 def test_given_labels_narrow_the_range_and_never_vouch_for_themselves():
     space, rng = blobs(0, 1)
-    opinion, rows = SecondOpinion(space), torch.arange(300) < 60
+    opinion, rows = ReferenceClassifier(space), torch.arange(300) < 60
     alone = opinion.estimate(LABELS)
     true = opinion.estimate(LABELS, cross_checked(space, Hints(LABELS.where(rows, -1))))
     assert true.high - true.low < (alone.high - alone.low) / 2
@@ -79,11 +79,11 @@ def test_labels_of_the_hardest_samples_are_not_taken_for_typical(seed):
     rng = torch.Generator().manual_seed(seed)
     means = 0.5 * torch.randn(5, 20, generator=rng)
     source, target = means[LABELS] + torch.randn(2, 1, 300, 20, generator=rng)
-    space = Space.of(source, LABELS, target, 5)
+    space = FeatureSpace.of(source, LABELS, target, 5)
     confidence, classes = ensemble(space, None, Hints()).max(1)
     hard = confidence < confidence.quantile(0.2)
     checked = cross_checked(space, Hints(LABELS.where(hard, -1)))
-    truth, opinion = (classes == LABELS)[~hard].float().mean(), SecondOpinion(space)
+    truth, opinion = (classes == LABELS)[~hard].float().mean(), ReferenceClassifier(space)
     allowed, naive = (opinion.estimate(classes, x) for x in (checked, checked._replace(typical=1)))
     assert checked.typical < 0.5
     assert naive.accuracy < allowed.accuracy
@@ -120,7 +120,7 @@ def test_a_class_that_s_lacks_is_warned_of_and_marked(cli):
 def test_a_class_that_is_only_commoner_is_not_unfamiliar(seed):
     space, _ = blobs(seed, 0)
     target = space.target[(LABELS == 0) | (torch.arange(300) < 25)]
-    lopsided = Space.of(space.source[None], LABELS, target[None], 5)
+    lopsided = FeatureSpace.of(space.source[None], LABELS, target[None], 5)
     assert (novelty(lopsided) > UNFAMILIAR).float().mean() < 0.05
 
 
@@ -140,4 +140,7 @@ def test_a_finding_stands_only_if_nothing_speaks_against_it(
     outcome, neighbours, after, near_chance, expected
 ):
     estimates = Estimate(0.7, 0, 1, 9, False), Estimate(after, 0, 1, 9, near_chance)
-    assert second_thoughts(outcome, "", 0.2, {"neighbours": neighbours}, *estimates)[0] == expected
+    assert (
+        withdraw_if_contradicted(outcome, "", 0.2, {"neighbours": neighbours}, *estimates)[0]
+        == expected
+    )

@@ -14,17 +14,17 @@ from small import summary
 from test_adapt import assert_same_weights, weights
 from test_robust import blobs
 
+from wilds_icon.adapting.epochs import SavedEpochHistory
+from wilds_icon.config.adapt import AdaptConfig
 from wilds_icon.judging import verdict
-from wilds_icon.judging.verdict import Start, judge
+from wilds_icon.judging.verdict import StartingFeatures, judge
 from wilds_icon.method.alignment import sampled_rows
 from wilds_icon.method.config import IconConfig
-from wilds_icon.runs.adapt_store import AdaptStore
-from wilds_icon.settings.adapt import AdaptConfig
 
 
 def shift(counts=(240, 40, 20), seed=2):
     (source, labels), (target, truth) = blobs((100, 100, 100), 1), blobs(counts, seed)
-    return Start(source[0], labels, target[0], np.arange(len(truth))), truth
+    return StartingFeatures(source[0], labels, target[0], np.arange(len(truth))), truth
 
 
 HARMS = {
@@ -56,7 +56,7 @@ def test_little_change_or_few_samples_cannot_be_judged():
 @pytest.mark.parametrize("counts", [(100, 0, 100), (100, 100, 0)])
 def test_predictions_of_a_class_that_s_lacks_are_judged(counts):
     (source, labels), (target, truth) = blobs(counts, 1), blobs((90, 90, 90), 2)
-    start = Start(source[0], labels, target[0], np.arange(len(truth)))
+    start = StartingFeatures(source[0], labels, target[0], np.arange(len(truth)))
     found = judge(truth, 0 * truth, start)
     assert found.outcome == "hurt"
     assert found.checks["source_only"]["shares"] == pytest.approx(2 / 3, abs=0.01)
@@ -98,7 +98,7 @@ def test_the_model_of_s_alone_shares_the_runs_dropout_and_weight(cli, folders):
 
 
 def test_a_model_of_s_alone_that_began_without_dropout_resumes_without(cli, folders, monkeypatch):
-    source_only, evaluate = AdaptConfig.source_only, AdaptStore.evaluate
+    source_only, evaluate = AdaptConfig.for_baseline, SavedEpochHistory.evaluate
 
     def as_released(config):
         return replace(source_only(config), icon=IconConfig(weights={"source": 1}))
@@ -109,9 +109,9 @@ def test_a_model_of_s_alone_that_began_without_dropout_resumes_without(cli, fold
         return evaluate(trainer, epoch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(AdaptConfig, "source_only", as_released)
+        patch.setattr(AdaptConfig, "for_baseline", as_released)
         cli(folders, SHARED, "--log_dir whole").ok()
-        patch.setattr(AdaptStore, "evaluate", interrupted)
+        patch.setattr(SavedEpochHistory, "evaluate", interrupted)
         assert cli(folders, SHARED).status == 130
     assert "has finished" in cli(folders, SHARED, "--log_dir whole --resume").ok().err
     cli(folders, SHARED, "--resume --icon_dropout 0").refused("--icon_dropout was 0.5")
@@ -120,7 +120,9 @@ def test_a_model_of_s_alone_that_began_without_dropout_resumes_without(cli, fold
 
 
 def test_where_adapting_hurts_the_user_gets_the_model_of_s_alone(cli, larger, monkeypatch):
-    monkeypatch.setattr(verdict, "second_thoughts", lambda *_: ("hurt", "It seems to have hurt."))
+    monkeypatch.setattr(
+        verdict, "withdraw_if_contradicted", lambda *_: ("hurt", "It seems to have hurt.")
+    )
     assert "You get the model of S alone" in cli(larger, FROZEN).ok().out
     cli(larger, FROZEN, "--fall_back False --log_dir kept").ok()
     assert_same_weights("run", "run/source_only")
@@ -129,7 +131,7 @@ def test_where_adapting_hurts_the_user_gets_the_model_of_s_alone(cli, larger, mo
     cli("predict run T --out again.csv").ok()
     assert read_csv("again.csv") == read_csv("run/predictions.csv")
     assert read_csv("again.csv") == read_csv("run/source_only/predictions.csv")
-    monkeypatch.setattr("wilds_icon.results.figures.domain_map", lambda _: "")
+    monkeypatch.setattr("wilds_icon.outputs.report.figures.domain_map", lambda _: "")
     cli("report run").ok()
     page = Path("run/report.html").read_text(encoding="utf-8")
     assert all(words in page for words in ("adapting hurt", "and not the adapted one"))

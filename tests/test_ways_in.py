@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 from small import summary
 
 from wilds_icon import api
-from wilds_icon.data.held_out import hold_out
+from wilds_icon.adapting import training_data as adapt_assembly
+from wilds_icon.data.sampling import hold_out
 from wilds_icon.errors import UserError
 from wilds_icon.method.alignment import out_of_reach
-from wilds_icon.runs import adapt_assembly
 
 QUICK = "--n_epochs 2 --verdict False"
 IMAGES = {"model": "test_resnet", "pretrained": False, "image_size": 32, "freeze_backbone": True}
@@ -174,7 +174,7 @@ def test_a_regression_predicts_the_number(cli, numbers, flags, monkeypatch):
     assert found.confidence.isna().all()
     again = [row.prediction for row in api.predict("run", "T.csv")]
     np.testing.assert_allclose(again, found.prediction, rtol=1e-5)
-    monkeypatch.setattr("wilds_icon.results.figures.domain_map", lambda _: "")
+    monkeypatch.setattr("wilds_icon.outputs.report.figures.domain_map", lambda _: "")
     cli("report run").ok()
     assert "up to -" in Path("run/report.html").read_text(encoding="utf-8")
 
@@ -199,7 +199,7 @@ def test_several_labels_a_sample_are_the_same_in_a_list_or_in_columns(cli, numbe
     )
     assert score(metric="F1-macro_all") == score("columns", "F1-macro_all") > 0.95
     assert api.predict("columns", "T.tsv")[0].prediction == lists[0]
-    monkeypatch.setattr("wilds_icon.results.figures.domain_map", lambda _: "")
+    monkeypatch.setattr("wilds_icon.outputs.report.figures.domain_map", lambda _: "")
     cli("report run").ok()
 
 

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from wilds_icon.errors import UserError
-from wilds_icon.models.backbones import build_backbone
-from wilds_icon.models.weights import export_weights, load_weights, read_checkpoint
+from wilds_icon.runs.checkpoints import read_checkpoint
+from wilds_icon.wilds.models.backbones import build_backbone
+from wilds_icon.wilds.models.weights import export_weights, load_weights
 
 
 def parts(seed, n_classes=3):

@@ -4,23 +4,24 @@ Mistakes raise `errors.UserError`. Progress goes to the logger `wilds_icon`, at 
 function leaves the caller's random generators and cuDNN flags as they were.
 """
 
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from wilds_icon.data.files.samples import Sample
+from wilds_icon import pipeline
+from wilds_icon.adapting.settings import modality_of, resolve_adapt
 from wilds_icon.data.inputs import RawInputs
-from wilds_icon.data.memory import are_places, is_place, named_label_columns
-from wilds_icon.data.modalities import register_modality
-from wilds_icon.data.modalities.base import Modality
-from wilds_icon.results.predict import Outputs, Prediction
-from wilds_icon.results.suggest import suggest_samples
-from wilds_icon.results.use_model import marks_unknown, outputs_for
-from wilds_icon.runs.adapt_inputs import modality_of_object
-from wilds_icon.runs.adapt_settings import resolve_objects
-from wilds_icon.runs.adapt_stages import adapt_files
-from wilds_icon.seeds import keeping_random_state
-from wilds_icon.training.hardware import usual_torch
+from wilds_icon.data.modality import Modality
+from wilds_icon.data.readers.folders import are_paths, is_path
+from wilds_icon.data.readers.memory import named_label_columns
+from wilds_icon.data.samples import Sample
+from wilds_icon.modalities import register_modality
+from wilds_icon.outputs.predict import Outputs, Prediction, compute_outputs, read_for, reading_for
+from wilds_icon.outputs.suggest import require_finished_adapt, suggest_samples
+from wilds_icon.runs.folder import stored_flags
+from wilds_icon.runtime.devices import default_torch_settings
+from wilds_icon.runtime.seeds import keeping_random_state
+from wilds_icon.saved_models import open_for_domain, open_model
 
 __all__ = [
     "Modality", "Outputs", "Prediction", "RawInputs", "Sample", "adapt", "outputs", "predict",
@@ -28,7 +29,7 @@ __all__ = [
 ]  # fmt: skip
 
 Place = str | PathLike[str]
-IN_MEMORY = "(in memory)"
+IN_MEMORY = "(in memory)"  # what config.json records in place of a path
 
 
 def adapt(source: Any, target: Any, log_dir: Place, **settings: Any) -> dict[str, Any]:
@@ -45,21 +46,20 @@ def adapt(source: Any, target: Any, log_dir: Place, **settings: Any) -> dict[str
     flags = {"source": source, "target": target, "log_dir": log_dir, **settings}
     if settings.get("task") == "multilabel":
         flags.setdefault("label_columns", named_label_columns(source))
-    labels = settings.get("target_labels")
-    in_memory = {
-        "source": not (is_place(source) or are_places(source)),
-        "target": not is_place(target),
-        "target_labels": labels is not None and not is_place(labels),
-    }
-    objects = {name: flags[name] for name, is_object in in_memory.items() if is_object}
-    with keeping_random_state(), usual_torch():
-        modality = modality_of_object(source, flags) if "source" in objects else None
-        config = resolve_objects(flags | dict.fromkeys(objects, IN_MEMORY), modality)
-        return config.to_flags() if config.dry_run else adapt_files(config, objects)
+    sources = list(dict.fromkeys(map(fspath, source))) if are_paths(source) else [source]
+    given = settings.get("target_labels")
+    for name, data in (("source", sources[0]), ("target", target), ("target_labels", given)):
+        if data is not None and not is_path(data):
+            flags[name] = IN_MEMORY
+    with keeping_random_state(), default_torch_settings():
+        config = resolve_adapt(flags, modality_of(sources[0], flags))
+        if config.dry_run:
+            return config.to_flags()
+        return pipeline.run(config, lambda: pipeline.read_data(config, sources, target, given))
 
 
 @keeping_random_state()
-@usual_torch()
+@default_torch_settings()
 def outputs(
     run: Place,
     data: Any,
@@ -79,15 +79,20 @@ def outputs(
     began with an `nn.Module` needs it again as `model`. `reading` are flags such as `text_column`.
     `unknown` marks unfamiliar samples; its default is the run's.
     """
+    opened, flags = open_for_domain(Path(run), domain, model), stored_flags(Path(run)) or {}
     if unknown is None:
-        unknown = domain != "source" and marks_unknown(Path(run))
-    how = {
-        "features": features,
-        "unknown": unknown,
-        "workers": workers,
-        "progress_bar": progress_bar,
-    }
-    return outputs_for(Path(run), data, reading, domain, model, **how)[0]
+        unknown = bool(flags.get("unknown")) and "novelty" in opened.description
+    options = reading_for(opened.description, reading, flags)
+    return compute_outputs(
+        opened,
+        read_for(opened, data, options),
+        options,
+        domain=domain,
+        features=features,
+        unknown=unknown,
+        workers=workers,
+        progress_bar=progress_bar,
+    )
 
 
 def predict(run: Place, data: Any, **options: Any) -> list[Prediction]:
@@ -96,10 +101,11 @@ def predict(run: Place, data: Any, **options: Any) -> list[Prediction]:
 
 
 @keeping_random_state()
-@usual_torch()
+@default_torch_settings()
 def suggest(run: Place, n: int = 30, data: Any = None, *, model: Any = None) -> list[str | int]:
     """Return the ids of the `n` samples that are most worth labelling.
 
     They are from the run's own new data, unless you give that again as `data`.
     """
-    return [sample.id for sample in suggest_samples(Path(run), n, data, model)]
+    require_finished_adapt(Path(run))
+    return [each.id for each in suggest_samples(Path(run), open_model(Path(run), model), n, data)]

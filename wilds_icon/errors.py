@@ -1,6 +1,6 @@
 """Errors that the command line reports as one message, without a traceback."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
@@ -66,3 +66,13 @@ def as_user_error(cause: str, *also: type[Exception]) -> Iterator[None]:
         yield
     except refusals as error:
         raise UserError(f"{cause}: {error}") from error
+
+
+SHOWN = 20
+
+
+def listed(items: Iterable[object]) -> str:
+    """Join items for a message, and cut a long list short."""
+    words = [str(item) for item in items]
+    more = f" and {len(words) - SHOWN:,} more" if len(words) > SHOWN else ""
+    return ", ".join(words[:SHOWN]) + more

@@ -17,34 +17,31 @@ from sklearn.utils import _safe_indexing, check_array, check_consistent_length, 
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from wilds_icon.data.files.arrays import table_of
-from wilds_icon.data.files.samples import UNKNOWN, Listing, listed
-from wilds_icon.data.labels import Coding, has_label, without
+from wilds_icon.adapting.adapt import adapt
+from wilds_icon.adapting.result import loses_the_old_place
+from wilds_icon.adapting.settings import modality_of, resolve_adapt, with_defaults_for
+from wilds_icon.data.dataset import build_datasets
+from wilds_icon.data.labels import LabelEncoder, has_label
 from wilds_icon.data.masked_labels import is_minus_one, label_array, masked_rows, narrowed
-from wilds_icon.data.memory import as_pandas, holds_texts_or_images, list_object
-from wilds_icon.data.modalities.base import Modality
-from wilds_icon.data.own_data import Domains, prepare_encoded
-from wilds_icon.errors import DataWarning, UserError
-from wilds_icon.judging.places import NOTABLE_DROP
-from wilds_icon.judging.scoring import metrics
-from wilds_icon.results.predict import compute_outputs
-from wilds_icon.results.trained_model import stored_description
-from wilds_icon.results.use_model import reading_for
-from wilds_icon.runs.adapt_defaults import suited_to
-from wilds_icon.runs.adapt_inputs import modality_of_object
-from wilds_icon.runs.adapt_model import build_classifier
-from wilds_icon.runs.adapt_settings import resolve_objects
-from wilds_icon.runs.adapt_training import train_models
-from wilds_icon.runs.class_names import name_embeddings
-from wilds_icon.seeds import keeping_random_state
-from wilds_icon.settings.reading import Reading
-from wilds_icon.training.hardware import usual_torch
+from wilds_icon.data.readers.arrays import table_of
+from wilds_icon.data.readers.memory import as_pandas, holds_texts_or_images
+from wilds_icon.data.readers.user_data import UserData
+from wilds_icon.data.samples import UNKNOWN
+from wilds_icon.errors import DataWarning, UserError, listed
+from wilds_icon.modalities import MODALITIES, list_samples
+from wilds_icon.outputs.predict import compute_outputs, read_for, reading_for
+from wilds_icon.runs.upgrade import open_earlier_pickles
+from wilds_icon.runtime.devices import default_torch_settings
+from wilds_icon.runtime.seeds import keeping_random_state
+from wilds_icon.saved_models import earlier_description, open_starting_model
 
 # These belong to a run's folder, or are arguments of `fit`.
 NOT_SETTINGS = frozenset({
     "source", "target", "target_labels", "source_labels", "task", "log_dir", "cache_dir", "resume",
     "overwrite", "dry_run", "use_wandb", "unknown",
 })  # fmt: skip
+
+open_earlier_pickles()
 
 
 class InputError(UserError, ValueError):
@@ -54,7 +51,7 @@ class InputError(UserError, ValueError):
 @contextmanager
 def _as_estimator() -> Iterator[None]:
     try:
-        with keeping_random_state(), usual_torch():
+        with keeping_random_state(), default_torch_settings():
             yield
     except UserError as error:
         raise InputError(str(error)) from None
@@ -135,36 +132,30 @@ class _Adapter(BaseEstimator):
         self, X: Any, classes: list[str], labels: np.ndarray, X_target: Any, y_target: Any
     ) -> None:
         flags = self._flags(adapts=X_target is not None)
-        modality = modality_of_object(X, flags)
-        config = resolve_objects(flags, modality)
-        source = _listed(modality, X, config, "X")
-        target = (
-            _first(source) if X_target is None else _listed(modality, X_target, config, "X_target")
+        modality = modality_of(X, flags)
+        config = resolve_adapt(flags, modality)
+        first, second = (
+            None if x is None else list_samples(modality, UserData(x, config, name), labelled=False)
+            for x, name in ((X, "X"), (X_target, "X_target"))
         )
-        if len(source.ids) < 2:
+        assert first is not None
+        if len(first.ids) < 2:
             raise UserError("X has 1 sample, and needs at least two.")
-        unknown = without(labels[np.zeros(len(target.ids), int)], slice(None))
-        given = None if y_target is None else self._given_labels(y_target)
-        if given is not None:
-            check_consistent_length(target.ids, given)
-        given = given if given is not None and has_label(given).any() else None
-        data, answers = prepare_encoded(
-            Domains(modality, source, target, ("X", "X_target")),
-            Coding(self._task, classes, config),
-            labels,
-            unknown,
-            given,
-            stored_description(config),
-        )
-        config = suited_to(config, data)
-        model = build_classifier(config, data)
-        trained = train_models(config, model, data, answers, names=name_embeddings(config, model))
-        chosen = trained.chosen(config)
-        self.model_, self.estimate_ = chosen.model, chosen.estimate
-        self.verdict_ = trained.verdict
-        scored = metrics(*chosen.held_out), metrics(*chosen.as_saved)
-        told, untold = (each.get(config.metric, 0) for each in scored)
-        if told - untold > NOTABLE_DROP:
+        given = None
+        if second is not None and y_target is not None:
+            known = self._given_labels(y_target)
+            check_consistent_length(second.ids, known)
+            given = known if has_label(known).any() else None
+        encoder, earlier = LabelEncoder(self._task, classes, config), earlier_description(config)
+        labelled, new = build_datasets(modality, encoder, first, labels, second, given, earlier)
+        config = with_defaults_for(config, labelled, new)
+        result = adapt(open_starting_model(config, labelled), labelled, new, config)
+
+        chosen = result.chosen
+        self.model_, self.estimate_, self.verdict_ = chosen.model, chosen.estimate, result.verdict
+        self._reading = reading_for(self.model_.description, {})
+        told, untold = (each.get(config.metric, 0) for each in (chosen.held_out, chosen.as_saved))
+        if loses_the_old_place(told, untold):
             warnings.warn(
                 f"The two places overlap. On held-out labelled data the model scores {untold:.2f}, "
                 f"and {told:.2f} if told the place. For rows from the old place, give "
@@ -172,7 +163,6 @@ class _Adapter(BaseEstimator):
                 DataWarning,
                 stacklevel=3,
             )
-        self._reading = reading_for(self.model_.description, {})
 
     def _flags(self, *, adapts: bool) -> dict[str, Any]:
         settings = dict(self.settings or {})
@@ -190,7 +180,7 @@ class _Adapter(BaseEstimator):
             flags |= dict.fromkeys(("ensemble", "estimate", "calibrate"), False)
             if flags.get("recipe") == "robust":  # whose baseline is that of `paper`
                 flags["recipe"] = "paper"
-        return flags | {"source": "X", "target": "X_target", "log_dir": "", "task": self._task}
+        return flags | {"task": self._task}
 
     def _checked(self, X: Any, *, reset: bool = False) -> Any:
         """Check an array as scikit-learn does, and name its columns as those of `fit` were."""
@@ -198,7 +188,7 @@ class _Adapter(BaseEstimator):
             for name in ("n_features_in_", "feature_names_in_"):
                 self.__dict__.pop(name, None)
         X = as_pandas(X)
-        if holds_texts_or_images(X):
+        if holds_texts_or_images(X) or any(x.recognises_object(X) for x in MODALITIES.values()):
             return X
         if hasattr(X, "toarray"):
             with _as_estimator():
@@ -233,9 +223,9 @@ class _Adapter(BaseEstimator):
 
     def _scores_in(self, X: Any, domain: str) -> np.ndarray:
         with _as_estimator():
-            listing = _listed(self.model_.modality, X, self._reading, "X")
-            model = self.model_.serving(domain)
-            return compute_outputs(model, listing, self._reading, where="X", domain=domain).scores
+            model = self.model_.for_domain(domain)
+            listing = read_for(model, X, self._reading, "X")
+            return compute_outputs(model, listing, self._reading, domain=domain).scores
 
     def _score(self, metric: Any, X: Any, y: Any, weights: Any, sample_domain: Any) -> float:
         """Apply a metric to the rows whose `y` is not masked."""
@@ -406,12 +396,3 @@ def _rows(data: Any, chosen: np.ndarray) -> Any:
 def _has_words(X: Any) -> bool:
     cells = np.asarray(X)
     return cells.dtype.kind in "OUS" and any(isinstance(cell, str) for cell in cells.flat)
-
-
-def _listed(modality: Modality, X: Any, reading: Reading, name: str) -> Listing:
-    return list_object(modality, X, reading, name, labelled=False)
-
-
-def _first(listing: Listing) -> Listing:
-    """Return one labelled sample as the new data, for a fit that has none."""
-    return Listing(listing.ids[:1], listing.contents[:1], [()])

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from wilds_icon.cli.main import main
-from wilds_icon.plugin.checkout import Checkout, debuggers_optional
+from wilds_icon.wilds.plugin.checkout import Checkout, debuggers_optional
 
 
 def register_icon(module_name: str, script: str) -> None:
@@ -19,6 +19,6 @@ def register_icon(module_name: str, script: str) -> None:
         sys.exit(main(["train", f"--wilds_dir={examples}", *sys.argv[1:]]))
     Checkout(examples, "register_icon").activate()
     with debuggers_optional():
-        from wilds_icon.repairs import repair_examples
+        from wilds_icon.wilds.repairs import repair_examples
 
         repair_examples()

@@ -3,20 +3,23 @@
 import json
 import logging
 import sys
-from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
+from argparse import SUPPRESS, BooleanOptionalAction
 from functools import partial
 from itertools import permutations
 from pathlib import Path
 from statistics import fmean
 from typing import Any, get_args
 
-from wilds_icon.cli.flags import MAIN_GROUP
-from wilds_icon.data.files.classic import find_domain, missing_domain
+from wilds_icon.adapting.settings import as_it_began
+from wilds_icon.cli.flags import Parser
+from wilds_icon.config.adapt import AdaptConfig, Selection
+from wilds_icon.config.classic import CONFIDENT_PAIRS, DOMAINS, classic_layers, resolve_classic
+from wilds_icon.config.recipes import describe_sources
+from wilds_icon.data.readers.classic import find_domain, missing_domain
+from wilds_icon.data.samples import Listing
 from wilds_icon.errors import UserError
-from wilds_icon.settings.adapt import AdaptConfig, Selection
-from wilds_icon.settings.classic import CONFIDENT_PAIRS, classic_layers, resolve_classic
-from wilds_icon.settings.domains import DOMAINS
-from wilds_icon.settings.layers import describe_sources
+from wilds_icon.runs.adapt_folder import AdaptFolder
+from wilds_icon.runtime.files import read_json
 
 # Each flag's spellings, its type or its choices, and its help.
 FLAGS: list[tuple[str, Any, str]] = [
@@ -34,7 +37,7 @@ FLAGS: list[tuple[str, Any, str]] = [
     ("--pretrained", bool, "start from the model's weights"),
     ("--freeze-backbone", bool, "compute features once, and train only what follows"),
     ("--image-size", int, "the side of the crop"),
-    ("--center-crop", bool, "crop S at the centre, not at random"),
+    ("--center-crop", bool, "crop labelled images at the centre, not at random"),
     ("--augment", str, "added to the strong view: stain_jitter, tissue or package.module:function"),
     ("--device-views --device_views", bool, "make the views on the device"),
     ("--bottleneck-dim", int, "features between the backbone and the heads"),
@@ -68,8 +71,8 @@ FLAGS: list[tuple[str, Any, str]] = [
     ("--dim-reduction", ("none", "umap"), "what the rank statistics read"),
     ("--reduced-dim", int, "size of the UMAP embedding"),
     ("--eqinv", bool, "add EqInv"),
-    ("--source-val", float, "the share of S that is held out; the authors hold out none"),
-    ("--select", get_args(Selection), "how the epoch is chosen; none reads T's labels"),
+    ("--source-val", float, "the labelled share that is held out; the authors hold out none"),
+    ("--select", get_args(Selection), "how the epoch is chosen; none reads the new data's labels"),
     ("--per-class-eval", bool, "score by the mean of the classes' accuracies"),
     ("--seed", int, "seed of the heads, batches and views"),
     ("--precision", ("auto", "fp32", "bf16"), "auto: bf16 where it is native"),
@@ -85,15 +88,17 @@ FLAGS: list[tuple[str, Any, str]] = [
     ("--dry_run --dry-run", bool, "print the resolved settings as JSON, and stop"),
 ]
 MAIN_FLAGS = (
-    "--source", "--target", "--all", "--phase", "--algorithm", "--arch", "--seed", "--log-root",
-    "--resume",
+    "--source", "--target", "--all", "--phase", "--algorithm", "--recipe", "--arch",
+    "--freeze-backbone", "--epochs", "--iters-per-epoch", "--batch-size", "--lr", "--seed",
+    "--log-root", "--exp-name", "--resume", "--overwrite", "--dry_run",
 )  # fmt: skip
+
 logger = logging.getLogger(__name__)
 
 
-def add_classic_flags(parser: ArgumentParser) -> None:
+def add_classic_flags(parser: Parser) -> None:
     parser.add_argument("root", metavar="DIR", help="the data set's folder")
-    main, rest = map(parser.add_argument_group, (MAIN_GROUP, "the other flags"))
+    main, rest = parser.main_group(), parser.add_argument_group("the other flags")
     main.add_argument("-d", "--data", choices=DOMAINS, default="Office31")
     for names, kind, description in FLAGS:
         how: dict[str, Any] = {"choices": kind} if isinstance(kind, tuple) else {"type": kind}
@@ -109,7 +114,7 @@ def classic(phase: str = "train", **given: Any) -> None:
     """
     flags = {"progress_bar": sys.stderr.isatty(), **given}
     every = flags.pop("all", False)
-    configs = _transfers(flags) if every else {"": resolve_classic(flags)}
+    configs = _transfers(flags) if every else {"": _resolve(flags)}
     if flags.get("dry_run"):
         settings = {name: config.to_flags() for name, config in configs.items()}
         print(json.dumps(settings if every else settings[""], indent=2))
@@ -117,7 +122,7 @@ def classic(phase: str = "train", **given: Any) -> None:
         return
     if phase == "train" and not Path(flags["root"]).is_dir():
         first = next(iter(configs.values()))
-        raise missing_domain(Path(flags["root"]), first.dataset, first.source)
+        raise missing_domain(Path(flags["root"]), first.dataset, first.sources[0])
     if phase == "analysis":
         _analyse(list(configs.values()))
     elif every:
@@ -128,47 +133,62 @@ def classic(phase: str = "train", **given: Any) -> None:
         _run(configs[""])
 
 
+def _resolve(flags: dict[str, Any]) -> AdaptConfig:
+    return as_it_began(partial(resolve_classic, flags))
+
+
+def _domain(config: AdaptConfig, name: str | None) -> Listing:
+    assert name is not None
+    samples = find_domain(Path(config.other["root"]), config.dataset, name)
+    return Listing.of(samples)._replace(where=name)
+
+
 def _run(config: AdaptConfig) -> dict[str, Any]:
-    from wilds_icon import processes
-    from wilds_icon.data.modalities import modality_named
-    from wilds_icon.data.own_data import Answers, OwnData, prepare
-    from wilds_icon.runs.adapt_stages import run
-    from wilds_icon.runs.adapt_summary import describe
+    from wilds_icon.outputs.summary import describe
+    from wilds_icon.pipeline import Listings, run
+    from wilds_icon.runtime import processes
 
-    root, dataset = Path(config.other["root"]), config.dataset
-
-    def read() -> tuple[OwnData, Answers]:
-        source, target = (
-            find_domain(root, dataset, name) for name in (config.source, config.target)
-        )
-        return prepare(modality_named("image"), source, target, Path(config.source))
-
-    summary = run(config, read)
+    names = config.source, config.target
+    summary = run(config, lambda: Listings(*(_domain(config, name) for name in names)))
     processes.print_once(describe(config, summary))
     return summary
 
 
 def _test(config: AdaptConfig) -> dict[str, Any]:
-    from wilds_icon import processes
-    from wilds_icon.runs.classic_test import describe_evaluation, evaluate_run
+    from wilds_icon.cli.classic_scores import describe_evaluation, evaluate_run
+    from wilds_icon.runtime import processes
 
-    root = Path(config.other["root"])
-    result = evaluate_run(config, lambda: find_domain(root, config.dataset, config.target))
+    result = evaluate_run(config, _finished_summary(config), _domain(config, config.target))
     processes.print_once(describe_evaluation(config, result))
     return result
 
 
+def _finished_summary(config: AdaptConfig) -> dict[str, Any]:
+    """Read the summary of the run that the config names. A run that has none is refused."""
+    folder = AdaptFolder(config)
+    if folder.summary.exists():
+        return read_json(folder.summary)
+    if folder.checkpoint.exists():
+        raise UserError(
+            f"The run in {folder.path} has not finished. Continue it with --resume, without "
+            f"--phase."
+        )
+    raise UserError(
+        f"There is no finished run in {folder.path}. Train one without --phase, or name its "
+        f"folder with --log-root and --exp-name."
+    )
+
+
 def _analyse(configs: list[AdaptConfig]) -> None:
     """Write each run's report, which has the picture of both domains' features."""
-    from wilds_icon import processes
-    from wilds_icon.results.report import write_report
-    from wilds_icon.runs.classic_test import finished_summary
+    from wilds_icon.outputs.report.page import write_report
+    from wilds_icon.runtime import processes
 
     processes.connect()
     for config in configs:
-        finished_summary(config)
+        _finished_summary(config)
     for config in configs:
-        run = Path(config.log_dir)
+        run = config.folder
         processes.on_main(partial(write_report, [run], run / "report.html"))
         processes.print_once(f"The picture of both domains' features is in {run / 'report.html'}.")
 
@@ -182,21 +202,20 @@ def _transfers(flags: dict[str, Any]) -> dict[str, AdaptConfig]:
     for source, target in transfers[:1] if flags["data"] == "VisDA2017" else transfers:
         name = str(Path(flags.get("exp_name", ""), f"{source}2{target}"))
         own = {"source": source, "target": target, "exp_name": name}
-        configs[f"{source}>{target}"] = resolve_classic(
+        configs[f"{source}>{target}"] = _resolve(
             {"resume": not flags.get("overwrite"), **flags, **own}
         )
     return configs
 
 
 def _all_transfers(configs: dict[str, AdaptConfig], phase: str) -> None:
-    from wilds_icon import processes
-    from wilds_icon.runs.classic_test import finished_summary
+    from wilds_icon.runtime import processes
 
     first = next(iter(configs.values()))
     # A missing run or domain is named now, and not after days.
     if phase == "test":
         for config in configs.values():
-            finished_summary(config)
+            _finished_summary(config)
     else:
         for domain in DOMAINS[first.dataset]:
             find_domain(Path(first.other["root"]), first.dataset, domain)

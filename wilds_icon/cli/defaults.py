@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from wilds_icon.pretraining.config import SwavConfig, published_settings
-from wilds_icon.runs.adapt_settings import resolve_adapt
-from wilds_icon.settings.classic import resolve_classic
-from wilds_icon.settings.domains import DOMAINS
-from wilds_icon.settings.layers import dataset_recipes
-from wilds_icon.settings.resolve import resolve
+from wilds_icon.adapting.settings import resolve_adapt
+from wilds_icon.config.classic import DOMAINS, resolve_classic
+from wilds_icon.modalities import MODALITIES
+from wilds_icon.wilds.settings.recipes import dataset_recipes
+from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.swav.config import SwavConfig, published_settings
 
 # With more exceptions to its usual value than this, a default is said to depend on the data set.
 MOST_EXCEPTIONS = 2
@@ -44,10 +44,8 @@ def train_defaults() -> dict[str, str]:
 
 
 def adapt_defaults() -> dict[str, str]:
-    flags = {
-        kind: resolve_adapt({"source": source, "target": "", "log_dir": ""}).to_flags()
-        for kind, source in (("images", "."), ("texts", "texts.csv"), ("tables", "table.npy"))
-    }
+    kinds = reversed(MODALITIES.values())
+    flags = {f"{kind.name}s": resolve_adapt({}, kind).to_flags() for kind in kinds}
     return describe_defaults(flags, "source", "target", "log_dir")
 
 

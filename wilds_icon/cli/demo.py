@@ -16,7 +16,7 @@ def demo(out: Path, overwrite: bool, seed: int) -> None:
     claim_output(out, overwrite)
     if out.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise UserError(f"--out {out} must end in .png, .pdf or .svg.")
-    from wilds_icon.demo.picture import draw
+    from wilds_icon.outputs.demo import draw
 
     out.parent.mkdir(parents=True, exist_ok=True)
     scores = ", ".join(f"{name} {accuracy:.1%}" for name, accuracy in draw(out, seed).items())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from wilds_icon import __version__
 from wilds_icon.errors import UserError
-from wilds_icon.plugin.checkout import find_checkout
+from wilds_icon.wilds.plugin.checkout import find_checkout
 
 LIBRARIES = (
     "torch", "torchvision", "wilds", "accelerate", "tensorboard", "mlxtend", "scikit-learn",
@@ -66,8 +66,8 @@ def _hardware() -> bool:
         import torch
         import torchvision  # noqa: F401, since it fails on import beside the wrong torch
 
-        from wilds_icon.processes import require_usable
-        from wilds_icon.training.hardware import native_bfloat16
+        from wilds_icon.runtime.devices import native_bfloat16
+        from wilds_icon.runtime.processes import require_usable
     except (ImportError, RuntimeError, OSError) as error:
         _say("hardware", f"BROKEN: {error}. Install torch and torchvision together.")
         return False

@@ -12,7 +12,7 @@ from wilds_icon.errors import UserError
 from wilds_icon.method.config import IconConfig
 from wilds_icon.method.terms import known_terms
 from wilds_icon.options import options
-from wilds_icon.settings.train import ALIASES, TrainConfig
+from wilds_icon.wilds.settings.train import ALIASES, TrainConfig
 
 # WILDS flags that we read but have no field for. In the WILDS loop they pass on.
 WILDS_FLAGS: dict[str, Any] = {
@@ -32,11 +32,18 @@ WILDS_FLAGS: dict[str, Any] = {
 }
 # Where "none" is a value like any other.
 PATHS = ("wilds_dir", "pretrained_model_path", "teacher_model_path", "target_labels")
-MAIN_GROUP = "the flags that matter most"
+MAIN_GROUP = "the flags that most people need"
 MAIN_TRAIN_FLAGS = (
-    "dataset", "algorithm", "root_dir", "download", "log_dir", "trial", "resume", "seed", "recipe",
-    "wilds_dir",
+    "dataset", "algorithm", "root_dir", "download", "log_dir", "recipe", "unlabeled_split", "model",
+    "pretrained_model_path", "teacher_model_path", "n_epochs", "batch_size", "lr", "seed", "device",
+    "wilds_dir", "trial", "eval_only", "resume", "overwrite", "dry_run",
 )  # fmt: skip
+
+
+class HelpAll(argparse.Action):
+    def __call__(self, parser: Any, *_: Any, **__: Any) -> None:
+        print(parser.format_all_help(), end="")
+        parser.exit()
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,7 +58,37 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **kwargs)
         self.recipe_defaults = recipe_defaults
 
+        self.main_actions: list[argparse.Action] = []
+
+    def main_group(self) -> Any:
+        """Add the group of flags that `--help` shows. `--help-all` then shows the others."""
+        about = "show every flag"
+        self.add_argument(
+            "--help-all", action=HelpAll, nargs=0, help=about, default=argparse.SUPPRESS
+        )
+        group = self.add_argument_group(MAIN_GROUP)
+        self.main_actions = group._group_actions
+        return group
+
     def format_help(self) -> str:
+        if not self.main_actions:
+            return self.format_all_help()
+        self._show_defaults()
+        formatter = self.formatter_class(self.prog)
+        formatter.add_usage(self.usage, [], [])
+        formatter.add_text(self.description)
+        formatter.start_section(MAIN_GROUP)
+        formatter.add_arguments([x for x in self._actions if not x.option_strings])
+        formatter.add_arguments(self.main_actions)
+        formatter.end_section()
+        formatter.add_text(f"`{self.prog} --help-all` shows every flag.")
+        return formatter.format_help()
+
+    def format_all_help(self) -> str:
+        self._show_defaults()
+        return super().format_help()
+
+    def _show_defaults(self) -> None:
         defaults = self.recipe_defaults()
         for action in self._actions:
             plain = (
@@ -60,7 +97,6 @@ class Parser(argparse.ArgumentParser):
             default = defaults.get(action.dest, plain)
             if default is not None and "default:" not in (action.help or ""):
                 action.help = f"{action.help or ''} (default: {default})".lstrip()
-        return super().format_help()
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. `{self.prog} --help` lists the flags.")
@@ -130,21 +166,17 @@ def add_options(group: Any, fields: Iterable[Field[Any]]) -> None:
 
 
 def add_run_flags(
-    parser: argparse.ArgumentParser,
-    config: Any,
-    main: Collection[str],
-    parts: Mapping[str, Any] | None = None,
+    parser: Parser, config: Any, main: Collection[str], parts: Mapping[str, Any] | None = None
 ) -> None:
-    """Add a config's options, with those that `main` names first, in a group of their own.
+    """Add a config's options. `--help` shows those that `main` names.
 
     `parts` has the titles of more groups, and the base classes whose options go there.
     """
     by_name = {item.name: item for item in options(config)}
-    groups = {MAIN_GROUP: main}
+    add_options(parser.main_group(), [by_name.pop(name) for name in main])
     for title, part in (parts or {}).items():
-        groups[title] = [item.name for item in options(part) if item.name not in main]
-    for title, names in groups.items():
-        add_options(parser.add_argument_group(title), [by_name.pop(name) for name in names])
+        own = [by_name.pop(item.name) for item in options(part) if item.name in by_name]
+        add_options(parser.add_argument_group(title), own)
     add_options(parser.add_argument_group("the rest of the run"), by_name.values())
 
 
@@ -157,7 +189,7 @@ def add_method_flags(parser: argparse.ArgumentParser) -> None:
         _add(method, f"icon_{item.name}", item.type, item.metadata["help"])
 
 
-def add_train_flags(parser: argparse.ArgumentParser) -> None:
+def add_train_flags(parser: Parser) -> None:
     """Add every flag. One that is not given stays out of the result, so a recipe can fill it."""
     add_run_flags(parser, TrainConfig, MAIN_TRAIN_FLAGS)
     add_method_flags(parser)
@@ -188,3 +220,13 @@ def flag_names() -> Sequence[str]:
     parser = Parser()
     add_train_flags(parser)
     return [name for action in parser._actions for name in action.option_strings]
+
+
+def as_words(values: Mapping[str, Any]) -> list[str]:
+    """Write the words of a command line that give these values."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, dict):
+            value = [f"{key}={item}" for key, item in value.items()]
+        words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return words

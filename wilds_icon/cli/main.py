@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from wilds_icon import __version__
-from wilds_icon.cli import defaults, own_data, results
+from wilds_icon.cli import defaults, results
+from wilds_icon.cli.adapt import adapt, add_adapt_flags
 from wilds_icon.cli.classic import add_classic_flags, classic
 from wilds_icon.cli.demo import add_demo_flags, demo
 from wilds_icon.cli.doctor import doctor
@@ -20,12 +21,12 @@ from wilds_icon.cli.submit import add_submit_flags, submit
 from wilds_icon.cli.sweep import PLACEHOLDER, add_sweep_flags, sweep
 from wilds_icon.cli.train import train
 from wilds_icon.errors import DataWarning, UserError
-from wilds_icon.loggers import at_level
-from wilds_icon.signals import handling, stop
+from wilds_icon.runtime.logs import at_level
+from wilds_icon.runtime.signals import handling, stop
 
 USER_ERROR, INTERRUPTED = 2, 130
 COMMANDS: dict[str, Callable[..., None]] = {
-    "adapt": own_data.adapt,
+    "adapt": adapt,
     "predict": results.predict,
     "suggest": results.suggest,
     "export": results.export,
@@ -55,8 +56,8 @@ def build_parser() -> Parser:
         )
 
     about = "adapt from your own labelled images, texts or tables to unlabelled ones"
-    usage = "%(prog)s --source S --target T --log_dir DIR [--freeze_backbone] [FLAG ...]"
-    own_data.add_adapt_flags(training_command("adapt", about, usage, defaults.adapt_defaults))
+    usage = "%(prog)s --source LABELLED --target NEW --log_dir RUN [FLAG ...]"
+    add_adapt_flags(training_command("adapt", about, usage, defaults.adapt_defaults))
     results.add_predict_flags(commands.add_parser("predict", help="classify new data with a run"))
     results.add_suggest_flags(commands.add_parser("suggest", help="choose new samples to label"))
     results.add_export_flags(commands.add_parser("export", help="write a run's classifier alone"))

@@ -10,8 +10,8 @@ from typing import Any
 from wilds_icon.cli.flags import add_options
 from wilds_icon.errors import UserError
 from wilds_icon.options import options
-from wilds_icon.pretraining.config import SHARED, SwavConfig
-from wilds_icon.settings.train import TrainConfig
+from wilds_icon.wilds.settings.train import TrainConfig
+from wilds_icon.wilds.swav.config import SHARED, SwavConfig
 
 
 def add_pretrain_flags(parser: ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def pretrain(**flags: Any) -> None:
     if find_spec("lightly") is None:
         raise UserError("SwAV needs lightly. Run `pip install lightly`, the extra `swav`.")
     os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or older versions ask their makers' server
-    from wilds_icon.pretraining.swav import run_swav
-    from wilds_icon.processes import print_once
+    from wilds_icon.runtime.processes import print_once
+    from wilds_icon.wilds.swav.pretrain import run_swav
 
     print_once(f"To start from it, give --pretrained_model_path {run_swav(config)}")

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
-from wilds_icon.settings.former import as_words
-from wilds_icon.settings.layers import command_recipe, dataset_recipes, former_versions, merge
-from wilds_icon.settings.resolve import recipe_layers
+from wilds_icon.config.recipes import command_recipe, merge
+from wilds_icon.wilds.settings.recipes import dataset_recipes
+from wilds_icon.wilds.settings.resolve import recipe_layers
 
 LEGEND = (
     "Sources: paper (the ICON paper), released (its authors' commands and code), wilds (WILDS "
@@ -26,24 +26,17 @@ def _section(dataset: str, algorithm: str) -> str:
     flags = {"dataset": dataset, "algorithm": algorithm}
     default = _rows(flags)
     recipe = dataset_recipes()[dataset]
-    lines = [f"{dataset}: {recipe.about}", f"{algorithm}, by default:", *default, *_former(flags)]
+    lines = [f"{dataset}: {recipe.about}", f"{algorithm}, by default:", *default]
     names = recipe.choices.get("recipe", ["paper", "released"])
     for name, weights in product(names, (None, "SWAV")):
         chosen = flags | {"recipe": name, "pretrained_model_path": weights}
         if changed := [row for row in _rows(chosen) if row not in default]:
             case = f"--recipe {name}" + f" --pretrained_model_path {weights}" * bool(weights)
-            lines += [f"With {case}:", *changed, *_former(chosen)]
+            lines += [f"With {case}:", *changed]
     if dataset in command_recipe("modern").choices["dataset"]:
         changed = [row for row in _rows(flags | {"recipe": "modern"}) if row not in default]
         lines += ["With --recipe modern:", *changed]
     return "\n".join(lines)
-
-
-def _former(flags: Mapping[str, Any]) -> list[str]:
-    return [
-        f"  For {'still earlier' if number else 'the former'} values, add: {' '.join(as_words(x))}"
-        for number, x in enumerate(former_versions(flags))
-    ]
 
 
 def _rows(flags: Mapping[str, Any]) -> list[str]:

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from wilds_icon.cli.flags import add_options, add_output, claim_output
-from wilds_icon.data.files.folders import IMAGE_SUFFIXES
+from wilds_icon.config.reading import ReadOptions
+from wilds_icon.data.readers.folders import IMAGE_SUFFIXES
 from wilds_icon.errors import RUN_ADVICE, UserError, require_path
 from wilds_icon.options import options, require_range
-from wilds_icon.settings.reading import Reading
-from wilds_icon.storage.sparing import files_of_model, spare_inputs
+from wilds_icon.runs.adapt_folder import stored_target
+from wilds_icon.runtime.files import files_of_model, refuse_to_overwrite_inputs
 
 READING_FLAGS = (
     "text_column", "image_column", "id_column", "find_ids", "encoding", "decimal", "pixel_range",
@@ -26,7 +27,9 @@ def _add_domain(parser: ArgumentParser) -> None:
 def _claim(out: Path, flag: str, overwrite: bool, run: Path, data: Path | None) -> None:
     """Refuse an output that is in the way, or that is among the files that are read."""
     may_be_read = [out] if out.suffix.lower() in IMAGE_SUFFIXES else []
-    spare_inputs([out], [*files_of_model(run), *may_be_read, *filter(None, [data])], flag)
+    refuse_to_overwrite_inputs(
+        [out], [*files_of_model(run), *may_be_read, *filter(None, [data])], flag
+    )
     claim_output(out, overwrite, flag)
 
 
@@ -42,7 +45,7 @@ def add_predict_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--unknown", action=BooleanOptionalAction, help=about)
     _add_domain(parser)
     reading = parser.add_argument_group("reading INPUT", "Each is as in the run, unless given.")
-    add_options(reading, [item for item in options(Reading) if item.name in READING_FLAGS])
+    add_options(reading, [item for item in options(ReadOptions) if item.name in READING_FLAGS])
 
 
 def predict(
@@ -64,7 +67,7 @@ def predict(
     require_path(run, RUN_ADVICE)
     require_path(data)
     from wilds_icon import api
-    from wilds_icon.results.predict import write_features, write_predictions
+    from wilds_icon.outputs.predict import write_features, write_predictions
 
     found = api.outputs(run, data, features=bool(features), progress_bar=sys.stderr.isatty(), **how)
     if (probabilities or min_confidence is not None) and found.task == "regression":
@@ -88,12 +91,17 @@ def add_suggest_flags(parser: ArgumentParser) -> None:
 def suggest(run: Path, n: int, out: Path, overwrite: bool, target: Path | None) -> None:
     claim_output(out, overwrite)
     require_path(run, RUN_ADVICE)
-    from wilds_icon.results.suggest import suggest_samples, write_suggestions
-    from wilds_icon.storage.adapt_folder import stored_target
+    from wilds_icon.outputs.suggest import (
+        require_finished_adapt,
+        suggest_samples,
+        write_suggestions,
+    )
+    from wilds_icon.saved_models import open_model
 
+    require_finished_adapt(run)
     target = target or stored_target(run)
     _claim(out, "--out", overwrite, run, target)
-    suggestions = suggest_samples(run, n, target, progress_bar=sys.stderr.isatty())
+    suggestions = suggest_samples(run, open_model(run), n, target, progress_bar=sys.stderr.isatty())
     out.parent.mkdir(parents=True, exist_ok=True)
     write_suggestions(out, suggestions, run)
     print(
@@ -118,16 +126,18 @@ def export(run: Path, out: Path, overwrite: bool, domain: str) -> None:
     elif out.is_file():
         raise UserError(f"--out {out} is a file. Name a folder, a .safetensors or an .onnx file.")
     elif out.exists():
-        spare_inputs(out.iterdir(), files_of_model(run), "--out")
+        refuse_to_overwrite_inputs(out.iterdir(), files_of_model(run), "--out")
         if any(out.iterdir()) and not overwrite:
             raise UserError(f"{out} is not empty. Choose another --out, or add --overwrite.")
     require_path(run, RUN_ADVICE)
-    from wilds_icon.results.export import export_classifier, export_to_folder
+    from wilds_icon.outputs.export import export_classifier, export_to_folder
+    from wilds_icon.saved_models import open_for_domain
 
+    model = open_for_domain(run, domain)
     if is_folder:
-        print(f"{out} has the model. Open it with:\n  {export_to_folder(run, out, domain)}")
+        print(f"{out} has the model. Open it with:\n  {export_to_folder(model, out)}")
     else:
-        export_classifier(run, out, domain)
+        export_classifier(model, out)
         print(f"{out} has the classifier, with its classes and preprocessing as metadata.")
 
 
@@ -141,7 +151,7 @@ def add_report_flags(parser: ArgumentParser) -> None:
 def report(runs: list[Path], out: Path | None) -> None:
     for run in runs:
         require_path(run, "Give the folder of a finished run, or of a sweep.")
-    from wilds_icon.results.report import write_report
+    from wilds_icon.outputs.report.page import write_report
 
     out = out or runs[0] / "report.html"
     write_report(runs, out)

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from wilds_icon.results.replicates import find_runs
+from wilds_icon.wilds.replicates import find_runs
 
 
 def add_submit_flags(parser: ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def add_submit_flags(parser: ArgumentParser) -> None:
 
 def submit(sweeps: list[Path], out: Path, root_dir: str | None, overwrite: bool) -> None:
     runs = find_runs(sweeps)  # a wrong folder is refused before torch is imported
-    from wilds_icon.results import submission
+    from wilds_icon.wilds import submission
 
     entries = submission.collect(runs, root_dir)
     archive = submission.write(entries, out, overwrite=overwrite)

@@ -9,17 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wilds_icon.cli.flags import KeyValues, Parser, add_train_flags
-from wilds_icon.cli.launchers import Job, in_turn, on_gpus, on_slurm
+from wilds_icon.cli.flags import KeyValues, Parser, add_train_flags, as_words
 from wilds_icon.cli.train import Host, values_to_resume
 from wilds_icon.errors import UserError
 from wilds_icon.options import require_range
-from wilds_icon.results.summary import describe_sweep, read_summary, shown
-from wilds_icon.settings.former import as_words
-from wilds_icon.settings.layers import Leaderboard, dataset_recipes
-from wilds_icon.settings.search import best_trial, search_ranges, trial_values
-from wilds_icon.storage.files import write_json
-from wilds_icon.storage.folder import differences, stored_flags
+from wilds_icon.runs.folder import as_json, differences, read_summary, stored_flags
+from wilds_icon.runtime.files import write_json
+from wilds_icon.wilds.launchers import Job, in_turn, on_gpus, on_slurm
+from wilds_icon.wilds.search import best_trial, search_ranges, trial_values
+from wilds_icon.wilds.settings.recipes import Leaderboard, dataset_recipes
+from wilds_icon.wilds.train.summary import describe_sweep, shown
 
 # -P: started in a fork's root, Python would import that `wilds`, even for the built-in loop.
 TRAIN = (sys.executable, "-P", "-m", "wilds_icon", "train")
@@ -66,9 +65,10 @@ def sweep(
     if search is not None:
         require_range("search", search, 1, MOST_TRIALS)
         return _search(runner, jobs[0], search, words)
-    begun = next((job for job in jobs if stored_flags(job.folder)), None)
-    if begun is not None and not given.get("overwrite"):  # every replicate gets the same values
-        kept = as_words(values_to_resume(_flags_of(begun), begun.folder))
+    if not given.get("overwrite"):  # every replicate gets the values that the first began with
+        host = runner.host
+        found = (values_to_resume(host.flags(_flags_of(job)), host.configure) for job in jobs)
+        kept = as_words(next(filter(None, found), {}))
         jobs = [job._replace(command=(*job.command, *kept)) for job in jobs]
     if given.get("dry_run"):
         return runner.print_configs(jobs)
@@ -95,8 +95,7 @@ class Runner:
 
     def config(self, job: Job) -> dict[str, Any]:
         """Resolve a job's flags, so that a bad one is reported once, and not by every job."""
-        flags = self.host.configure(self.host.flags(_flags_of(job))).to_flags()
-        return json.loads(json.dumps(flags, default=str))
+        return as_json(self.host.configure(self.host.flags(_flags_of(job))).to_flags())
 
     def print_configs(self, jobs: Sequence[Job]) -> bool:
         print(json.dumps({job.name: self.config(job) for job in jobs}, indent=2))

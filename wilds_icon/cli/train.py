@@ -4,31 +4,33 @@ import gc
 import json
 import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from wilds_icon.cli.flags import flag_names
+from wilds_icon.cli.flags import as_words, flag_names
+from wilds_icon.config.recipes import describe_sources
 from wilds_icon.errors import UserError, missing_checkpoint, suggestion
-from wilds_icon.plugin.checkout import Checkout, debuggers_optional, find_checkout
-from wilds_icon.plugin.seams import require_seams
-from wilds_icon.settings.former import as_words, kept_values
-from wilds_icon.settings.layers import dataset_recipes, describe_sources
-from wilds_icon.settings.limits import idle_flags
-from wilds_icon.settings.resolve import (
+from wilds_icon.options import options
+from wilds_icon.runs.folder import as_json, differences, read_config, values_to_keep
+from wilds_icon.wilds.plugin.checkout import Checkout, debuggers_optional, find_checkout
+from wilds_icon.wilds.plugin.seams import require_seams
+from wilds_icon.wilds.settings.limits import idle_flags
+from wilds_icon.wilds.settings.recipes import dataset_recipes
+from wilds_icon.wilds.settings.resolve import (
     canonical,
     names_other_model,
     notices,
     recipe_layers,
     resolve,
 )
-from wilds_icon.settings.train import TrainConfig, uses_objective
-from wilds_icon.storage.folder import stored_flags
+from wilds_icon.wilds.settings.train import TrainConfig, uses_objective
 
 if TYPE_CHECKING:
-    from wilds_icon.runs.train_stages import Loop
+    from wilds_icon.wilds.train.stages import Loop
 
 logger = logging.getLogger(__name__)
 
@@ -54,13 +56,13 @@ class Host:
     @cached_property
     def loop(self) -> "Loop":
         if self.checkout is None:
-            from wilds_icon.runs.builtin_loop import BuiltinLoop
+            from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
             return BuiltinLoop()
         self.checkout.activate()  # before anything imports `wilds`
         try:
             with debuggers_optional():
-                from wilds_icon.plugin.loop import WildsLoop
+                from wilds_icon.wilds.plugin.loop import WildsLoop
 
                 return WildsLoop(self.extras)
         except (ImportError, SyntaxError) as error:
@@ -76,12 +78,14 @@ def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
     if missing := [f"--{name}" for name in ("algorithm", "dataset") if name not in given]:
         raise UserError(f"Give {' and '.join(missing)}, as in: --algorithm ICON --dataset digits")
     flags = host.flags(given)
-    if flags.get("resume"):
-        flags |= values_to_resume(flags, Path(flags.get("log_dir", TrainConfig.log_dir)))
     ours = uses_objective(flags["algorithm"], flags["loop"])
     recipe_suffices = ours and not extras and flags["dataset"] in dataset_recipes()
     recipe_suffices &= host.checkout is None or not names_other_model(flags)  # a fork may have it
-    config = resolve(flags) if flags.get("dry_run") and recipe_suffices else host.configure(flags)
+    configure = resolve if flags.get("dry_run") and recipe_suffices else host.configure
+    chosen = frozenset(canonical(flags))
+    if flags.get("resume"):
+        flags |= values_to_resume(flags, configure)
+    config = replace(configure(flags), given=chosen)
 
     if ours and not config.eval_only:
         for notice in notices(flags, config):
@@ -98,8 +102,8 @@ def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
     _require_weights(config)
     with _importing():
         loop = host.loop
-        from wilds_icon.runs.train_stages import run_stages
-        from wilds_icon.runs.trial import run_trial
+        from wilds_icon.wilds.train.stages import run_stages
+        from wilds_icon.wilds.train.trial import run_trial
 
     (run_trial if config.trial else run_stages)(loop, flags, config)
 
@@ -127,11 +131,32 @@ def _require_weights(config: TrainConfig) -> None:
                 raise missing_checkpoint(path)
 
 
-def values_to_resume(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """The recipe's former values that the run in this folder began with. Says which."""
-    if kept := kept_values(flags, stored_flags(folder)):
-        words = " ".join(as_words(kept))
-        logger.info("Note: %s began with the recipe's former values, which stay: %s", folder, words)
+def values_to_resume(
+    flags: Mapping[str, Any], configure: Callable[[Mapping[str, Any]], TrainConfig]
+) -> dict[str, Any]:
+    """Find the defaults with which the run in --log_dir began, where ours have changed since.
+
+    There are none if that is another run than these flags ask for.
+    """
+    folder = Path(flags.get("log_dir", TrainConfig.log_dir))
+    stored = read_config(folder)
+    if stored is None or not uses_objective(flags["algorithm"], flags["loop"]):
+        return {}
+
+    def settings(kept: Mapping[str, Any]) -> dict[str, Any]:
+        return as_json(configure({**flags, **kept}).to_flags())
+
+    # A checkout's own flags, and WILDS' spellings of ours, are left to the user.
+    ours = {item.name for item in options(TrainConfig)}
+    others = [name for name in stored["config"] if not (name in ours or name.startswith("icon_"))]
+    try:
+        kept = values_to_keep(stored, [*canonical(flags), *others], settings)
+    except UserError:
+        return {}
+    if not kept or differences(stored["config"], settings(kept)):
+        return {}
+    words = " ".join(as_words(kept))
+    logger.info("Note: %s began with other defaults than today's, which stay: %s", folder, words)
     return kept
 
 

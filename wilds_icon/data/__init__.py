@@ -1,1 +1,1 @@
-"""From files or a WILDS data set to a `Shift`, and from a `Shift` to batches."""
+"""Data sets, their labels, and the batches that are drawn from them."""

@@ -9,8 +9,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pandas as pd
 
-from wilds_icon.data.files.cells import LISTS, are_image_paths, places_of, texts_of
-from wilds_icon.data.files.numbers import (
+from wilds_icon.config.reading import ReadOptions
+from wilds_icon.data.labels import LabelEncoder, has_label
+from wilds_icon.data.lost_columns import warn_of_lost_columns
+from wilds_icon.data.readers.cells import LISTS, are_image_paths, places_of, texts_of
+from wilds_icon.data.readers.numbers import (
     BOOLEANS,
     MISSING,
     is_number,
@@ -20,10 +23,8 @@ from wilds_icon.data.files.numbers import (
     refuse_cell,
     sort_cells,
 )
-from wilds_icon.data.files.samples import class_key, listed
-from wilds_icon.data.lost_columns import warn_of_lost_columns
-from wilds_icon.errors import UserError
-from wilds_icon.settings.reading import Reading
+from wilds_icon.data.samples import class_key
+from wilds_icon.errors import UserError, listed
 
 MAX_CATEGORIES = 100
 FEW = 12  # so many different values may be categories, whatever they look like
@@ -41,7 +42,7 @@ LEAVE_OUT = "choose the other columns with --feature_columns"
 logger = logging.getLogger(__name__)
 
 
-def survey_columns(features: pd.DataFrame, reading: Reading, where: str) -> list[dict]:
+def survey_columns(features: pd.DataFrame, reading: ReadOptions, where: str) -> list[dict]:
     """Describe each column of the labelled data, as JSON.
 
     Numbers are `{"name": name}`; categories also have `"categories"`, the commonest ones, sorted.
@@ -79,7 +80,7 @@ def survey_columns(features: pd.DataFrame, reading: Reading, where: str) -> list
 def encode_columns(
     features: pd.DataFrame,
     columns: list[dict],
-    reading: Reading,
+    reading: ReadOptions,
     where: str,
     left_out: Sequence[str] = (),
     *,
@@ -116,6 +117,26 @@ def encode_columns(
     if warn:
         warn_of_lost_columns(encoded, columns, unknown, where)
     return encoded
+
+
+def copies_of_the_labels(
+    features: pd.DataFrame, labels: np.ndarray, encoder: LabelEncoder
+) -> list[str]:
+    """Name the columns that only repeat these labels."""
+
+    def repeats(column: pd.Series, rows: np.ndarray) -> bool:
+        cells = texts_of(column.iloc[rows])
+        if encoder.task == "classification":
+            pairs = zip(cells, labels[rows], strict=True)
+            return all(class_key(cell) == class_key(encoder.classes[x]) for cell, x in pairs)
+        try:
+            numbers = np.array(cells, labels.dtype)
+        except ValueError:
+            return False
+        return bool((numbers[:, None] == labels[rows].reshape(len(rows), -1)).all(0).any())
+
+    rows = np.flatnonzero(has_label(labels))
+    return [name for name, x in features.items() if repeats(x, rows[:5]) and repeats(x, rows)]
 
 
 def shows_commas(features: pd.DataFrame, columns: list[dict]) -> bool:

@@ -5,19 +5,30 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from wilds_icon.data.files.samples import Listing, class_key, listed, without_quote
-from wilds_icon.data.labels import Coding, has_label, items_of, without
-from wilds_icon.errors import UserError
-from wilds_icon.settings.reading import Reading
+from wilds_icon.config.reading import ReadOptions
+from wilds_icon.data.labels import LabelEncoder, has_label, items_of, without_labels
+from wilds_icon.data.readers.cells import find_column, texts_of
+from wilds_icon.data.readers.folders import is_path
+from wilds_icon.data.readers.tables import read_table
+from wilds_icon.data.samples import Listing, class_key, without_quote
+from wilds_icon.errors import UserError, listed, require_path
 
 FLAG = "--target_labels"
 NO_LABELS = "none"  # where a sample may have several labels, this says that it has none
 
 
-def read_given(path: Path, reading: Reading) -> Listing:
+def list_given(labels: Any, reading: ReadOptions) -> Listing:
+    """List the labels that a user hands over: a table's path, or a mapping from ids to labels."""
+    if not is_path(labels):
+        return _in_mapping(labels, reading)
+    require_path(labels)
+    return _in_file(Path(labels), reading)
+
+
+def _in_file(path: Path, reading: ReadOptions) -> Listing:
     """Read the filled rows of a table with an id and a label, such as `suggest` writes."""
-    from wilds_icon.data.files.tables import find_column, read_table, texts_of
 
     table = read_table(path, ["id", reading.id_column or "id"], reading.encoding)
     table = table.rename(columns=lambda x: x if x in reading.label_columns else without_quote(x))
@@ -33,9 +44,8 @@ def read_given(path: Path, reading: Reading) -> Listing:
     return _filled(cells("id", reading.id_column), list(zip(*columns, strict=True)), texts)
 
 
-def given_in(labels: Any, reading: Reading) -> Listing:
+def _in_mapping(labels: Any, reading: ReadOptions) -> Listing:
     """List labels by id, from a mapping or a Series. A list is one sample's several labels."""
-    import pandas as pd
 
     if isinstance(labels, pd.DataFrame) or not hasattr(labels, "items"):
         raise UserError(
@@ -70,13 +80,15 @@ def _filled(
     return Listing([ids[row].strip() for row in rows], contents, [names[row] for row in rows])
 
 
-def encode_given(given: Listing, target: Listing, coding: Coding) -> np.ndarray:
+def encode_given(given: Listing, target: Listing, coding: LabelEncoder) -> np.ndarray:
     """Return a label for each sample of T, of which only the given ones are known."""
     given = given._replace(names=list(coding.unquoted(given.names)))
     rows, labels = _rows_of(given.ids, target.ids), coding.encode(given.names, FLAG)
     _refuse_other_texts(given, rows, target)
     _refuse_new_classes(given, labels, coding)
-    whole = without(np.zeros((len(target.ids), *labels.shape[1:]), labels.dtype), slice(None))
+    whole = without_labels(
+        np.zeros((len(target.ids), *labels.shape[1:]), labels.dtype), slice(None)
+    )
     whole[rows] = labels
     same = np.isclose(whole[rows], labels, equal_nan=True).reshape(len(rows), -1).all(1)
     if twice := [name for name, agrees in zip(given.ids, same, strict=True) if not agrees]:
@@ -119,7 +131,7 @@ def _refuse_other_texts(given: Listing, rows: np.ndarray, target: Listing) -> No
             )
 
 
-def _refuse_new_classes(given: Listing, labels: np.ndarray, coding: Coding) -> None:
+def _refuse_new_classes(given: Listing, labels: np.ndarray, coding: LabelEncoder) -> None:
     if coding.task == "regression" or coding.reading.label_columns or coding.vectors:
         return
     allowed = set(map(class_key, coding.reading.missing_label))

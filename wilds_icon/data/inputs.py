@@ -1,15 +1,18 @@
 """A split's inputs, as the network takes them: samples that are read, or features that are kept."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
 
-from wilds_icon.data.collation import join
 from wilds_icon.method.config import View
-from wilds_icon.seeds import seed_cpu
+from wilds_icon.runtime.seeds import seed_cpu
 
 # Takes some decoded samples and the name of a view, and returns them as one batch in that view.
 Views = Callable[[Sequence[Any], View], Any]
@@ -49,6 +52,10 @@ class RawInputs:
         samples = [self._augmented([row], views, x) for row, x in zip(rows, seeds, strict=True)]
         return [join(view) for view in zip(*samples, strict=True)]
 
+    def plain(self, row: int) -> Any:
+        """Return one row as a batch, with no augmentation."""
+        return self.batch(np.array([row]), ["plain"], np.zeros(1, int))[0]
+
     def _augmented(self, rows: Any, views: Sequence[View], seed: int) -> list[Any]:
         seed_cpu(int(seed))
         contents = [self.contents[row] for row in rows]
@@ -73,3 +80,33 @@ class FrozenInputs:
     def batch(self, rows: np.ndarray, views: Sequence[View], seeds: np.ndarray) -> list[Tensor]:
         strong = 1 + seeds.astype(np.int64) % max(len(self.features) - 1, 1)
         return [self.features[strong if view == "strong" else 0, rows] for view in views]
+
+
+def stack(samples: Sequence[Any]) -> Any:
+    """Make a batch of single inputs. The labels that OGB's graphs carry are left behind."""
+    if not hasattr(samples[0], "edge_index"):
+        return default_collate(list(samples))
+    graphs = [copy(graph) for graph in samples]
+    for graph in graphs:
+        graph.y = None
+    return join(graphs)
+
+
+def join(batches: Sequence[Any]) -> Any:
+    """Join batches into one, in order."""
+    if isinstance(batches[0], Tensor):
+        if len({batch.shape[1:] for batch in batches}) > 1:  # texts, each padded to its longest
+            return pad_sequence([row for batch in batches for row in batch], batch_first=True)
+        return torch.cat(list(batches))
+    if isinstance(batches[0], list):
+        return [entry for batch in batches for entry in batch]
+    from torch_geometric.data import Batch
+
+    return Batch.from_data_list(list(batches))
+
+
+def take(table: Any, rows: Any) -> Any:
+    """Return some rows of a tensor or of a list, or None where there is no table."""
+    if table is None:
+        return None
+    return [table[row] for row in rows] if isinstance(table, list) else table[rows]

@@ -1,6 +1,6 @@
 """Turns a user's labels into arrays, for each kind of task.
 
-An array's form tells its task. Classes are whole numbers (rows,), with UNKNOWN where there is none.
+Classes are whole numbers (rows,), with UNKNOWN where there is none.
 A regression's numbers are floats (rows,), and several labels a sample are 0 or 1 (rows, labels).
 In both, NaN stands for a label that is not known.
 """
@@ -14,18 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from wilds_icon.data.files.samples import (
+from wilds_icon.config.reading import ReadOptions
+from wilds_icon.data.samples import (
     MAX_CLASSES,
     UNKNOWN,
     Sample,
     class_key,
     class_numbers,
     classes_of,
-    listed,
     without_quote,
 )
-from wilds_icon.errors import UserError
-from wilds_icon.settings.reading import Reading
+from wilds_icon.errors import UserError, listed
 
 Names = Sequence[tuple[str, ...]]
 # Labels that often mean "none", though each can also be a real class.
@@ -49,7 +48,7 @@ def has_label(labels: np.ndarray) -> np.ndarray:
     return ~np.isnan(labels) if labels.ndim == 1 else ~np.isnan(labels).all(1)
 
 
-def without(labels: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
+def without_labels(labels: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
     """Return a copy in which these rows have no label."""
     labels = labels.copy()
     labels[rows] = np.nan if labels.dtype.kind == "f" else UNKNOWN
@@ -63,17 +62,17 @@ def decisions(scores: Any, task: str) -> Any:
     return scores > 0.5 if task == "multilabel" else scores.argmax(1)
 
 
-def strata(labels: np.ndarray, like: np.ndarray | None = None) -> np.ndarray:
-    """Sort labels into groups that stand in for classes. Classes are their own.
+def strata(labels: np.ndarray, task: str, like: np.ndarray | None = None) -> np.ndarray:
+    """Sort labels into groups that stand in for classes. Classes are their own groups.
 
     Numbers fall into a few ranges of equal size, and sets of labels into the commonest sets and the
     rest. The groups are those of `like`, or else of these labels.
     """
     like = labels if like is None else like
-    if labels.dtype.kind != "f":
+    if task == "classification":
         return labels
-    if labels.ndim == 1:
-        return np.digitize(labels, range_edges(like), right=True)
+    if task == "regression":
+        return np.digitize(labels.ravel(), range_edges(like), right=True)
     places = {row.tobytes(): place for place, row in enumerate(common_sets(like))}
     return np.array([places.get(row.tobytes(), len(places)) for row in labels == 1], int)
 
@@ -91,7 +90,7 @@ def common_sets(labels: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Coding:
+class LabelEncoder:
     """What the labels of a run mean. `classes` name the model's outputs.
 
     Any of the `separators` stands between the labels of one cell, where a sample has several. With
@@ -100,7 +99,7 @@ class Coding:
 
     task: str
     classes: list[str]
-    reading: Reading
+    reading: ReadOptions
     separators: str = SEPARATORS
     vectors: bool = False
 
@@ -108,7 +107,7 @@ class Coding:
         """Turn the labels of a `Listing` into an array. Any that is no class is not known."""
         names = _unmarked(self.unquoted(names), self.reading)
         if self.task == "regression":
-            from wilds_icon.data.files.numbers import numbers_of
+            from wilds_icon.data.readers.numbers import numbers_of
 
             cells = [row[-1] if row else "" for row in names]
             return numbers_of(cells, self.reading.decimal, where)
@@ -171,7 +170,7 @@ def _yes_or_no(cell: str, where: str) -> float:
     return np.nan
 
 
-def _unmarked(names: Names, reading: Reading) -> Names:
+def _unmarked(names: Names, reading: ReadOptions) -> Names:
     """Empty each cell that `--missing_label` names."""
     marks = {class_key(mark) for mark in reading.missing_label}
     if not marks:
@@ -179,12 +178,12 @@ def _unmarked(names: Names, reading: Reading) -> Names:
     return [tuple("" if class_key(cell) in marks else cell for cell in row) for row in names]
 
 
-def find_coding(names: Names, reading: Reading, where: str) -> Coding:
+def find_encoder(names: Names, reading: ReadOptions, where: str) -> LabelEncoder:
     """Find the task's outputs from the labelled data, or refuse labels that do not suit it."""
     if reading.task == "regression":
-        return Coding("regression", [reading.label_column], reading)
+        return LabelEncoder("regression", [reading.label_column], reading)
     if reading.label_columns:
-        return Coding("multilabel", list(reading.label_columns), reading)
+        return LabelEncoder("multilabel", list(reading.label_columns), reading)
     empty = [row for row, cells in enumerate(names) if not cells]
     cells = [row[0] for row in _unmarked(names, reading) if row and row[0]]
     if reading.task == "multilabel":
@@ -203,22 +202,22 @@ def find_coding(names: Names, reading: Reading, where: str) -> Coding:
             "no label, add --missing_label %s",
             where, listed(suspects), " ".join(suspects),
         )  # fmt: skip
-    return Coding("classification", classes, reading)
+    return LabelEncoder("classification", classes, reading)
 
 
-def _multilabel_coding(cells: list[str], reading: Reading, where: str) -> Coding:
+def _multilabel_coding(cells: list[str], reading: ReadOptions, where: str) -> LabelEncoder:
     separator = next((mark for mark in SEPARATORS if any(mark in cell for cell in cells)), ";")
     lists = [items_of(cell, separator) for cell in cells]
     items, lengths = [item for row in lists for item in row], {len(row) for row in lists}
     keys = {class_key(item) for item in set(items)}
     if len(lengths) == 1 and lengths != {1} and keys <= YES | NO | {"nan"}:
-        return Coding("multilabel", [*map(str, range(*lengths))], reading, vectors=True)
+        return LabelEncoder("multilabel", [*map(str, range(*lengths))], reading, vectors=True)
     # Another file may use another mark, unless that is part of a label.
     free = "".join(mark for mark in SEPARATORS if not any(mark in item for item in set(items)))
-    return Coding("multilabel", _classes(items, reading, where), reading, free or separator)
+    return LabelEncoder("multilabel", _classes(items, reading, where), reading, free or separator)
 
 
-def _classes(cells: list[str], reading: Reading, where: str) -> list[str]:
+def _classes(cells: list[str], reading: ReadOptions, where: str) -> list[str]:
     """List the classes, and point out spellings that are taken for one."""
     samples = [Sample(0, None, (cell,)) for cell in cells]
     classes = classes_of(samples, where, reading.exact_labels)
@@ -245,3 +244,12 @@ def _refuse_amounts(cells: list[str], where: str) -> None:
             f"{listed(numbers[:3])}, which look like amounts. To predict a number, add --task "
             f"regression. If each is a class, add --task classification."
         )
+
+
+ROUNDING, BLURRED = 1e-12, 1e-4  # spreads, as shares of the mean
+
+
+def needs_float64(numbers: np.ndarray) -> bool:
+    """Say whether numbers vary so little for their size that float32 would blur them."""
+    known = numbers[~np.isnan(numbers)].astype(float)
+    return len(known) > 0 and ROUNDING * (size := abs(known.mean())) < known.std() < BLURRED * size

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import bdtrc
 
-from wilds_icon.data.files.samples import listed
-from wilds_icon.errors import DataWarning
+from wilds_icon.errors import DataWarning, listed
 
 LOST_SHARE = 0.2  # of the cells that the labelled data had filled
 CHANCE = 0.001  # that a small batch has so many gaps, though nothing has changed
-SHOWN = 3
+SHOWN_CATEGORIES = 3
 
 
 def with_missing_shares(columns: Sequence[dict], rows: np.ndarray) -> list[dict]:
@@ -39,7 +38,7 @@ def warn_of_lost_columns(
         if column.get("spread") == 0:  # it never varied, so the model does not read it
             continue
         if others := unknown.get(place):
-            what = f"empty or of new categories, such as {listed(others[:SHOWN])}"
+            what = f"empty or of new categories, such as {listed(others[:SHOWN_CATEGORIES])}"
         lost.append(f"{column['name']} ({shares[place]:.0%} {what})")
     if lost:
         warnings.warn(

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from wilds_icon.data.labels import FEW_CLASSES
-from wilds_icon.data.memory import as_pandas
+from wilds_icon.data.readers.memory import as_pandas
 from wilds_icon.errors import DataWarning
 
 MASKS = (-1, "-1")

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from wilds_icon.data.files.numbers import is_numeric
+from wilds_icon.data.readers.numbers import is_numeric
 
 LEAST_ROWS = 20  # in fewer, a real feature may run from 1 to n by chance
 MOST_PARTS = 10  # of a table that was joined from several, each with its own numbers

@@ -8,7 +8,6 @@ long as the data set does. So small tensors are sent as copies.
 import io
 import multiprocessing
 import pickle
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -22,9 +21,8 @@ from PIL import ImageFile
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from wilds_icon import processes
 from wilds_icon.errors import UserError
-from wilds_icon.repairs import repair_wilds_package
+from wilds_icon.runtime import processes
 
 SHARED_FROM_BYTES = 2**20
 MOST_WORKERS = 8
@@ -32,7 +30,11 @@ MOST_WORKERS = 8
 Importing = Callable[[], AbstractContextManager[Any]]
 
 
-def usual_workers() -> int:
+# Functions that have changed this process, and so must run in a worker that is not forked.
+WORKER_SET_UP: set[Callable[[], None]] = set()
+
+
+def default_workers() -> int:
     """Choose the number of workers of a loader that feeds a GPU. Those of S and T share the cores.
 
     A worker of joblib's or of a `multiprocessing.Pool` gets none, since it cannot start any.
@@ -95,16 +97,20 @@ class _SentDataset(Dataset[Any]):
                 f"`adapt` --workers 0."
             ) from error
         sharing = torch.multiprocessing.get_sharing_strategy()
-        inherited = sharing, ImageFile.LOAD_TRUNCATED_IMAGES, "wilds" in sys.modules
+        inherited = sharing, ImageFile.LOAD_TRUNCATED_IMAGES, list(WORKER_SET_UP)
         return _receive, (pickled, self.importing, *inherited)
 
 
 def _receive(
-    pickled: bytes, importing: Importing, sharing: str, truncated_images: bool, has_wilds: bool
+    pickled: bytes,
+    importing: Importing,
+    sharing: str,
+    truncated_images: bool,
+    set_up: list[Callable[[], None]],
 ) -> Any:
     """Unpickle a data set in a new worker, after the set-up that a forked one would inherit."""
-    if has_wilds:
-        repair_wilds_package()
+    for function in set_up:
+        function()
     torch.multiprocessing.set_sharing_strategy(sharing)
     ImageFile.LOAD_TRUNCATED_IMAGES = truncated_images
     with importing():

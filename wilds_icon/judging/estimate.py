@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from wilds_icon.method.ensemble import Hints, ensemble, given_weight
 from wilds_icon.method.names import fitted_factor
-from wilds_icon.method.space import Space
+from wilds_icon.method.space import FeatureSpace
 
 RIDGE, SMOOTHING = 0.1, 0.01
 # The judge's usual error where T lies among S, and what is added where it lies wholly apart.
@@ -37,7 +37,7 @@ class Estimate(NamedTuple):
     near_chance: bool
 
 
-class Checked(NamedTuple):
+class LabelCheck(NamedTuple):
     """Whether each sample that the user labelled is classified rightly without its label.
 
     `typical` is the doubt about the rest of T as a share of that about these, and at most 1. It is
@@ -48,13 +48,13 @@ class Checked(NamedTuple):
     typical: float
 
 
-class SecondOpinion:
+class ReferenceClassifier:
     """A linear classifier that learns from S alone, and so owes nothing to adapting.
 
     Its probabilities are calibrated on S, each sample of which is scored by a fit without it.
     """
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: FeatureSpace) -> None:
         self.space = space
         source, target = (
             functional.pad(x - space.source.mean(0), (0, 1), value=1).double()
@@ -86,7 +86,7 @@ class SecondOpinion:
         )
         return (soft + min(hard, max(soft, self._accuracy))) / 2
 
-    def estimate(self, classes: Tensor, checked: Checked | None = None) -> Estimate:
+    def estimate(self, classes: Tensor, checked: LabelCheck | None = None) -> Estimate:
         """Estimate how many of these classes are right."""
         space, accuracy = self.space, self.agreement(classes)
         noise = accuracy * (1 - accuracy) * (1 / len(classes) + 1 / len(space.labels))
@@ -121,7 +121,7 @@ def lowered(estimate: Estimate, by: float, n_classes: int) -> Estimate:
     return _with_range(estimate.accuracy - by, (reach / NINE_IN_TEN) ** 2, n_classes)
 
 
-def cross_checked(space: Space, hints: Hints) -> Checked:
+def cross_checked(space: FeatureSpace, hints: Hints) -> LabelCheck:
     """Classify the samples that the user labelled, a third at a time, without their labels.
 
     The network has learnt these labels, so the rest of the ensemble stands in for it.
@@ -138,7 +138,9 @@ def cross_checked(space: Space, hints: Hints) -> Checked:
         doubts.append(1 - confidence[hidden])
         usual.append(1 - confidence[hints.given < 0])
     rest, own = (float(torch.cat(x).mean()) for x in (usual, doubts))
-    return Checked(torch.cat(right), rest / own if rest < own else 1.0)  # NaN, if there is no rest
+    return LabelCheck(
+        torch.cat(right), rest / own if rest < own else 1.0
+    )  # NaN, if there is no rest
 
 
 def acceptance(confidence: np.ndarray) -> list[dict[str, float]]:

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wilds_icon.method.space import Space
+from wilds_icon.method.space import FeatureSpace
 
 NEAREST, CHOSEN_WEIGHT, RIDGE = 5, 0.3, 0.05
 UNFAMILIAR = 0.6  # a score above this is unfamiliar
 NOTABLE = 0.15  # with more than this share unfamiliar, a run warns
 
 
-def novelty(space: Space) -> Tensor:
+def novelty(space: FeatureSpace) -> Tensor:
     """Return a score for each row of T, which is about 0 for those most like S.
 
     A shift moves all of T away, so each sample is compared with the rest of T: how near is it to a

@@ -25,7 +25,6 @@ STRAY_SHARE, LEAST_FEATURES = 0.003, 3
 # A row that could be from either place is taken for new data, which the model was adapted for.
 # The gate is then made steeper, since even a little of a sure and wrong answer spoils a mix.
 ODDS_OF_NEW, STEEPNESS = 4, 3
-NOTABLE_DROP = 0.03  # of the score in the old place, where the model is not told the place
 USUAL_SHARE, LEAST_ROWS = 0.95, 4
 
 
@@ -50,13 +49,6 @@ def fit_gate(old: Tensor, new: Tensor) -> dict[str, Any]:
         "weights": (STEEPNESS * weights.view(2, -1) / spread).tolist(),
         "bias": STEEPNESS * float(bias),
     }
-
-
-def chance_of_new(features: Tensor, gate: Record) -> Tensor:
-    """Return each row's probability of being from the new place, as (rows, 1)."""
-    centred = features - features.new_tensor(gate["centre"])
-    signed, unsigned = (features.new_tensor(x)[:, None] for x in gate["weights"])
-    return (centred @ signed + centred.abs() @ unsigned + gate["bias"]).sigmoid()
 
 
 def rows_from_elsewhere(old: Tensor, labels: Tensor, new: Tensor) -> Tensor:
@@ -90,7 +82,7 @@ def rows_from_elsewhere(old: Tensor, labels: Tensor, new: Tensor) -> Tensor:
     return far if roc_auc_score(is_new, torch.cat(again).numpy()) < ALIKE_AUC else every
 
 
-class Placement(NamedTuple):
+class PartialAlignment(NamedTuple):
     """An alignment, and the rows of the new data that it is for."""
 
     alignment: Alignment
@@ -100,7 +92,9 @@ class Placement(NamedTuple):
         return self.alignment(features).where(self.moved[:, None], features)
 
     @classmethod
-    def of(cls, source: Tensor, labels: Tensor, target: Tensor, least_gap: float) -> "Placement":
+    def of(
+        cls, source: Tensor, labels: Tensor, target: Tensor, least_gap: float
+    ) -> "PartialAlignment":
         """Align only the rows that are from elsewhere. Features are (views, rows, width)."""
         moved = rows_from_elsewhere(source[0], labels, target[0])
         return cls(align(source, labels, target[:, moved], least_gap=least_gap), moved)

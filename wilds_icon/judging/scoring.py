@@ -1,32 +1,40 @@
-"""Scores predictions against labels. This is the only code that reads T's."""
+"""Scores predictions: against labels, or against clusters where no label may be read."""
 
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import f1_score, r2_score
+import torch
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import adjusted_mutual_info_score, f1_score, r2_score
+from torch import Tensor
+from torch.nn import functional
 
-from wilds_icon.data.files.samples import UNKNOWN
 from wilds_icon.data.labels import has_label
+from wilds_icon.data.samples import UNKNOWN
+from wilds_icon.method.config import IconConfig
+from wilds_icon.method.pairs import ConfidentPairs, rank_pairs
 
 
 def class_accuracies(predictions: Any, labels: np.ndarray) -> dict[int, float]:
-    """Return the accuracy on each class that is among the labels, where they are classes."""
-    if labels.dtype.kind == "f":
-        return {}
+    """Return the accuracy on each class that is among the labels."""
     known = labels != UNKNOWN
     counts = np.bincount(labels[known])
     right = np.bincount(labels[known], (np.asarray(predictions) == labels)[known])
     return {int(label): float(right[label] / counts[label]) for label in counts.nonzero()[0]}
 
 
-def metrics(predictions: Any, labels: np.ndarray) -> dict[str, float]:
+def metrics(predictions: Any, labels: np.ndarray, task: str) -> dict[str, float]:
     """Score the rows that have labels, if any do. data/labels.py explains the arrays' forms.
 
-    Classes get the accuracy and the classes' mean one, under WILDS' names.
+    Classes get the accuracy, and the mean of the classes' accuracies.
     """
-    if labels.dtype.kind == "f":
+    if task != "classification":
         known = has_label(labels)
-        score = _of_numbers if labels.ndim == 1 else _of_label_sets
+        score = _of_numbers if task == "regression" else _of_label_sets
         return score(np.asarray(predictions)[known], labels[known]) if known.any() else {}
     if not (by_class := class_accuracies(predictions, labels)):
         return {}
@@ -53,3 +61,55 @@ def _of_label_sets(predictions: np.ndarray, labels: np.ndarray) -> dict[str, flo
     ]
     accuracy = float((predictions == labels)[known].mean())
     return {"acc_avg": accuracy, "F1-macro_all": float(np.mean(scores or [0]))}
+
+
+CLUSTERED = 5000
+
+
+def clusters_of(features: Tensor, count: int) -> np.ndarray:
+    """Cluster features (rows, width) by k-means on their directions, fitted to a few thousand."""
+    directions = functional.normalize(features - features.mean(0), dim=1).numpy()
+    fitted = directions[:: -(-len(directions) // CLUSTERED)]
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # repeated samples
+        return (
+            KMeans(min(count, len(fitted)), n_init=3, random_state=0)
+            .fit(fitted)
+            .predict(directions)
+        )
+
+
+def agreement(predictions: np.ndarray, clusters: np.ndarray) -> float:
+    """Return the adjusted mutual information: 1 for the same grouping, about 0 for unrelated."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # many small classes
+        return float(adjusted_mutual_info_score(clusters, predictions))
+
+
+def chosen_epoch(history: Sequence[Mapping[str, float]], score: str) -> int:
+    """The last epoch that is best by this score. Where there is no such score, the last of all."""
+    return max(range(len(history)), key=lambda epoch: (history[epoch].get(score, 0), epoch))
+
+
+def score_pairs(
+    config: IconConfig, features: Tensor, cluster_logits: Tensor, labels: Tensor, batch_size: int
+) -> dict[str, float]:
+    """Return how often each kind of pair label is right, in random batches of these samples.
+
+    `rank_*` are the pairs of `cluster`, and `confident_*` those of `consistency`. `any_same` is
+    the share of all pairs that have one class, which guessing would get. A sample's pair with
+    itself does not count, and a kind that never occurs is left out.
+    """
+    confident, right = ConfidentPairs(config), defaultdict(list)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    for rows in order.split(batch_size):
+        kinds = {"any": torch.ones(len(rows), len(rows))}
+        if not config.umap_dim:  # the ranks of a UMAP embedding exist only for S and T
+            kinds["rank"] = rank_pairs(features[rows], config.topk)
+        if config.confident_pairs != "rank":
+            kinds["confident"] = confident(cluster_logits[rows])
+        same = labels[rows, None] == labels[rows]
+        for kind, pairs in kinds.items():
+            pairs.fill_diagonal_(0)
+            right[f"{kind}_same"].append(same[pairs > 0])
+            right[f"{kind}_different"].append(~same[pairs < 0])
+    joined = {name: torch.cat(batches) for name, batches in right.items()}
+    return {name: float(hits.float().mean()) for name, hits in joined.items() if len(hits)}

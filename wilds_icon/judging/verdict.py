@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wilds_icon.judging.estimate import Estimate, SecondOpinion
+from wilds_icon.judging.estimate import Estimate, ReferenceClassifier
 from wilds_icon.method.alignment import FLOOR, LEAST_SAMPLES, align, estimate_shares
 
 NEAREST, RIDGE = 5, 0.1
@@ -15,7 +15,7 @@ Finding = Literal["helped", "hurt", "unclear"]
 DISAGREE = "Adapting cannot be judged, as the checks are close or disagree."
 
 
-class Start(NamedTuple):
+class StartingFeatures(NamedTuple):
     """The features of S and of T's `rows`, from the backbone that adapting started with."""
 
     source: Tensor
@@ -36,7 +36,7 @@ class Verdict(NamedTuple):
 class Checks:
     """Three scores from 0 to 1 for a model's classes of T. Higher is more plausible."""
 
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: StartingFeatures) -> None:
         source, self._labels, target, self._rows = start
         self._shares = estimate_shares(source, self._labels, target)
         directions = functional.normalize(target - target.mean(0), dim=1)
@@ -69,7 +69,10 @@ class Checks:
 
 
 def judge(
-    plain: Tensor, adapted: Tensor, start: Start, opinion: SecondOpinion | None = None
+    plain: Tensor,
+    adapted: Tensor,
+    start: StartingFeatures,
+    reference: ReferenceClassifier | None = None,
 ) -> Verdict:
     """Compare the classes that the model of S alone and the adapted one give to T."""
     changed = float((plain != adapted).float().mean())
@@ -80,9 +83,9 @@ def judge(
     before, after = score(plain), score(adapted)
     points = {name: 100 * (after[name] - before[name]) for name in before}
     outcome, opening = weigh(100 * changed, **points)
-    if opinion is not None:
-        estimates = [opinion.estimate(classes[start.rows].long()) for classes in (plain, adapted)]
-        outcome, opening = second_thoughts(outcome, opening, changed, points, *estimates)
+    if reference is not None:
+        estimates = [reference.estimate(classes[start.rows].long()) for classes in (plain, adapted)]
+        outcome, opening = withdraw_if_contradicted(outcome, opening, changed, points, *estimates)
     reason = (
         f"{opening} It changed {changed:.1%} of T's predictions. In points, reverse validation "
         f"moved by {points['reverse']:+.1f}, the fit of the class shares by "
@@ -103,7 +106,7 @@ def weigh(changed: float, reverse: float, shares: float, neighbours: float) -> t
     return "unclear", DISAGREE
 
 
-def second_thoughts(
+def withdraw_if_contradicted(
     outcome: Finding,
     opening: str,
     changed: float,

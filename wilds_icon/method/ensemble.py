@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wilds_icon.method.space import Space
+from wilds_icon.method.space import FeatureSpace
 
 EM_STEPS = 8
 SHRINKAGE, SOURCE_SHARE, JITTER_SHARE = 0.3, 0.4, 0.3  # of the mixture's covariance
@@ -32,7 +32,7 @@ class Hints(NamedTuple):
     trust: float = 0.0
 
 
-def ensemble(space: Space, network: Tensor | None, hints: Hints) -> Tensor:
+def ensemble(space: FeatureSpace, network: Tensor | None, hints: Hints) -> Tensor:
     """Return T's probabilities, starting from those of the `network`, if there is one."""
     shares = torch.full((space.n_classes,), 1 / space.n_classes)
     if network is not None:  # far from S, its shares may be no more than those of S
@@ -60,7 +60,7 @@ def ensemble(space: Space, network: Tensor | None, hints: Hints) -> Tensor:
     return _clamped(logits.softmax(1), hints.given)
 
 
-def given_weight(space: Space, count: int) -> float:
+def given_weight(space: FeatureSpace, count: int) -> float:
     """Weigh the loss on so many labelled samples of T against that on S, from near 0 to 1."""
     each = count / space.n_classes
     return min(2 * each / (each + space.source_worth), 1.0)
@@ -76,7 +76,7 @@ def sharpening(logits: Tensor, confidence: float) -> float:
     return float(torch.e**middle)
 
 
-def _from_source(space: Space, shares: Tensor, given: Tensor | None) -> Tensor:
+def _from_source(space: FeatureSpace, shares: Tensor, given: Tensor | None) -> Tensor:
     """Classify T by a Gaussian for each class of S, moved towards any samples that are labelled."""
     means = space.means
     if given is not None:
@@ -87,7 +87,7 @@ def _from_source(space: Space, shares: Tensor, given: Tensor | None) -> Tensor:
     return (_log(shares) - _distances(space.target, means, covariance) / 2).softmax(1)
 
 
-def _mixture(space: Space, start: Tensor, hints: Hints) -> Tensor:
+def _mixture(space: FeatureSpace, start: Tensor, hints: Hints) -> Tensor:
     """Fit a Gaussian to each class of T by EM, with one covariance, and return the logits."""
     target, probabilities, anchor = space.target, start, ANCHOR * _log(start)
     if hints.names is not None:
@@ -115,7 +115,7 @@ def _distances(points: Tensor, means: Tensor, covariance: Tensor) -> Tensor:
     return torch.cdist(*whitened).square().nan_to_num(0, 0)
 
 
-def _source_covariance(space: Space) -> Tensor:
+def _source_covariance(space: FeatureSpace) -> Tensor:
     return _covariance(space.source - space.means[space.labels])
 
 

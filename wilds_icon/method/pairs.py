@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from wilds_icon.devices import to_device
 from wilds_icon.method.config import IconConfig
+from wilds_icon.runtime.devices import to_device
 
 EPSILON = 1e-7
 POOL_BATCHES = 30

@@ -15,7 +15,7 @@ OVERLAP_ROWS, OVERLAP_NEAREST = 1000, 5
 
 
 @dataclass(frozen=True)
-class Space:
+class FeatureSpace:
     """`source` and `target` are (rows, width). `jitter` is how augmentation moved each row of T."""
 
     source: Tensor
@@ -25,7 +25,7 @@ class Space:
     n_classes: int
 
     @classmethod
-    def of(cls, source: Tensor, labels: Tensor, target: Tensor, n_classes: int) -> "Space":
+    def of(cls, source: Tensor, labels: Tensor, target: Tensor, n_classes: int) -> "FeatureSpace":
         """Standardise S's features and T's aligned ones, which are (views, rows, width).
 
         Of wide features, such as a backbone's, only the main directions count, and no length.

@@ -2,16 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from wilds_icon.errors import UserError
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from wilds_icon.method.objective import DomainOutputs
-
-Term = Callable[["DomainOutputs", "DomainOutputs"], "Tensor"]
+# Takes the `DomainOutputs` of both domains, and returns a tensor of one number.
+Term = Callable[[Any, Any], Any]
 
 # Every built-in term, with its weight in the paper's Office-Home experiments.
 DEFAULT_WEIGHTS: Mapping[str, float] = {

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from wilds_icon.data.modality import Description
 from wilds_icon.errors import UserError, as_user_error
-from wilds_icon.loggers import quiet_transformers
 from wilds_icon.models import hub
-from wilds_icon.models.hub import Description
 from wilds_icon.models.hub_kernels import use_torch_layers
 from wilds_icon.models.image_settings import processor_settings, timm_framing
 from wilds_icon.models.splitting import (
@@ -23,6 +22,7 @@ from wilds_icon.models.splitting import (
     take_off_head,
     with_bias,
 )
+from wilds_icon.runtime.logs import quiet_transformers
 
 CLASSIFIER_ENDINGS = ("ForImageClassification", "ForSequenceClassification")
 logger = logging.getLogger(__name__)

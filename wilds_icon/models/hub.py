@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from wilds_icon.data.modality import Description
 from wilds_icon.errors import UserError, as_user_error, suggestion
-from wilds_icon.loggers import quiet_transformers
-from wilds_icon.models.backbones import build_backbone
 from wilds_icon.models.hub_kernels import use_torch_attention, use_torch_layers
 from wilds_icon.models.image_settings import (
     IMAGENET_MEAN,
@@ -26,9 +25,8 @@ from wilds_icon.models.image_settings import (
     stated_normalisation,
 )
 from wilds_icon.models.text import TextBackbone
+from wilds_icon.runtime.logs import quiet_transformers
 
-# What a backbone is, and what its inputs are, as JSON. docs/formats.md lists the keys.
-Description = dict[str, Any]
 # Parts of a transformers model that have no effect on the features that we read.
 UNREAD_PARTS = frozenset({"pooler", "mask_token"})
 logger = logging.getLogger(__name__)
@@ -163,7 +161,9 @@ def rebuild_backbone(description: Description) -> nn.Module:
 
         model = timm.create_model(description["architecture"], **description["arguments"])
     elif description["library"] == "wilds":
-        model, _ = build_backbone(description["architecture"], description["arguments"], 1)
+        from wilds_icon.models.cnns import build_cnn
+
+        model, _ = build_cnn(description["architecture"], **description["arguments"])
     else:
         from transformers import AutoConfig, AutoModel
 
@@ -272,7 +272,7 @@ def from_timm(
 
     shown = name.removeprefix("local-dir:")
     if size is None:
-        raise UserError(f"--model {shown} reads images, and S has texts.")
+        raise UserError(f"--model {shown} reads images, and your labelled data has texts.")
     with torch.device("meta"):
         blank: Any = timm.create_model(name)
     settings = blank.pretrained_cfg
@@ -452,3 +452,16 @@ def fetching(name: str) -> Iterator[None]:
             f"Cannot load the model {name}: {reason}{close} Give a timm name, a Hugging Face name "
             f"or a model's folder. Weights come from huggingface.co, or from HF_HOME when offline."
         ) from error
+
+
+def without_origin(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy a transformers config, and those within it, without its paths and its precision."""
+    return {
+        key: without_origin(x) if isinstance(x, dict) and key != "label2id" else x
+        for key, x in config.items()
+        if key not in ORIGIN_KEYS
+    }
+
+
+# Keys of a config that tell where a model came from, and in what precision it was saved.
+ORIGIN_KEYS = ("_name_or_path", "name_or_path", "auto_map", "dtype", "torch_dtype")

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from wilds_icon.loggers import quiet_transformers
+from wilds_icon.data.modality import Description
 from wilds_icon.models import hub
+from wilds_icon.runtime.logs import quiet_transformers
 
 KINDS = ("clip", "siglip")
 PROMPTS = ("{}", "a photo of a {}.", "this is an image of {}.")
 
 
-def is_joint(description: hub.Description) -> bool:
+def is_joint(description: Description) -> bool:
     """Say whether a backbone's description is that of such a model."""
     is_whole = description.get("library") == "transformers" and "head_layer" not in description
     return is_whole and description["config"].get("model_type") in KINDS

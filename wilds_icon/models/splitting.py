@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wilds_icon.models.hub import Description
+from wilds_icon.data.modality import Description
 
 # What a model raises for inputs or features of a shape that it did not expect.
 MISFITS = (RuntimeError, ValueError, TypeError, AssertionError, IndexError, AttributeError)

@@ -7,17 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from wilds_icon.data.labels import needs_float64
 from wilds_icon.errors import UserError
 
 Column = dict[str, Any]
-ROUNDING, BLURRED = 1e-12, 1e-4  # spreads, as shares of the mean
 MAX_FEATURES = 200_000_000  # of a whole table, once each category is a column of its own
-
-
-def needs_float64(numbers: np.ndarray) -> bool:
-    """Say whether numbers vary so little for their size that float32 would blur them."""
-    known = numbers[~np.isnan(numbers)].astype(float)
-    return len(known) > 0 and ROUNDING * (size := abs(known.mean())) < known.std() < BLURRED * size
 
 
 def with_statistics(columns: Sequence[Column], rows: np.ndarray) -> list[Column]:

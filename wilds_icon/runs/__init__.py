@@ -1,1 +1,1 @@
-"""The stages of each kind of run in order: the model of S alone, adapting, and judging."""
+"""A run's folder: its files, its lock, its checkpoints, and the upgrade of older ones."""

@@ -1,143 +1,101 @@
-"""The checkpoints of `train`, in the same format in both loops. docs/formats.md describes it."""
+"""Writes checkpoints so that a crash or a full disk always leaves a usable one."""
 
-import copy
-import math
-from collections.abc import Mapping
+import logging
+import os
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+import numpy as np
+import torch
 
-from wilds_icon.errors import UserError
-from wilds_icon.method.alignment import Aligner
-from wilds_icon.models.lora import has_adapters, merged
-from wilds_icon.models.network import Network
-from wilds_icon.models.weights import (
-    classifier_shape,
-    export_weights,
-    load_weights,
-    read_checkpoint,
-)
-from wilds_icon.runs.val_scores import comparable
-from wilds_icon.settings.train import TrainConfig
-from wilds_icon.storage.saving import save
-from wilds_icon.training.learner import Learner
+from wilds_icon.errors import DamagedError, UserError, missing_checkpoint
+from wilds_icon.runtime.files import FORMAT, replacing, require_known_format
+from wilds_icon.runtime.stopwatch import timed
+
+logger = logging.getLogger(__name__)
 
 
-class Restored(NamedTuple):
-    """The last whole epoch (-1: none), the best metric, and S's outputs in the epoch after it."""
-
-    epoch: int
-    best: float | None
-    outputs: Any = None
+def previous_checkpoint(path: Path) -> Path:
+    """Where the checkpoint before this one is kept until the run has finished."""
+    return path.with_name(f"{path.name}.previous")
 
 
-def write_checkpoint(
-    path: Path, weights: Mapping[str, Tensor], epoch: int, best: float | None, **more: Any
-) -> None:
-    """Write WILDS' three keys and ours."""
-    metric = math.nan if best is None else float(best)
-    content = {"algorithm": weights, "epoch": epoch, "best_val_metric": metric, **more}
-    save(path, content, keep_previous=path.name.endswith("last_model.pth"))
-
-
-def save_training(
-    path: Path,
-    config: TrainConfig,
-    learner: Learner,
-    optimizer: Optimizer,
-    scheduler: LRScheduler | None,
-    epoch: int,
-    best: float | None,
-    outputs: Any = None,
-) -> None:
-    """Save the plain classifier as `algorithm`, as WILDS' ERM does, and all the rest as `icon`.
-
-    Any alignment and any LoRA adapters are folded into that classifier. `epoch` is the last whole
-    one. With `outputs`, the learner is part of the way through the next.
-    """
-    network, classifier = learner.network, copy.deepcopy(learner.network.heads.classifier)
-    if isinstance(network.aligner, Aligner):
-        network.aligner.alignment.fold_into(classifier)
-    weights = export_weights(config.model, merged(network.backbone), classifier)
-    state = {
-        "heads": network.heads.state_dict(),
-        "aligner": network.aligner.state_dict(),
-        "objective": learner.objective.state_dict(),
-        "pseudo_labels": learner.pseudo_labels,
-        "optimizer": optimizer.state_dict(),
-        "scheduler": scheduler and scheduler.state_dict(),
-    }
-    if has_adapters(network.backbone):
-        state["backbone"] = network.backbone.state_dict()
-    if outputs is not None:
-        state["progress"] = learner.progress() | {"outputs": outputs}
-    write_checkpoint(path, weights, epoch, best, icon=state)
-
-
-def restore_training(
-    path: Path,
-    config: TrainConfig,
-    learner: Learner,
-    optimizer: Optimizer,
-    scheduler: LRScheduler | None,
-) -> Restored:
-    """Load a checkpoint. Evaluation takes only its weights."""
-    checkpoint, network, outputs = read_checkpoint(path), learner.network, None
-    epoch, best = epoch_and_best(checkpoint, config)
-    if config.eval_only:
-        load_weights(path, config.model, network.backbone, network.heads.classifier)
-    else:
-        if "icon" not in checkpoint:
-            raise UserError(f"{path} holds only weights, which is too little for --resume.")
-        state = checkpoint["icon"]
-        load_trained(path, config, network, state)
-        learner.objective.load_state_dict(state["objective"])
-        learner.pseudo_labels = state["pseudo_labels"]
-        optimizer.load_state_dict(state["optimizer"])
-        if scheduler is not None:
-            scheduler.load_state_dict(state["scheduler"])
-        if progress := state.get("progress"):
-            learner.continue_epoch(epoch + 1, progress)
-            outputs = progress["outputs"]
-    return Restored(epoch, best, outputs)
-
-
-def load_trained(
-    path: Path, config: TrainConfig, network: Network, state: Mapping[str, Any]
-) -> None:
-    """Load the network as it trains, from a checkpoint whose `icon` is `state`."""
-    if "backbone" in state:
-        network.backbone.load_state_dict(state["backbone"])
-    else:
-        load_weights(path, config.model, network.backbone, network.heads.classifier)
-    load_heads(network, state)
-
-
-def load_heads(network: Network, state: Mapping[str, Any]) -> None:
-    """Load the heads as they train, with the alignment apart, from a checkpoint's `icon`."""
-    network.heads.load_state_dict(state["heads"])
-    network.aligner.load_state_dict(state.get("aligner", {}))
-
-
-def epoch_and_best(checkpoint: Mapping[str, Any], config: TrainConfig) -> tuple[int, float | None]:
-    """A checkpoint's last whole epoch, and the best score so far. Bare weights count as epoch 0."""
-    epoch, best = checkpoint.get("epoch", 0), checkpoint.get("best_val_metric")
-    return epoch, None if epoch < 0 or best is None else comparable(best, config)
-
-
-def require_classifier(path: str | Path, config: TrainConfig, network: Network) -> None:
-    """Refuse to evaluate a file that would leave the classifier at its random start."""
-    if classifier_shape(path, config.model, network.backbone) is None:
+@timed("saving")
+def save_checkpoint(path: Path, content: dict[str, Any], *, keep_previous: bool = False) -> None:
+    try:
+        with replacing(path) as aside:
+            with aside.open("wb") as file:
+                torch.save({"format": FORMAT, **content}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            if keep_previous and path.exists():
+                path.replace(previous_checkpoint(path))
+    except (OSError, RuntimeError) as error:
+        # Torch answers a failed write with an error of its own.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        reason = getattr(cause, "strerror", None) or cause
         raise UserError(
-            f"{path} holds a backbone with no classifier, so there is nothing to evaluate. Leave "
-            f"out --eval_only to train from it, or name a trained run with --log_dir."
-        )
+            f"Cannot write {path}: {reason}. Any earlier checkpoint is still whole. Make room, and "
+            f"continue with --resume."
+        ) from error
 
 
-def position(path: Path) -> tuple[int, int]:
-    """The epoch that a checkpoint resumes in and, if that has begun, the run's steps so far."""
-    checkpoint = read_checkpoint(path)
-    return checkpoint["epoch"] + 1, checkpoint.get("icon", {}).get("progress", {}).get("steps", 0)
+def recover_checkpoint(path: Path) -> None:
+    """If the checkpoint to resume from is damaged or gone, put the one before in its place."""
+    before = previous_checkpoint(path)
+    if path.exists():
+        try:
+            read_checkpoint(path)
+            return
+        except DamagedError:
+            if not before.exists():
+                raise UserError(
+                    f"{path} is damaged, and there is no earlier checkpoint. Start again with "
+                    f"--overwrite."
+                ) from None
+    if before.exists():
+        read_checkpoint(before)
+        logger.warning("%s is damaged or gone. Going back to the checkpoint before it.", path)
+        before.replace(path)
+
+
+def numpy_scalars_allowed() -> AbstractContextManager[Any]:
+    """Since torch 2.6: WILDS' and SwAV's checkpoints keep metrics and rates as NumPy numbers.
+
+    Leaving the block withdraws the permission, so these blocks must not nest.
+    """
+    scalar: Any = np.float64(0).__reduce__()[0]
+    dtypes = [type(np.dtype(kind)) for kind in ("float32", "float64", "int64")]
+    numpy_1_scalar = (scalar, "numpy.core.multiarray.scalar")
+    return torch.serialization.safe_globals([scalar, numpy_1_scalar, np.dtype, *dtypes])
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """Open a file that `torch.save` wrote, without running any code from it."""
+    if not Path(path).is_file():
+        raise missing_checkpoint(path)
+    advice = "Give a .pth file of weights, as a WILDS, SwAV or wilds-icon run writes."
+    try:
+        with numpy_scalars_allowed():
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # the unpickler raises whatever the bytes lead it to
+        raise DamagedError(
+            f"{path} is not a checkpoint: it is another kind of file, is cut short, or holds "
+            f"objects other than weights. {advice}"
+        ) from error
+    version = checkpoint.get("format") if isinstance(checkpoint, dict) else None
+    require_known_format(path, version if isinstance(version, int) else FORMAT)
+    if not (isinstance(checkpoint, dict) and _is_state_dict(weights_in(checkpoint))):
+        raise UserError(f"{path} is not a checkpoint: it holds no named weights. {advice}")
+    return checkpoint
+
+
+def weights_in(checkpoint: dict[str, Any]) -> Any:
+    return checkpoint.get("algorithm", checkpoint.get("state_dict", checkpoint))
+
+
+def _is_state_dict(weights: Any) -> bool:
+    if not isinstance(weights, dict) or not weights:
+        return False
+    return all(isinstance(key, str) and torch.is_tensor(value) for key, value in weights.items())

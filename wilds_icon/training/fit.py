@@ -1,18 +1,27 @@
 """The built-in loop. `train`, `adapt` and `classic` all run it, each with a store of its own."""
 
-from collections.abc import Iterable
-from contextlib import closing
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from itertools import islice, repeat
+from signal import SIGINT
 from typing import Any, Protocol
 
-from wilds_icon.data.shift import Batch
-from wilds_icon.stopwatch import lap, timed
+from accelerate import DistributedDataParallelKwargs
+from torch import Tensor, nn
+
+from wilds_icon.data.batches import Batch
+from wilds_icon.method.objective import Loss
+from wilds_icon.runtime import processes
+from wilds_icon.runtime.signals import Interrupted, handling
+from wilds_icon.runtime.stopwatch import lap, timed
 from wilds_icon.training.learner import Learner
-from wilds_icon.training.optimization import Optimization
-from wilds_icon.training.parallel import Backward
+from wilds_icon.training.optimizers import Optimization
 from wilds_icon.training.passes import with_progress
-from wilds_icon.training.stopping import Checkpointer
+
+logger = logging.getLogger(__name__)
 
 
 class Store(Protocol):
@@ -32,6 +41,92 @@ class Store(Protocol):
 
     def save(self) -> None:
         """Write the checkpoint to resume from. Only the main process is asked to."""
+
+
+class Checkpointer:
+    """Calls `save`, in the main process, only where the run's state is whole."""
+
+    def __init__(self, minutes: float, save: Callable[[], None]) -> None:
+        self._seconds, self._save = 60 * minutes, save
+        self._saved_at, self._signal = time.monotonic(), 0
+
+    def save(self) -> None:
+        processes.on_main(self._save)
+        self._saved_at = time.monotonic()
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Guard a block that changes the state: a signal waits for `between_steps`, or its end."""
+        with handling(self._note):
+            yield
+        if self._signal:
+            with self.reading():
+                raise Interrupted(self._signal)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Guard a block that leaves the state alone: a signal ends it at once, after a save."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            if processes.rank() == 0:
+                with handling(self._note):
+                    self._save()
+            raise
+
+    def between_steps(self) -> None:
+        overdue = time.monotonic() - self._saved_at >= self._seconds
+        signal, due = processes.greatest([self._signal, int(overdue)])
+        if signal or due:
+            self.save()
+        if signal:
+            raise Interrupted(signal)
+
+    def _note(self, signal: int) -> None:
+        if signal == self._signal == SIGINT:  # a second Ctrl-C does not wait
+            raise Interrupted(signal)
+        self._signal = signal
+
+
+class _WholePass(nn.Module):
+    """DDP watches one call of `forward`, and a loss calls the network once for each view."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, total: Callable[[], Tensor]) -> Tensor:
+        return total()
+
+
+class Backward:
+    """Computes a loss, and adds its gradients to a network's."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._module, self._accelerator = _WholePass(network), None
+        if processes.count() > 1:
+            # A head has no gradient until its term starts, and each BatchNorm keeps its own
+            # statistics until a pass shares them.
+            ddp = DistributedDataParallelKwargs(
+                find_unused_parameters=True, broadcast_buffers=False
+            )
+            self._accelerator = processes.accelerator(kwargs_handlers=[ddp])
+            self._module = self._accelerator.prepare_model(self._module)
+
+    def __call__(
+        self, compute: Callable[[], Loss], weight: float = 1, *, is_last: bool = True
+    ) -> Loss:
+        """Return the loss. Processes exchange gradients only on the last batch of a step."""
+        losses = []
+
+        def total() -> Tensor:
+            losses.append(compute())
+            return losses[0].total * weight
+
+        accelerator = None if is_last else self._accelerator
+        with accelerator.no_sync(self._module) if accelerator else nullcontext():
+            self._module(total).backward()
+        return losses[0]
 
 
 def fit(learner: Learner, optimization: Optimization, store: Store, minutes: float) -> None:

@@ -3,39 +3,42 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, fields, replace
 from functools import partial
+from itertools import cycle, islice, repeat
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from wilds_icon.data.collation import take
-from wilds_icon.data.draws import Draw
-from wilds_icon.data.shift import SOURCE, TARGET, Batch, Order, Shift
-from wilds_icon.devices import to_device
+from wilds_icon.data.batches import SOURCE, TARGET, Batch, BatchRequest, GivenLabels, TrainingData
+from wilds_icon.data.inputs import join, take
+from wilds_icon.data.sampling import BatchSampler
 from wilds_icon.method.alignment import Aligner, align, sampled_rows
 from wilds_icon.method.config import IconConfig, View
+from wilds_icon.method.heads import Heads
 from wilds_icon.method.objective import Domain, Loss, Objective
-from wilds_icon.models.detector import Detector
+from wilds_icon.method.task import Task
 from wilds_icon.models.network import Network
-from wilds_icon.seeds import seed_stage
-from wilds_icon.stopwatch import timed
-from wilds_icon.tasks.detection import Detection
-from wilds_icon.training.domains import region_domains, sample_domains
+from wilds_icon.runtime import processes
+from wilds_icon.runtime.devices import to_device
+from wilds_icon.runtime.seeds import seed_stage
+from wilds_icon.runtime.stopwatch import timed
 from wilds_icon.training.embedding import Embedder, centred_if_degenerate
-from wilds_icon.training.given_labels import split_given, with_given
-from wilds_icon.training.head_first import train_head_first
-from wilds_icon.training.monitor import Monitor, require_finite
+from wilds_icon.training.heads import fit_head, refit_weak_head
+from wilds_icon.training.log import TrainingLog, require_finite
 from wilds_icon.training.passes import apply_to_all, label_all, visit_all
-from wilds_icon.training.weak_head import refit_weak_head
+
+HEAD_FIRST_STAGE = (0, 0, 0, 0)  # for the seed; no batch has it
+SETTLING_BATCHES = 16  # at BatchNorm's usual momentum, two views of these leave 3% of its start
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class LearnerSettings:
     """The few settings of a run that a `Learner` needs. `name` is the algorithm's, for the log."""
 
     name: str
@@ -72,11 +75,11 @@ class _RestOfEpoch:
     def __len__(self) -> int:
         return self.learner.n_batches
 
-    def __iter__(self) -> Iterator[Order]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         learner, position = self.learner, self.learner.position
         balanced = self.domain == TARGET and learner.icon.balanced
         labels = learner.pseudo_labels if balanced else None
-        return learner.draw.orders(self.domain, position.epoch, position.done, labels)
+        return learner.draw.requests(self.domain, position.epoch, position.done, labels)
 
 
 class Learner:
@@ -90,7 +93,12 @@ class Learner:
     load_best: Callable[[], None]
 
     def __init__(
-        self, shift: Shift, draw: Draw, network: Network, plan: Plan, monitor: Monitor
+        self,
+        shift: TrainingData,
+        draw: BatchSampler,
+        network: Network,
+        plan: LearnerSettings,
+        monitor: TrainingLog,
     ) -> None:
         self.shift, self.draw, self.network = shift, draw, network
         self.plan, self.icon, self.monitor = plan, plan.icon, monitor
@@ -144,7 +152,7 @@ class Learner:
         if embeds:
             self._embed(relabel=labeller is network)
         if head_first:
-            train_head_first(self)
+            self._train_head_first()
             self._realign()
         self.position.under_way = True
         return embeds or head_first or labeller is not None
@@ -199,19 +207,22 @@ class Learner:
 
     def domains(self, source: Batch, target: Batch | None) -> tuple[list[Domain], Any]:
         """Return the objective's inputs and, from a detector, its detections on S."""
-        batches, network, task = [source], self.network, self.shift.task
-        if target is not None:
-            batches.append(target._replace(labels=take(self.pseudo_labels, target.rows)))
+        batches, network = self.on_device(source, target), self.network
         move = partial(to_device, device=self.device)
-        batches = [b._replace(views=move(b.views), labels=move(b.labels)) for b in batches]
-        if isinstance(network, Detector) and isinstance(task, Detection):
-            return region_domains(network, task, batches)
         # Where S is in the strong view alone, T's weak one only guesses its labels.
         learns = "weak" in source.views and self.icon.learns_from_weak_view(self.position.epoch)
         domains = sample_domains(network, batches, weak_learns=learns)
         for i, table in enumerate(self.embeddings):
             domains[i] = replace(domains[i], embedding=move(table[batches[i].rows]))
         return domains, None
+
+    def on_device(self, source: Batch, target: Batch | None) -> list[Batch]:
+        """Move the batches to the network's device, and give the new data its pseudo-labels."""
+        batches = [source]
+        if target is not None:
+            batches.append(target._replace(labels=take(self.pseudo_labels, target.rows)))
+        move = partial(to_device, device=self.device)
+        return [x._replace(views=move(x.views), labels=move(x.labels)) for x in batches]
 
     def _labeller(self, epoch: int) -> Network:
         """Return the network that labels T for this epoch."""
@@ -222,6 +233,40 @@ class Learner:
             self.load_best()
         logger.info("Labelling T with the current model.")
         return self.network
+
+    @timed("head first")
+    def _train_head_first(self) -> None:
+        """Train the bottleneck and the classifier before the backbone (Kumar et al., 2022).
+
+        A random head would send the backbone gradients that distort its features. The new data
+        takes no part: its terms would fix the mistakes that are made before fine-tuning.
+        """
+        network, plan, shift = self.network, self.plan, self.shift
+        logger.info("Training the heads first, for %d steps.", plan.head_first_steps)
+        self._settle_statistics()
+        views: list[View] = ["plain", "strong"] if "strong" in self.icon.source_views else ["plain"]
+        kept = [self.sampled_features(SOURCE, shift.training_rows, view) for view in views]
+        features, labels = torch.stack([x for x, _ in kept]), shift.source.labels[kept[0][1]]
+        require_finite("outputs", [features], 0)
+        head = nn.Sequential(network.bottleneck, network.heads.classifier)
+
+        def train() -> dict[str, Tensor]:
+            seed_stage(plan.seed, *HEAD_FIRST_STAGE)
+            samples = to_device([features, labels], self.device)
+            fit_head(head, shift.task, *samples, n_steps=plan.head_first_steps)
+            return to_device(head.state_dict(), "cpu")
+
+        head.load_state_dict(processes.on_main(train))
+
+    @torch.no_grad()
+    def _settle_statistics(self) -> None:
+        """Give any BatchNorm the statistics that it will train with, which the heads must suit."""
+        layers = self.network.train().backbone.modules()
+        if any(layer.training and getattr(layer, "track_running_stats", False) for layer in layers):
+            pairs = zip(self.source_loader, self.target_loader or repeat(None), strict=False)
+            for number, batches in enumerate(islice(cycle(pairs), SETTLING_BATCHES)):
+                seed_stage(self.plan.seed, *HEAD_FIRST_STAGE, number)
+                self.domains(*batches)
 
     def _in_order(self, domain: int, rows: np.ndarray | None = None) -> Any:
         return self.draw.in_order(domain, self.position.epoch, rows)
@@ -297,3 +342,57 @@ class Learner:
             features = source[None], shift.classes[rows], target[None]
             alignment = align(*features, shares, self.plan.align_gap)
             aligner.load_state_dict(alignment._asdict())
+
+
+def sample_domains(
+    network: Network, batches: list[Batch], *, weak_learns: bool = True
+) -> list[Domain]:
+    """Run the network once for each view, on S and T together, so that BatchNorm sees both."""
+    narrow: list[list[Tensor]] = [[] for _ in batches]
+    ranked: dict[int, Tensor] = {}
+    for view in ("plain", "weak", "strong"):
+        if having := {i: batch for i, batch in enumerate(batches) if view in batch.views}:
+            with nullcontext() if weak_learns or view != "weak" else torch.no_grad():
+                wide = _features(network, list(having.values()), view)
+                if TARGET in having:
+                    wide[-1] = network.aligner(wide[-1])
+                after = network.bottleneck(torch.cat(wide)).split([*map(len, wide)])
+            for i, before, part in zip(having, wide, after, strict=True):
+                narrow[i].append(part)
+                ranked.setdefault(i, part if network.ranks_bottleneck else before)
+    return [
+        Domain(views[0], views[-1], batch.labels, ranked[i], rows=batch.rows)
+        for i, (batch, views) in enumerate(zip(batches, narrow, strict=True))
+    ]
+
+
+def _features(network: Network, batches: list[Batch], view: View) -> list[Tensor]:
+    """Each whole batch's features, from one pass over this process's shards."""
+    with processes.own_randomness():
+        own = network.features(join([batch.views[view] for batch in batches]))
+    sizes = [len(batch.rows) for batch in batches]
+    shards = own.split([len(processes.shard(size)) for size in sizes])
+    return list(map(processes.gather, shards, sizes))
+
+
+TERM = "target_labels"
+
+
+def split_given(target: Domain, given: GivenLabels, count: int) -> tuple[Domain | None, Domain]:
+    """Split a batch into its other rows, if it has any, and the last `count` with their labels."""
+    tensors = {item.name: getattr(target, item.name) for item in fields(target)}
+    rest, last = (
+        Domain(**{name: x[part] for name, x in tensors.items() if x is not None})
+        for part in (slice(-count), slice(-count, None))
+    )
+    assert last.rows is not None
+    labels = to_device(given.labels_of(last.rows), last.weak.device)
+    return rest if len(rest.weak) else None, replace(last, labels=labels)
+
+
+def with_given(loss: Loss, heads: Heads, task: Task, given: Domain, weight: float) -> Loss:
+    """Add the task's loss on both views of these rows."""
+    assert given.labels is not None
+    outputs = heads.classifier(heads.dropout(torch.stack([given.weak, given.strong]).float()))
+    term = torch.cat([task.loss(view, given.labels) for view in outputs]).mean()
+    return loss._replace(total=loss.total + weight * term, terms=loss.terms | {TERM: term})

@@ -1,21 +1,30 @@
 """Passes over a whole split in evaluation mode. Each process takes one block of the batches."""
 
+import hashlib
+import json
+import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from wilds_icon import processes
-from wilds_icon.data.collation import join
-from wilds_icon.data.shift import Batch, Split
-from wilds_icon.devices import to_device
+from wilds_icon.data.batches import Batch, Split
+from wilds_icon.data.inputs import FrozenInputs, join
+from wilds_icon.errors import as_user_error
 from wilds_icon.method.task import Task
-from wilds_icon.models.network import Network
-from wilds_icon.stopwatch import lap
+from wilds_icon.models.network import Network, infer
+from wilds_icon.runtime import processes
+from wilds_icon.runtime.devices import to_device
+from wilds_icon.runtime.files import replacing
+from wilds_icon.runtime.stopwatch import lap
 from wilds_icon.tasks.detection import Detection
 
 
@@ -101,3 +110,53 @@ def classify_all(
     features = apply_to_all(network, lambda x: layers(network.features(x)), batches, title)
     outputs = network.heads.classifier(features.to(network.device))
     return features, (task.soft_labels(outputs) if task else outputs.softmax(1)).cpu()
+
+
+logger = logging.getLogger(__name__)
+
+
+def frozen_inputs(
+    backbone: nn.Module,
+    split: Split,
+    strong_views: int,
+    cache: Path | None,
+    key: Any,
+    *,
+    bfloat16: bool,
+    progress_bar: bool,
+) -> FrozenInputs:
+    """Compute a split's features, unless the cache has those of the same weights and `key`.
+
+    The plain view is always in float32, so that a run, `predict` and an export agree.
+    """
+    path = cache and cache / _file_name(backbone, [key, strong_views, bfloat16 and strong_views])
+    cached = None
+    with suppress(FileNotFoundError, SafetensorError):  # a crash may have left it cut short
+        cached = load_file(path)["features"] if path else None
+    if all(processes.collect(cached is not None)) and cached is not None:
+        return FrozenInputs(cached)
+
+    def features_of(plain: Tensor, *strong: Tensor) -> Tensor:
+        views = [infer(backbone, plain), *(infer(backbone, x, bfloat16=bfloat16) for x in strong)]
+        return torch.stack(views, dim=1)
+
+    logger.info("Computing the features of %d samples, in %d views.", len(split), 1 + strong_views)
+    batches = split.in_order(views=["plain", *(["strong"] * strong_views)])  # type: ignore[list-item]
+    features = apply_to_all(backbone, features_of, batches, "Features" * progress_bar)
+    features = features.transpose(0, 1).contiguous()
+    if path:
+        processes.on_main(lambda: _keep(features, path))
+    return FrozenInputs(features)
+
+
+def _file_name(backbone: nn.Module, key: Any) -> str:
+    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode())
+    for weight in backbone.state_dict().values():
+        digest.update(weight.cpu().flatten().view(torch.uint8).numpy())
+    return f"features_{digest.hexdigest()[:24]}.safetensors"
+
+
+def _keep(features: Tensor, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as aside, as_user_error(f"Cannot write {path}", SafetensorError):
+        save_file({"features": features}, aside)

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from wilds_icon.data.held_out import hold_out
+from wilds_icon.data.sampling import hold_out
 from wilds_icon.method.alignment import sampled_rows
 from wilds_icon.models.stack import DEPTH, Stack
 from wilds_icon.models.tables import Column, columns_of_features

@@ -1,0 +1,1 @@
+"""From two data sets and a starting model to a `Result`."""

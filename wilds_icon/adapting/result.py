@@ -1,0 +1,177 @@
+"""`Result`: a run's finished models, each with its outputs on the run's data, and the verdict."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from wilds_icon.data.batches import GivenLabels
+from wilds_icon.data.labels import decisions
+from wilds_icon.judging.estimate import Estimate
+from wilds_icon.judging.places import fit_gate
+from wilds_icon.judging.scoring import metrics
+from wilds_icon.judging.verdict import Verdict
+from wilds_icon.method.alignment import LEAST_SAMPLES
+from wilds_icon.models.model import HeadOutputs, Model
+from wilds_icon.models.stack import Stack
+from wilds_icon.training.stacking import best_share
+
+ROWS_AT_ONCE = 1024
+NOTABLE_DROP = 0.03
+PICTURED_ROWS = 1000
+NOTABLE_LOSS = 0.05  # of the importance of a table's columns
+HARMLESS = (
+    0.01  # the share of labelled rows' predictions that the setting for the new place may change
+)
+
+
+class BackboneFeatures(NamedTuple):
+    """The features of all the new data, of the held-out rows, and of those that a report shows."""
+
+    target: Tensor
+    held_out: Tensor
+    held_out_labels: np.ndarray
+    pictured: Tensor
+
+
+class Candidate(NamedTuple):
+    """A finished model, on the CPU, and its outputs. The user's own classifier has no `epoch`.
+
+    For the new data, `scores` has its probabilities or numbers, `by_epoch` each epoch's labels,
+    and `features` what its last layer reads. `pictured` has those features for some labelled rows.
+    `held_out` has its metrics on the held-out rows when it is told that they are from the old
+    place, and `as_saved` when it is not.
+    """
+
+    model: Model
+    epoch: int | None
+    by_epoch: list[Tensor]
+    samples: BackboneFeatures
+    scores: Tensor
+    held_out_predictions: np.ndarray
+    held_out: dict[str, float]
+    as_saved: dict[str, float]
+    pictured: Tensor
+    features: Tensor
+    novelty: Tensor | None
+    estimate: Estimate | None = None
+
+    @classmethod
+    def of(
+        cls, model: Model, epoch: int | None, by_epoch: list[Tensor], samples: BackboneFeatures
+    ) -> "Candidate":
+        """Apply a finished model to the samples' features."""
+        new, old = head_of(model, samples.target), model.for_domain("source")
+
+        def on_held_out(each: Model) -> np.ndarray:
+            return decisions(
+                each.scores(head_of(each, samples.held_out).outputs), each.task
+            ).numpy()
+
+        told = on_held_out(old)
+        held_out, as_saved = (
+            metrics(each, samples.held_out_labels, model.task)
+            for each in (told, on_held_out(model))
+        )
+        pictured = head_of(old, samples.pictured).embedded
+        novelty = model.novelty(new) if "novelty" in model.description else None
+        found = model.scores(new.outputs), told, held_out, as_saved, pictured, new.embedded, novelty
+        return cls(model, epoch, by_epoch, samples, *found)
+
+    def with_model(self, model: Model) -> "Candidate":
+        """Return the same for a changed model, with this one's estimate."""
+        return self.of(model, self.epoch, self.by_epoch, self.samples)._replace(
+            estimate=self.estimate
+        )
+
+    @property
+    def predictions(self) -> Tensor:
+        return decisions(self.scores, self.model.task)
+
+
+class Result(NamedTuple):
+    """What `adapt` returns. With `falls_back`, the user gets the baseline."""
+
+    adapted: Candidate
+    baseline: Candidate | None = None
+    verdict: Verdict | None = None
+    falls_back: bool = False
+
+    @property
+    def chosen(self) -> Candidate:
+        """The model that the user gets."""
+        return self.baseline if self.baseline and self.falls_back else self.adapted
+
+
+def loses_the_old_place(told: float, untold: float) -> bool:
+    """Say whether a model scores notably less on held-out rows when it is not told their place."""
+    return told - untold > NOTABLE_DROP
+
+
+@torch.no_grad()
+def head_of(model: Model, features: Tensor) -> HeadOutputs:
+    """Apply what follows a model's backbone to any number of rows."""
+    parts = map(model.head, features.split(ROWS_AT_ONCE))
+    return HeadOutputs(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def with_stack(
+    model: Model,
+    stack: Stack | None,
+    samples: BackboneFeatures,
+    adapting: float,
+    given: GivenLabels | None,
+) -> Model:
+    """Give a table's model this stack, or none. The held-out rows decide the network's share.
+
+    In the new place, the share `adapting` of the stack's vote goes to the network. All of it does
+    if the `given` labels, which only the network has learnt, show that the stack fails there.
+    """
+    about = {key: x for key, x in model.description.items() if key != "network_share"}
+    model, rows = model.changed(about, stack=None), samples.held_out
+    if stack is None:
+        return model
+    alone = model.changed(about | {"network_share": {"source": 0, "target": 0}}, stack=stack)
+    own, network = (head_of(x.for_domain("source"), rows).outputs.numpy() for x in (alone, model))
+    share = best_share(own, network, samples.held_out_labels)
+    if given is not None:
+        features = samples.target[given.rows]
+        fails = _too_often_wrong(head_of(alone, features).outputs, given.labels)
+        adapting = 1.0 if fails or stack.lost(features).mean() > NOTABLE_LOSS else adapting
+        about = about | {"learnt_gaps": True}
+    shares = {"source": share, "target": share + adapting * (1 - share)}
+    return model.changed(about | {"network_share": shares}, stack=stack)
+
+
+def _too_often_wrong(logits: Tensor, labels: Tensor) -> bool:
+    """Say whether there are more mistakes than the confidence allows for, beyond chance."""
+    confidence, classes = logits.softmax(1).max(1)
+    excess = (classes != labels).sum() - (1 - confidence).sum()
+    return bool(excess > 2 * (confidence * (1 - confidence)).sum().sqrt())
+
+
+def with_gate(
+    model: Model, old: Tensor, new: Tensor, *, calibrates: bool, is_partial: bool
+) -> Model:
+    """Teach a model to tell rows like the `old` from rows like the `new`, where that matters.
+
+    With `is_partial`, the rest of the new data is like the old.
+    """
+    about, shares = model.description, model.description.get("network_share")
+    alignment = about.get("alignment") or {"scale": [], "offset": []}
+    aligns = any(alignment["offset"]) or any(x != 1 for x in alignment["scale"])
+    differs = shares["source"] != shares["target"] if shares else calibrates
+    if min(len(old), len(new)) < LEAST_SAMPLES or not (aligns or differs):
+        return model
+    # Without a bottleneck the model is a library's own, and stays so if that serves both places.
+    if isinstance(model[1], nn.Identity) and model.task == "classification" and not shares:
+        first, second = (head_of(x, old).outputs for x in (model, model.for_domain("source")))
+        if (first.argmax(1) != second.argmax(1)).float().mean() <= HARMLESS:
+            return model
+    return model.changed(about | {"gate": fit_gate(old, new) | {"is_partial": is_partial}})
+
+
+def pictured_rows(count: int) -> np.ndarray:
+    """Choose the rows of a data set that the report's picture shows."""
+    return np.sort(np.random.default_rng(0).permutation(count)[:PICTURED_ROWS])

@@ -1,0 +1,66 @@
+"""`wilds-icon adapt`."""
+
+import json
+import logging
+import sys
+from typing import Any
+
+from wilds_icon.adapting.settings import adapt_layers, idle_flags, modality_of, resolve_adapt
+from wilds_icon.cli.flags import Parser, add_method_flags, add_run_flags
+from wilds_icon.config.adapt import (
+    AdaptConfig,
+    FeatureOptions,
+    LoopOptions,
+    ModelOptions,
+    OptimizerOptions,
+    ReviewOptions,
+)
+from wilds_icon.config.reading import ReadOptions
+from wilds_icon.config.recipes import describe_sources
+from wilds_icon.errors import UserError, require_path
+
+MAIN_FLAGS = (
+    "source", "target", "log_dir", "task", "label_column", "text_column", "image_column",
+    "feature_columns", "id_column", "group_column", "target_labels", "model", "freeze_backbone",
+    "image_size", "unknown", "algorithm", "n_epochs", "seed", "resume", "overwrite", "dry_run",
+)  # fmt: skip
+GROUPS = {
+    "reading your files": ReadOptions,
+    "the model": ModelOptions,
+    "views and features": FeatureOptions,
+    "the optimiser": OptimizerOptions,
+    "training": LoopOptions,
+    "adapting and judging": ReviewOptions,
+}
+
+logger = logging.getLogger(__name__)
+
+
+def add_adapt_flags(parser: Parser) -> None:
+    add_run_flags(parser, AdaptConfig, MAIN_FLAGS, GROUPS)
+    add_method_flags(parser)
+
+
+def adapt(**flags: Any) -> None:
+    if missing := [f"--{name}" for name in ("source", "target", "log_dir") if name not in flags]:
+        example = "--source labelled --target new --log_dir run"
+        raise UserError(f"Give {', '.join(missing)}, as in: {example}")
+    modality = modality_of(flags["source"][0], flags)
+    config = resolve_adapt({"progress_bar": sys.stderr.isatty(), **flags}, modality)
+    if idle := idle_flags(flags, config):
+        logger.info("Note: in this run, %s will have no effect.", ", ".join(idle))
+    if config.dry_run:
+        print(json.dumps(config.to_flags(), indent=2))
+        if config.may_freeze:
+            logger.info("Note: without a GPU, this run will switch on --freeze_backbone.")
+        logger.info("%s", describe_sources(adapt_layers(flags, modality), flags))
+        return
+    for path in config.input_paths:
+        require_path(path)
+    from wilds_icon import pipeline
+    from wilds_icon.outputs.summary import describe
+    from wilds_icon.runtime import processes
+
+    paths = config.sources, config.target, config.target_labels
+    summary = pipeline.run(config, lambda: pipeline.read_data(config, *paths))
+    processes.print_once(describe(config, summary))

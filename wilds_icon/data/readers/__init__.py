@@ -1,0 +1,1 @@
+"""Readers of users' tables, images, folders and objects in memory."""

@@ -1,0 +1,210 @@
+"""Decides which rows of S and T make up each batch of a run, and in which views.
+
+A batch is a function of the run's seed and of its place in the run. So it is the same in any
+loop and any loader worker, and a run resumes at any batch with no random state.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import RandomSampler
+
+from wilds_icon.data.batches import SOURCE, Batch, BatchRequest, TrainingData
+from wilds_icon.method.config import IconConfig, View
+from wilds_icon.runtime import processes
+from wilds_icon.runtime.seeds import seed_stage, stage_seeds
+
+# Beside SOURCE and TARGET, these stages of an epoch have seeds of their own.
+IN_ORDER, STEP, GIVEN = 2, 3, 4
+GIVEN_IN_BATCH = 16
+
+
+class BatchSampler(Protocol):
+    @property
+    def n_batches(self) -> int:
+        """The number of batches in an epoch."""
+
+    @property
+    def n_given(self) -> int:
+        """How many rows at the end of each batch of T are among those that the user labelled."""
+
+    def requests(
+        self, domain: int, epoch: int, first: int, by: Tensor | None
+    ) -> Iterator[BatchRequest]:
+        """Request an epoch's batches, from `first` on. The classes in `by` come equally often."""
+
+    def stage(self, epoch: int, number: int) -> tuple[int, ...]:
+        """Name the stage whose seed the dropout of this batch draws from."""
+
+    def in_order(self, domain: int, epoch: int, rows: np.ndarray | None) -> Iterable[Batch]:
+        """Load a domain once, in the view that is relabelled and embedded."""
+
+
+@dataclass(frozen=True)
+class WildsSampler:
+    """An epoch is one pass over S by WILDS' sampler, beside full batches of T.
+
+    T is never drawn by groups: on some data sets they are its hidden labels.
+    """
+
+    shift: TrainingData
+    icon: IconConfig
+    seed: int
+    source_batches: Iterable[Any]
+    n_batches: int
+    target_batch_size: int
+    n_given: int = 0
+
+    def requests(
+        self, domain: int, epoch: int, first: int, by: Tensor | None
+    ) -> Iterator[BatchRequest]:
+        seed_stage(self.seed, epoch, domain)
+        drawn = list(self.source_batches if domain == SOURCE else self._target_batches(domain, by))
+        views = self.icon.source_views if domain == SOURCE else self.icon.target_views
+        for number in range(first, self.n_batches):
+            rows = np.asarray(drawn[number], dtype=np.int64)
+            seeds = stage_seeds(1, self.seed, epoch, domain, number, processes.rank())
+            yield BatchRequest(rows, views, rows[processes.shard(len(rows))], seeds)
+
+    def _target_batches(self, domain: int, by: Tensor | None) -> np.ndarray:
+        count = len(self.shift.domain(domain))
+        total = self.n_batches * min(self.target_batch_size, count)
+        if by is None:
+            rows = list(RandomSampler(range(count), num_samples=total))
+        else:
+            rows = torch.multinomial(balancing_weights(by), total, replacement=True).tolist()
+        return np.reshape(rows, (self.n_batches, -1))
+
+    def stage(self, epoch: int, number: int) -> tuple[int, ...]:
+        return epoch, STEP, number
+
+    def in_order(self, domain: int, epoch: int, rows: np.ndarray | None) -> Iterable[Batch]:
+        view: View = "plain" if self.icon.single_view else "weak"
+        return self.shift.domain(domain).in_order(rows, [view], (self.seed, epoch, IN_ORDER))
+
+
+@dataclass(frozen=True)
+class CyclingSampler:
+    """An epoch has a set number of batches, as in the paper's experiments outside WILDS.
+
+    Each domain is reshuffled when too few of its rows are left for a batch.
+    """
+
+    shift: TrainingData
+    icon: IconConfig
+    seed: int
+    n_batches: int
+    batch_size: int
+
+    @property
+    def n_given(self) -> int:
+        return 0 if self.shift.given is None else min(len(self.shift.given.rows), GIVEN_IN_BATCH)
+
+    def requests(
+        self, domain: int, epoch: int, first: int, by: Tensor | None
+    ) -> Iterator[BatchRequest]:
+        count = len(self.shift.domain(domain))
+        pool = self.shift.training_rows if domain == SOURCE else np.arange(count)
+        size = min(self.batch_size, len(pool))
+        chances = None if by is None else balancing_weights(by).numpy()
+        for number in range(epoch * self.n_batches + first, (epoch + 1) * self.n_batches):
+            if chances is None:
+                lap, place = divmod(number, len(pool) // size)
+                rows = pool[_shuffled(len(pool), self.seed, domain, lap)[place * size :][:size]]
+            else:
+                rows = np.random.default_rng([self.seed, number]).choice(pool, size, p=chances)
+            if domain != SOURCE and self.shift.given is not None:
+                rng = np.random.default_rng([self.seed, GIVEN, number])
+                given = rng.choice(self.shift.given.rows, self.n_given, replace=False)
+                rows = np.r_[rows, given] if self.icon.target_views else given
+            seeds = np.random.SeedSequence([self.seed, domain, number]).generate_state(len(rows))
+            own = processes.shard(len(rows))
+            yield BatchRequest(rows, self._views(domain, number), rows[own], seeds[own])
+
+    def _views(self, domain: int, number: int) -> tuple[View, ...]:
+        """Choose a batch's views. A baseline's S alternates, so that it sees what ICON sees."""
+        icon, target = self.icon, self.shift.target
+        if domain != SOURCE and not icon.target_views:  # ERM, on the rows that the user labelled
+            return self._views(SOURCE, number)
+        if icon.single_view or not icon.is_baseline:
+            return icon.source_views if domain == SOURCE else icon.target_views
+        if domain != SOURCE:
+            return ("strong",) if icon.needs_teacher else icon.target_views
+        if icon.target_views and target is not None and len(target) == 1:
+            return "weak", "strong"  # BatchNorm cannot take T's one sample alone in a view
+        return ("strong" if number % 2 else "weak",)
+
+    def stage(self, epoch: int, number: int) -> tuple[int, ...]:
+        return (epoch * self.n_batches + number,)
+
+    def in_order(self, domain: int, epoch: int, rows: np.ndarray | None) -> Iterable[Batch]:
+        return self.shift.domain(domain).in_order(rows)
+
+
+@lru_cache(maxsize=4)
+def _shuffled(size: int, *key: int) -> np.ndarray:
+    return np.random.default_rng(key).permutation(size)
+
+
+# A class that has a handful of samples would otherwise fill every batch with them.
+MOST_REPEATS = 25
+
+
+def balancing_weights(labels: Tensor) -> Tensor:
+    """Each row's chance of being drawn. `labels` are classes, or a row of probabilities each."""
+    classes = labels.argmax(1) if labels.dim() == 2 else labels
+    _, place, counts = classes.unique(return_inverse=True, return_counts=True)
+    least = len(classes) / (len(counts) * MOST_REPEATS)
+    weights = 1 / counts.double().clamp_min(least)[place]
+    return weights / weights.sum()
+
+
+logger = logging.getLogger(__name__)
+
+
+def hold_out(
+    classes: np.ndarray, share: float, seed: int, *, stratify: bool, groups: np.ndarray | None
+) -> np.ndarray:
+    """Return about this share of the rows, sorted. Rows of one group stay together."""
+    rng, wanted = np.random.default_rng(seed), int(np.ceil(share * len(classes)))
+    wanted = min(wanted, len(classes) - 2)  # BatchNorm needs two samples
+    if groups is not None:
+        return _whole_groups(classes, groups, wanted, rng)
+    order = rng.permutation(len(classes))
+    spare = np.delete(order, np.unique(classes[order], return_index=True)[1])
+    if stratify:
+        # The n-th sample of a class of size m comes at about n / m, so each class keeps pace.
+        spare = spare[np.argsort(classes[spare], kind="stable")]
+        own, counts = classes[spare], np.bincount(classes)
+        ranks = np.arange(len(spare)) - np.searchsorted(own, own)
+        spare = spare[np.argsort((ranks + rng.random(len(counts))[own]) / counts[own])]
+    return np.sort(spare[:wanted])
+
+
+def _whole_groups(
+    classes: np.ndarray, groups: np.ndarray, wanted: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Take groups at random while each brings the count nearer. If none does, take the smallest."""
+    members = np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])
+    left, taken = np.bincount(classes), list[int]()
+
+    def can_go(rows: np.ndarray) -> bool:
+        own, counts = np.unique(classes[rows], return_counts=True)
+        return bool((counts < left[own]).all()) and len(taken) + len(rows) <= len(classes) - 2
+
+    for number in rng.permutation(len(members)):
+        rows = members[number]
+        if len(rows) < 2 * (wanted - len(taken)) and can_go(rows):
+            np.subtract.at(left, classes[rows], 1)
+            taken += rows.tolist()
+    if wanted and not taken:
+        taken = min((rows.tolist() for rows in members if can_go(rows)), key=len, default=[])
+        if not taken:
+            logger.info("Note: nothing is held out, as each group holds the whole of some class.")
+    return np.sort(np.array(taken, int))

@@ -1,0 +1,1 @@
+"""The plain, weak and strong views of images and texts."""

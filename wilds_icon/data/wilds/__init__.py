@@ -1,5 +1,0 @@
-"""WILDS' data sets and their views. Importing this repairs the `wilds` package."""
-
-from wilds_icon.repairs import repair_wilds_package
-
-repair_wilds_package()

@@ -1,0 +1,1 @@
+"""What a user gets from a model or a run: predictions, exports, summaries and reports."""

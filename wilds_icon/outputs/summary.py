@@ -1,0 +1,166 @@
+"""The summary of an `adapt` or `classic` run, as JSON and in words."""
+
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from wilds_icon.adapting.result import Candidate, Result, loses_the_old_place
+from wilds_icon.config.adapt import AdaptConfig
+from wilds_icon.data.dataset import Dataset
+from wilds_icon.data.labels import has_label
+from wilds_icon.judging.estimate import acceptance
+from wilds_icon.judging.novelty import NOTABLE, UNFAMILIAR
+from wilds_icon.judging.scoring import chosen_epoch, class_accuracies, metrics
+from wilds_icon.runs.adapt_folder import AdaptFolder
+
+METRIC_NAMES = {
+    "acc_avg": "accuracy",
+    "recall-macro_all": "the mean of the classes' accuracies",
+    "r2": "R squared",
+    "F1-macro_all": "the mean of the labels' F1",
+}
+
+
+def _scores(config: AdaptConfig, candidate: Candidate, hidden: np.ndarray) -> dict[str, Any]:
+    """Score the chosen epoch and, if the new data has labels, the one that those would choose."""
+    task = candidate.model.task
+    splits = {
+        "source_val": candidate.held_out,
+        "target": metrics(candidate.predictions, hidden, task),
+    }
+    found: dict[str, Any] = {
+        "selected_epoch": candidate.epoch,
+        "selected_by": config.select,
+        "metrics": {split: scored for split, scored in splits.items() if scored},
+    }
+    if candidate.estimate is not None:
+        found["estimate"] = candidate.estimate._asdict()
+    if candidate.as_saved:
+        found["saved_model"] = {"source_val": candidate.as_saved}
+    if splits["target"] and candidate.by_epoch:
+        epochs = [metrics(predictions, hidden, task) for predictions in candidate.by_epoch]
+        best = chosen_epoch(epochs, config.metric)
+        found["oracle"] = {"epoch": best, "metrics": {"target": epochs[best]}}
+    return found
+
+
+def summarise(
+    folder: AdaptFolder, result: Result, new: Dataset, hidden: np.ndarray
+) -> dict[str, Any]:
+    """Return the content of summary.json. `hidden` has the new data's labels, if it has any."""
+    config, chosen = folder.config, result.chosen
+    summary = {
+        **folder.summary_head("builtin", config.dataset, "timm"),
+        "task": new.task,
+        "classes": new.classes,
+        **_scores(config, chosen, hidden),
+        "n_target": len(new),
+        "n_scored": int(has_label(hidden).sum()),
+        "class_accuracy": _by_class(chosen, hidden) if new.task == "classification" else {},
+    }
+    if "calibration" in chosen.model.description:
+        summary["accept"] = acceptance(chosen.scores.amax(1).numpy())
+    if chosen.novelty is not None:
+        share = float((chosen.novelty > UNFAMILIAR).float().mean())
+        summary["unfamiliar"] = {"share": share, "notable": share > NOTABLE}
+    if new.labels is not None:
+        summary["target_labels"] = list(compress(new.ids, has_label(new.labels)[new.rows]))
+    if result.baseline is not None and result.verdict is not None:
+        plain = folder.baseline().config
+        summary["source_only"] = _scores(plain, result.baseline, hidden)
+        summary["adapted"] = _scores(config, result.adapted, hidden)
+        summary["verdict"] = result.verdict._asdict() | {
+            "model": "source_only" if result.falls_back else "adapted",
+            "baseline": "own" if result.baseline.epoch is None else "ERM",
+        }
+        if result.falls_back:
+            summary |= {"selected_by": plain.select, "algorithm": "ERM"}
+    return summary
+
+
+def _by_class(candidate: Candidate, hidden: np.ndarray) -> dict[str, dict[str, float]]:
+    splits = {
+        "source_val": (candidate.held_out_predictions, candidate.samples.held_out_labels),
+        "target": (candidate.predictions, hidden),
+    }
+    return {
+        split: {candidate.model.classes[label]: accuracy for label, accuracy in by_class.items()}
+        for split, pair in splits.items()
+        if (by_class := class_accuracies(*pair))
+    }
+
+
+def describe(config: AdaptConfig, summary: dict[str, Any]) -> str:
+    """Put the result in words: the chosen epoch's figure, the oracle's, and the verdict."""
+
+    def line(title: str, epoch: int | None, found: dict[str, Any], by: str) -> str:
+        shown = "  ".join(f"{split} {scored[config.metric]:.4f}" for split, scored in found.items())
+        return f"  {shown}" if epoch is None else f"  {title} epoch {epoch:2}  {shown}  (by {by})"
+
+    def lines_of(name: str, result: dict[str, Any], *, refined: bool = False) -> list[str]:
+        by = result.get("selected_by", summary["selected_by"]) + ", and then the ensemble" * refined
+        chosen = line("chosen", result["selected_epoch"], result["metrics"], by)
+        lines = [f"{name}, {METRIC_NAMES[config.metric]}:", chosen]
+        if (oracle := result.get("oracle")) and not refined:  # it knows only the epochs before
+            lines.append(
+                line("oracle", oracle["epoch"], oracle["metrics"], "the new data's own labels")
+            )
+        return lines
+
+    folder, verdict = AdaptFolder(config), summary.get("verdict")
+    baseline = _baseline_name(config, verdict or {})
+    lines = lines_of(baseline[0].upper() + baseline[1:], summary["source_only"]) if verdict else []
+    adapted = summary.get("adapted", summary)
+    lines += lines_of(config.algorithm, adapted, refined=config.ensemble and "estimate" in adapted)
+    if config.per_class_eval:
+        by_class = summary["class_accuracy"].get("target", {})
+        lines += [f"    {name:24}{x:.4f}" for name, x in by_class.items()]
+    if "saved_model" in summary:
+        told, untold = (summary[x]["source_val"][config.metric] for x in ("metrics", "saved_model"))
+        if loses_the_old_place(told, untold):
+            lines.append(
+                f"Unless it is told the place, the saved model scores {untold:.4f} on source_val. "
+                f"For data from the old place, use `predict --domain source`."
+            )
+    if verdict:
+        lines.append(f"Verdict, without the new data's labels: {verdict['reason']}")
+    if verdict and verdict["model"] == "source_only":
+        given = baseline if verdict.get("baseline") == "own" else f"the model of {baseline}"
+        lines.append(f"You get {given}. The adapted one is {folder.adapted}.")
+    lines.append(f"The new data's predictions are in {folder.predictions}.")
+    return "\n".join([*lines, *_closing_lines(config, summary, baseline)])
+
+
+def _closing_lines(config: AdaptConfig, summary: dict[str, Any], baseline: str) -> list[str]:
+    """Say how good the model is. Where the new data has labels, the last line is their score."""
+    lines = []
+    if summary.get("unfamiliar", {}).get("notable"):
+        lines.append(
+            f"Warning: {summary['unfamiliar']['share']:.0%} of the new data looks like nothing in "
+            f"the labelled data, and may be of other classes, or far shifted. The report shows "
+            f"these samples, and --unknown marks them. The estimate does not allow for them."
+        )
+    if estimate := summary.get("estimate"):
+        lines.append(
+            f"On the new data the model is about {estimate['accuracy']:.0%} right, probably "
+            f"between {100 * estimate['low']:.0f} and {100 * estimate['high']:.0f}."
+            + " That may be little better than guessing." * estimate["near_chance"]
+            + f" Checking {estimate['labels_to_halve']} random samples would halve that range."
+        )
+    if "target" in summary.get("adapted", {}).get("metrics", {}):
+        before, after = (
+            summary[name]["metrics"]["target"][config.metric] for name in ("source_only", "adapted")
+        )
+        lines.append(
+            f"Measured on the new data's {summary['n_scored']} labels, adapting changed "
+            f"{METRIC_NAMES[config.metric]} by {100 * (after - before):+.1f} points: from "
+            f"{100 * before:.1f} for {baseline} to {100 * after:.1f}."
+        )
+    return lines
+
+
+def _baseline_name(config: AdaptConfig, verdict: dict[str, Any]) -> str:
+    if verdict.get("baseline") == "own":
+        return "your model as it came"
+    return "your labelled data" + (" and the given labels" if config.target_labels else " alone")

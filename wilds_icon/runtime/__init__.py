@@ -1,0 +1,1 @@
+"""What every part needs of the machine: files, devices, processes, seeds, signals and logs."""

@@ -1,1 +1,0 @@
-"""Typed settings, the recipes that fill them, and their limits. Nothing here imports torch."""

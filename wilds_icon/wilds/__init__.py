@@ -1,0 +1,1 @@
+"""Everything that knows WILDS: `train`, the plugin, SwAV, sweeps and submissions."""

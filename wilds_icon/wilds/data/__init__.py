@@ -1,0 +1,5 @@
+"""WILDS' data sets and their views. Importing this repairs the `wilds` package."""
+
+from wilds_icon.wilds.repairs import repair_wilds_package
+
+repair_wilds_package()

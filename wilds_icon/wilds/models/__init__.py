@@ -1,0 +1,1 @@
+"""The models that WILDS names, and the layouts of their checkpoints."""

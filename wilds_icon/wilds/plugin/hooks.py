@@ -1,0 +1,324 @@
+"""The functions that stand in for a checkout's own while its `main()` runs."""
+
+import inspect
+import math
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import run_expt
+import train
+import wilds
+from algorithms.algorithm import Algorithm
+from algorithms.single_model_algorithm import SingleModelAlgorithm
+from torch import Tensor
+from wilds.datasets.unlabeled.wilds_unlabeled_dataset import WILDSUnlabeledDataset
+
+from wilds_icon.errors import UserError, as_user_error
+from wilds_icon.runs.checkpoints import numpy_scalars_allowed, read_checkpoint, weights_in
+from wilds_icon.runtime.seeds import random_states, set_random_states
+from wilds_icon.runtime.stopwatch import lap, timed
+from wilds_icon.training.learner import Learner
+from wilds_icon.training.log import diverged, require_finite
+from wilds_icon.wilds.data.datasets import Datasets, Subsets
+from wilds_icon.wilds.data.training_data import check_group_batches
+from wilds_icon.wilds.models.backbones import LAST_LAYERS
+from wilds_icon.wilds.models.weights import copy_exactly
+from wilds_icon.wilds.plugin.additions import build_parts, checkout_views, load_model
+from wilds_icon.wilds.plugin.algorithm import ICON
+from wilds_icon.wilds.plugin.workers import loaders_for_any_start_method
+from wilds_icon.wilds.settings.train import TrainConfig
+from wilds_icon.wilds.train.assembly import build_train_learner
+from wilds_icon.wilds.train.checkpoints import (
+    epoch_and_best,
+    epoch_score,
+    restore_training,
+    save_training,
+    write_checkpoint,
+)
+from wilds_icon.wilds.train.folder import TrainFolder, locate
+from wilds_icon.wilds.train.optimizers import wilds_optimizer
+
+
+class _Settings(Namespace):
+    """Some forks move `log_dir` to a folder of their own naming, where we would lose the run."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "log_dir" or name not in self:
+            super().__setattr__(name, value)
+
+
+class _ModelPrefix(str):
+    """The start of a checkpoint's path. `main()` adds the rest, and looks for that file itself."""
+
+    def __add__(self, rest: str) -> str:
+        return str(locate(Path(super().__add__(rest))))
+
+
+def namespace_of(config: TrainConfig) -> Namespace:
+    """The config as WILDS' code reads it."""
+    flags = config.to_flags() | {"resume": TrainFolder(config).resumes}
+    if not config.needs_target:
+        flags["unlabeled_split"] = None
+    if not config.eval_only:
+        # Each epoch scores `val` anyway, and a second pass would step the schedule again.
+        # For our objective, the loader of `train` gives the learner's batches.
+        scored = ("val",) if config.icon is None else ("val", "train")
+        flags["eval_splits"] = [x for x in dict.fromkeys(config.eval_splits) if x not in scored]
+    return _Settings(**flags)
+
+
+def explaining_refusal(config: TrainConfig) -> AbstractContextManager[None]:
+    """Report a checkout's refusal to build one of its algorithms, such as DANN for detection."""
+    cause = f"The checkout cannot build --algorithm {config.algorithm} for {config.dataset}"
+    return as_user_error(cause, NotImplementedError, AssertionError)
+
+
+def build_icon(config: TrainConfig, namespace: Namespace, subsets: Subsets) -> ICON:
+    views = checkout_views(namespace, subsets.splits["train"].dataset)
+    build_model = partial(build_parts, namespace)
+    learner = build_train_learner(config, subsets, views, build_model, namespace.device)
+    optimizer = wilds_optimizer(config, learner.network) if config.has_graded_rates else None
+    return ICON(namespace, learner, subsets.grouper, optimizer)
+
+
+class Hooks:
+    """Each method has the name and the arguments of the function that it wraps."""
+
+    def __init__(self, config: TrainConfig, datasets: Datasets) -> None:
+        self.config, self.datasets = config, datasets
+        self._initialize_algorithm = run_expt.initialize_algorithm
+        self._load, self._evaluate = run_expt.load, run_expt.evaluate
+        self._run_epoch = train.run_epoch
+        self._get_train_loader = run_expt.get_train_loader
+        self._epoch = 0
+        self._folder = TrainFolder(config)
+        self._last = self._folder.checkpoint("last")
+        self._held_back: Callable[[], None] | None = None
+        self._random_states: dict[str, Any] | None = None
+        self._cleanup = ExitStack()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with self._cleanup as stack:
+            stack.enter_context(patch.object(wilds, "get_dataset", self.datasets.get))
+            stack.enter_context(loaders_for_any_start_method())
+            stack.enter_context(
+                patch.multiple(
+                    run_expt,
+                    populate_defaults=lambda _: namespace_of(self.config),
+                    initialize_algorithm=self.initialize_algorithm,
+                    get_train_loader=self.get_train_loader,
+                    load=self.load,
+                    evaluate=self.evaluate,
+                )
+            )
+            stack.enter_context(
+                patch.multiple(train, run_epoch=self.run_epoch, save_model=self.save_model)
+            )
+            naming: list[tuple[Any, str, Callable[..., Any]]] = [
+                (run_expt, "get_model_prefix", self.get_model_prefix),
+                (train, "save_pred", self.save_pred),
+            ]
+            for module, name, hook in naming:
+                if original := getattr(module, name, None):  # a fork may do without these
+                    stack.enter_context(patch.object(module, name, partial(hook, original)))
+            if self.config.icon is not None and self.config.needs_target:
+                kind: Any = type(self.datasets.unlabeled)
+                wrapped = _leaving_no_trace(kind.get_subset)
+                stack.enter_context(patch.object(kind, "get_subset", wrapped))
+            yield
+            self._end_epoch()
+
+    def _end_epoch(self) -> None:
+        """WILDS saves `last` before it evaluates `test`. Only now may a resumed run skip ahead."""
+        save, self._held_back = self._held_back, None
+        if save is not None:
+            save()
+
+    def get_model_prefix(self, original: Any, *args: Any, **kwargs: Any) -> str:
+        return _ModelPrefix(original(*args, **kwargs))
+
+    def save_pred(
+        self, original: Any, y_pred: Any, path_prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        suffix = ".csv" if isinstance(y_pred, Tensor) else ".pth"  # which WILDS adds
+        path = str(locate(Path(path_prefix + suffix)))
+        original(y_pred, path.removesuffix(suffix), *args, **kwargs)
+
+    def get_train_loader(self, **kwargs: Any) -> Any:
+        config = self.config
+        if config.icon is not None and not config.eval_only:
+            return None  # `initialize_algorithm` puts in the learner's
+        ends_with_one = len(kwargs["dataset"]) % kwargs["batch_size"] == 1
+        if config.needs_two_samples and config.train_loader == "standard" and ends_with_one:
+            kwargs["drop_last"] = not config.eval_only
+        labelled = not isinstance(kwargs["dataset"], WILDSUnlabeledDataset)
+        check_group_batches(config, kwargs["dataset"], kwargs.get("grouper"), labelled=labelled)
+        with as_user_error("WILDS cannot build its loaders from these flags", AssertionError):
+            return self._get_train_loader(**kwargs)
+
+    def initialize_algorithm(self, *args: Any, **kwargs: Any) -> Any:
+        if self.config.icon is None:
+            algorithm = self._checkout_algorithm(*args, **kwargs)
+        else:
+            given = _arguments(self._initialize_algorithm, args, kwargs)
+            datasets, unlabeled = given["datasets"], given.get("unlabeled_dataset")
+            splits = {name: split["dataset"] for name, split in datasets.items()}
+            subsets = Subsets(splits, unlabeled and unlabeled["dataset"], given["train_grouper"])
+            algorithm = build_icon(self.config, given["config"], subsets)
+            self._cleanup.callback(algorithm.learner.monitor.close)
+            if not self.config.eval_only:
+                datasets["train"]["loader"] = algorithm.learner.source_loader
+            if unlabeled is not None:
+                unlabeled["loader"] = algorithm.learner.target_loader
+        algorithm.update_log = partial(self.update_log, algorithm)
+        return algorithm
+
+    def _checkout_algorithm(self, *args: Any, **kwargs: Any) -> Any:
+        config = self.config
+        with explaining_refusal(config):
+            algorithm = self._initialize_algorithm(*args, **kwargs)
+        # As with IRM: the inherited step gives unlabelled data to a featurizer that it never built.
+        inherits_step = type(algorithm).process_batch is SingleModelAlgorithm.process_batch
+        trains_on_target = config.needs_target and not config.eval_only
+        if trains_on_target and inherits_step and not hasattr(algorithm, "featurizer"):
+            raise UserError(
+                f"The checkout's {config.algorithm} cannot use unlabelled data. Leave out "
+                f"--unlabeled_split."
+            )
+        return algorithm
+
+    def update_log(self, algorithm: Any, results: dict[str, Any]) -> None:
+        # WILDS' own logging would crash on the first NaN.
+        if not algorithm.is_training:
+            if isinstance(results["y_pred"], Tensor):
+                require_finite("outputs", [results["y_pred"]], self._epoch)
+        elif not math.isfinite(results["objective"]):
+            fields = [name for name in algorithm.logged_fields if not name.startswith("group_")]
+            raise diverged({name: results[name] for name in fields}, self._epoch)
+        type(algorithm).update_log(algorithm, results)
+        lap()
+
+    def run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        given = _arguments(self._run_epoch, args, kwargs)
+        algorithm, epoch, train = given["algorithm"], given["epoch"], given["train"]
+        self._epoch = epoch
+        if train:
+            self._end_epoch()
+        if train and self._random_states is not None:
+            set_random_states(self._random_states)
+            self._random_states = None
+        if train and isinstance(algorithm, ICON):
+            algorithm.learner.start_epoch(epoch)
+        split = given.get("dataset", {}).get("split")
+        with timed("training" if train else "evaluation", split), ExitStack() as stack:
+            if split == "train" and not train:  # the pass that trained has stepped the schedule
+                stack.enter_context(patch.object(algorithm, "step_schedulers"))
+            results = self._run_epoch(*args, **kwargs)
+        if train and isinstance(algorithm, ICON):
+            algorithm.learner.end_epoch()
+        elif train:
+            require_finite("weights", algorithm.state_dict().values(), epoch)
+        elif isinstance(algorithm, ICON) and split and not self.config.eval_only:
+            algorithm.learner.monitor.write_scores(split, results[0], algorithm.learner.steps_done)
+        if not train and split == "val":
+            # WILDS has logged the true score. This is the one that it compares.
+            metrics, name = results[0], self.config.val_metric
+            metrics[name] = epoch_score(metrics[name], self.config, epoch)
+        return results
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        given = _arguments(self._evaluate, args, kwargs)
+        # WILDS takes any epoch that it is asked for as the best, and overwrites those predictions.
+        return self._evaluate(**given | {"is_best": self.config.eval_epoch is None})
+
+    def save_model(self, algorithm: Any, epoch: int, best_val_metric: float, path: str) -> None:
+        file = locate(Path(path))
+        is_last = file.name.replace(":", "_") == self._last.name.replace(":", "_")
+
+        def save() -> None:
+            if isinstance(algorithm, ICON):
+                save_training(file, self.config, *_state_of(algorithm), epoch, best_val_metric)
+                return
+            states = [part.state_dict() for part in _steppers(algorithm)]
+            more = {"wilds": {"states": states, "random": random_states()}} if is_last else {}
+            write_checkpoint(file, algorithm.state_dict(), epoch, best_val_metric, **more)
+
+        if is_last:
+            self._held_back = save
+        else:
+            save()
+
+    def load(self, module: Any, path: str, device: Any = None) -> tuple[int | None, float | None]:
+        """Loads an algorithm to resume or evaluate it, or a model as Noisy Student's teacher."""
+        if isinstance(module, Algorithm) and self._folder.evaluates_given_file:
+            path = str(self._folder.checkpoint_to_evaluate())
+        if isinstance(module, ICON):
+            return restore_training(Path(path), self.config, *_state_of(module))[:2]
+        checkpoint = read_checkpoint(path)
+        if isinstance(module, Algorithm):
+            problem = f"{path} does not fit {self.config.algorithm} with {self.config.model}"
+            advice = "Give the --algorithm and --model that it was trained with."
+            copy_exactly(weights_in(checkpoint), module.state_dict(), problem, advice)
+            if "wilds" in checkpoint and not self.config.eval_only:
+                for part, state in zip(
+                    _steppers(module), checkpoint["wilds"]["states"], strict=True
+                ):
+                    part.load_state_dict(state)
+                self._random_states = checkpoint["wilds"]["random"]
+            return epoch_and_best(checkpoint, self.config)
+        if self.config.model in LAST_LAYERS or self.config.has_hub_model:
+            load_model(path, self.config.model, module, teacher=True)
+            return None, None
+        with numpy_scalars_allowed():
+            return self._load(module, path, device=device)
+
+
+def _arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments by name. Forks add their own, in any place."""
+    return inspect.signature(function).bind(*args, **kwargs).arguments
+
+
+def _state_of(icon: ICON) -> tuple[Learner, Any, Any]:
+    return icon.learner, icon.optimizer, icon.schedulers[0]
+
+
+def _steppers(algorithm: Any) -> list[Any]:
+    """The optimiser and the schedules of one of the checkout's own algorithms."""
+    parts = [getattr(algorithm, "optimizer", None), *getattr(algorithm, "schedulers", ())]
+    return [
+        part if hasattr(part, "state_dict") else _Numbers(part)
+        for part in parts
+        if part is not None
+    ]
+
+
+class _Numbers:
+    """The state of a schedule that has no `state_dict`, such as Pseudo-Label's ramp."""
+
+    def __init__(self, schedule: Any) -> None:
+        self._fields = vars(schedule)
+
+    def state_dict(self) -> dict[str, float]:
+        return {name: x for name, x in self._fields.items() if isinstance(x, int | float)}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self._fields.update(state)
+
+
+def _leaving_no_trace(get_subset: Any) -> Any:
+    """T's draw for `--frac` comes first in `main()`. Without this it would move the others."""
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        state = np.random.get_state()
+        subset = get_subset(*args, **kwargs)
+        np.random.set_state(state)
+        return subset
+
+    return wrapped

@@ -1,0 +1,1 @@
+"""The settings and the recipes of `train`. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""A `train` run in either loop: its stages, its folder and its summary."""
