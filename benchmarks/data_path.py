@@ -1,4 +1,4 @@
-"""The second table of docs/speed.md: loaders, passes, UMAP and the start, by speed.py's method.
+"""Times loaders, passes, UMAP and the start for docs/benchmarks.md, by speed.py's method.
 
 Images are synthetic, at the real data's sizes. DATA is that of shifts.py, and only `precision`
 reads it. `start` needs a checkout of the release that it compares with, as --released.

@@ -1,4 +1,4 @@
-"""Accuracy on digits' `test`, for the table in docs/digits.md. Other flags go on to `train`."""
+"""Accuracy on digits' `test`, for docs/benchmarks.md. Other flags go on to `train`."""
 
 import argparse
 import json

@@ -1,10 +1,10 @@
-"""Check wilds-icon on your GPU: the tests marked `gpu`, and then the speed ratios of docs/speed.md.
+"""Check wilds-icon on your GPU: the tests marked `gpu`, and then the ratios of docs/benchmarks.md.
 
     python benchmarks/gpu.py
 
 It needs pytest and hypothesis, but no network and no data: weights are random, and inputs are
 synthetic. Set WILDS_DIR to include WILDS' loop. Each part runs in a process of its own, so one
-that fails loses only its own rows. The last lines are a table for docs/speed.md.
+that fails loses only its own rows. The last lines are a table for docs/benchmarks.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The tables of docs/results.md and docs/trust.md: every method on every shift.
+"""The tables of docs/benchmarks.md and docs/trust.md: every method on every shift.
 
 Finished runs are kept in WORK and skipped, so the command can be stopped and started again, and
 several can share the work. It needs skada.

@@ -1,4 +1,4 @@
-"""Scores `train`'s default recipes on the stand-ins, for the tables of docs/stand-ins.md.
+"""Scores `train`'s default recipes on the stand-ins, for the tables of docs/benchmarks.md.
 
 Finished runs are kept in WORK and skipped, so the command can be stopped and started again. Other
 flags go on to `train`, such as --wilds_dir or --model: give each set of them a WORK of its own.

@@ -1,4 +1,4 @@
-"""The table in docs/speed.md. Each figure is a ratio of interleaved repeats within this run.
+"""Times a step for docs/benchmarks.md. Each figure is a ratio of interleaved repeats in this run.
 
 The floor is the bare backbone's forward pass, backward pass and optimiser step on the same views,
 with no loading and no method. Inputs are synthetic. On a CPU the batches are cut, and on a GPU they

@@ -4,7 +4,7 @@
 
 ROOT becomes `--root_dir`, and NAME is one of `STAND_INS`. DATA holds digits/{usps,mnistm}.npz,
 reviews/{books,kitchen,instruments}.csv.gz, aerial.tar, with members aerial/SCALE/CLASS/IMAGE, and
-tissue.tar, with members tissue/HOSPITAL/{train,test}/{normal,tumor}/IMAGE. docs/stand-ins.md
+tissue.tar, with members tissue/HOSPITAL/{train,test}/{normal,tumor}/IMAGE. docs/benchmarks.md
 credits the data. None of it is WILDS' own: it shows whether a recipe helps or harms under some
 real shift, and nothing about its score on WILDS.
 """

@@ -98,7 +98,7 @@ def test_a_released_run_serves_the_old_place_with_its_baseline(cli):
 
 
 def test_the_onnx_example_in_the_docs_reads_the_export(cli, capsys):
-    page = (REPO / "docs" / "own-data.md").read_text(encoding="utf-8")
+    page = (REPO / "docs" / "predict.md").read_text(encoding="utf-8")
     code = page.split("### An image model in ONNX")[1].split("```python")[1].split("```")[0]
     rows = read_csv("adapt/predictions.csv")
     exec(code.replace("model.onnx", "export.onnx"), {"paths": [f"T/{it['id']}" for it in rows]})

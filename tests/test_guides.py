@@ -1,4 +1,4 @@
-"""The commands and the code of the guides run as they stand."""
+"""The manual's commands and code run as they stand, and its links lead somewhere."""
 
 import re
 import shlex
@@ -16,9 +16,50 @@ from torch import nn
 QUICK = "--n_epochs 1 --steps_per_epoch 10"
 
 
-def blocks(page, language):
+def blocks(page, language, start=""):
+    """Return a page's blocks of code in one language, from the heading `start` on."""
     text = (REPO / page).read_text(encoding="utf-8")
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", text[text.index(start) :], re.DOTALL)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    """Return the anchor that GitHub gives each heading of a page."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings}
+
+
+def test_every_link_in_the_manual_resolves():
+    pages = [REPO / "README.md", REPO / "CHANGELOG.md", *REPO.glob("docs/*.md")]
+    links = [(x, y) for x in pages for y in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(x))]
+    assert len(links) > 100
+    broken = []
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        path = page.parent / name if name else page
+        if not path.is_file() or (anchor and anchor not in anchors(path)):
+            broken.append(f"{page.name}: {link}")
+    assert broken == []
+
+
+def test_every_page_that_the_source_names_exists():
+    named = {
+        (path.name, page)
+        for folder in ("wilds_icon", "benchmarks", "tests")
+        for path in (REPO / folder).rglob("*")
+        if path.suffix in (".py", ".toml", ".html")
+        for page in re.findall(r"docs/[\w-]+\.md", path.read_text(encoding="utf-8"))
+    }
+    assert named
+    assert {(source, page) for source, page in named if not (REPO / page).is_file()} == set()
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.+?\]\(docs/(.+?)\)", prose(REPO / "README.md"), re.MULTILINE)
+    assert sorted(listed) == sorted(page.name for page in REPO.glob("docs/*.md"))
 
 
 def write_everything(text_model):
@@ -47,7 +88,8 @@ def write_everything(text_model):
 
 def test_every_way_in_runs(cli, text_model):
     answers = write_everything(text_model)
-    commands = [shlex.split(x)[1:] for y in blocks("docs/ways-in.md", "sh") for x in y.splitlines()]
+    lines = "".join(blocks("docs/own-data.md", "sh", "## Adapt other forms of data")).splitlines()
+    commands = [shlex.split(line)[1:] for line in lines]
     assert len(commands) == 12
     for words in commands:
         if words[0] == "suggest":
@@ -69,14 +111,12 @@ def test_the_estimator_in_the_readme_adapts(capsys):
     assert float(capsys.readouterr().out.split()[0]) > 0.9
 
 
-@pytest.mark.parametrize(
-    ("page", "places"), [("docs/estimators.md", [0, 1]), ("docs/python.md", [1, 2])]
-)
-def test_the_code_for_data_in_memory_runs(cli, page, places):
+@pytest.mark.parametrize("heading", ["## The scikit-learn estimators", "### Data in memory"])
+def test_the_code_for_data_in_memory_runs(cli, heading):
     old, new = (measurements(drift=x).iloc[:, :4].to_numpy() for x in (0, 5))
     scope = {"X": old, "y": np.arange(150) % 3, "X_new": new, "module": nn.Linear(4, 3)}
-    for place in places:
-        exec(blocks(page, "python")[place], scope)
+    for code in blocks("docs/python.md", "python", heading)[:2]:
+        exec(code, scope)
     if "pipeline" in scope:
         assert scope["pipeline"].score(new, scope["y"]) > 0.9
     else:

@@ -153,7 +153,7 @@ def test_robust_needs_classes(cli, dataset):
 
 @pytest.mark.slow
 def test_the_default_of_adapt_beats_erm_from_mnist_to_the_uci_digits(cli):
-    """The digits are framed as on the panel. docs/robust.md has the loss where they are not."""
+    """The digits are framed as in benchmarks/shifts.py."""
     pixels, labels = mnist_data()
     uci = load_digits()
     domains = {

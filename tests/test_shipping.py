@@ -23,7 +23,7 @@ EVERY_CLASS = f"{FROZEN} --target S --steps_per_epoch 80 --select last"
 
 
 def example(title):
-    page = (REPO / "docs" / "own-data.md").read_text(encoding="utf-8")
+    page = (REPO / "docs" / "predict.md").read_text(encoding="utf-8")
     return page.split(f"### {title}")[1].split("```python")[1].split("```")[0]
 
 

@@ -11,7 +11,7 @@ from wilds_icon.wilds.settings.resolve import recipe_layers
 
 LEGEND = (
     "Sources: paper (the ICON paper), released (its authors' commands and code), wilds (WILDS "
-    "2.0's defaults), published (later papers, which docs/modern.md names), ours.\nA term "
+    "2.0's defaults), published (later papers, which the manual names), ours.\nA term "
     "with no weight here is off. A flag beats any of these values."
 )
 

@@ -12,7 +12,7 @@ AUGMENTATIONS = ("stain_jitter", "tissue", "copy_paste")
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """Each option is the flag of the same name, and is off by default. See docs/modern.md."""
+    """Each option is the flag of the same name, and is off by default. See docs/reference.md."""
 
     head_first_steps: int = option("steps that train the heads before the backbone", 0, low=0)
     layer_decay: float = option("each block's rate, as a share of the next's", 1.0, low=0, high=1)

@@ -1,6 +1,6 @@
 """Labels T by three methods whose errors differ: a network, a mixture, and a graph.
 
-docs/ensemble.md has the reasons for each part. Probabilities are (T's rows, classes).
+docs/method.md has the reasons for each part. Probabilities are (T's rows, classes).
 """
 
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The checkpoints of `train`, in the same format in both loops. docs/formats.md describes it."""
+"""The checkpoints of `train`, in the same format in both loops. See docs/reference.md."""
 
 import copy
 import logging
