@@ -123,20 +123,16 @@ def test_rounding_errors_do_not_grow_into_other_predictions(cli, folders, monkey
     np.testing.assert_allclose(rounded, plain, atol=1e-3)
 
 
-def test_a_frozen_backbone_stays_and_its_features_are_computed_once(cli, folders, monkeypatch):
-    through_backbone, apply_to_all = [], frozen.apply_to_all
-    monkeypatch.setattr(
-        frozen, "apply_to_all", lambda *args: through_backbone.append(True) or apply_to_all(*args)
-    )
-    cli(folders, FROZEN, "--cache_dir cache").ok()
-    cli(folders, FROZEN, "--cache_dir cache --algorithm ERM --lr 0.1 --log_dir erm").ok()
-    assert sum(through_backbone) == 2
+def test_a_frozen_backbone_stays_and_its_features_are_computed_once(cli, folders):
+    def passes(*flags):
+        return cli(folders, FROZEN, "--cache_dir cache", *flags).ok().err.count("Computing the")
+
+    assert (passes(), passes("--algorithm ERM --lr 0.1 --log_dir erm")) == (2, 0)
     backbone = [key for key in weights() if key.startswith("backbone.")]
     assert all(torch.equal(weights()[key], weights("erm")[key]) for key in backbone)
     next(Path("T").glob("*/*")).unlink()
-    cli(folders, FROZEN, "--cache_dir cache --overwrite").ok()
-    cli(folders, FROZEN, "--cache_dir cache --overwrite --seed 1").ok()  # other random weights
-    assert sum(through_backbone) == 5
+    assert passes("--overwrite") == 1
+    assert passes("--overwrite --seed 1") == 2  # other random weights
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
@@ -250,7 +246,7 @@ def test_an_interrupted_run_resumes_to_the_same_end(cli, aligned_folders, flags,
         assert cli(*flags).status == 130
     cli(*flags).refused("--resume")
     cli(*flags, "--resume --lr 0.5").refused("--lr was")
-    cli(*flags, "--resume --target S").refused("S or T has changed")
+    cli(*flags, "--resume --target S").refused("new data has changed")
     assert "Resuming from epoch 1" in cli(*flags, "--resume").ok().err
     assert_same_weights("run", "whole")
     for name in ("terms.csv", "epochs.csv", "predictions.csv"):

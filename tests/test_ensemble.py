@@ -14,7 +14,6 @@ from small import summary
 from torch.nn.functional import one_hot
 
 from wilds_icon import api
-from wilds_icon.cli.defaults import adapt_defaults
 from wilds_icon.method.ensemble import Hints, ensemble, given_weight
 from wilds_icon.method.names import name_logits
 from wilds_icon.method.space import FeatureSpace
@@ -160,7 +159,7 @@ def test_texts_that_are_not_english_get_a_multilingual_model(cli, tables, text_m
     assert is_english(english)
     for other in ("Der Ofen ist leider nach einer Woche kaputtgegangen.", "เตาอบเสีย", "ओवन टूट गया"):
         assert not is_english([*english, other, other])
-    monkeypatch.setattr(adapt_defaults, "MULTILINGUAL", str(text_model))
+    monkeypatch.setattr("wilds_icon.modalities.texts.MULTILINGUAL", str(text_model))
     write_table("T.csv", [("Der Ofen ist gut", ""), ("Ein Buch", "")])
     api.adapt("S.csv", "T.csv", "run", n_epochs=1, verdict=False)
     assert json.loads(Path("run/config.json").read_bytes())["config"]["model"] == str(text_model)

@@ -139,7 +139,7 @@ def test_texts_go_by_their_ids_and_an_older_run_keeps_its_row_numbers(cli, table
 
     cli(*flags, "--target_labels few.csv --find_ids False --overwrite").ok()
     settings = json.loads(Path("run/config.json").read_text())
-    del settings["config"]["find_ids"]
+    del settings["config"]["find_ids"], settings["given"]
     Path("run/config.json").write_text(json.dumps(settings))
     Path("run/summary.json").unlink()
     cli(*flags, "--target_labels few.csv --resume").ok()

@@ -19,9 +19,10 @@ from small import QUICK
 from test_gpu_runs import DIGITS, TINY_BERT
 from torch import nn
 
+from wilds_icon.data.batches import split_of
 from wilds_icon.estimators import ICONClassifier
+from wilds_icon.modalities import MODALITIES
 from wilds_icon.models import classifiers, hub
-from wilds_icon.models.model import Model
 from wilds_icon.runtime.devices import default_device
 from wilds_icon.wilds.settings.resolve import resolve
 from wilds_icon.wilds.train.stages import claim_device
@@ -66,9 +67,8 @@ def default_workers(kind):
     """Return the number of loader workers that a model of this kind of input gets on a GPU."""
     description = {"input": kind, "crop": 32, "resize": 32}
     description["tokenizer"] = tokenizers.Tokenizer(tokenizers.models.BPE()).to_str()
-    model = Model(nn.Identity(), nn.Identity(), nn.Identity(), description)
     with simulated_cuda():
-        return model.split_of([], None).loader_kwargs["num_workers"]
+        return split_of(MODALITIES[kind], [], description, None).loader_kwargs["num_workers"]
 
 
 def test_only_images_get_loader_workers():

@@ -11,7 +11,6 @@ from own_models import save_model
 from small import summary
 
 from wilds_icon import api
-from wilds_icon.cli.defaults import adapt_defaults
 from wilds_icon.estimators import ICONClassifier
 from wilds_icon.models import hub
 from wilds_icon.models.model import read_description
@@ -105,7 +104,7 @@ def test_a_baseline_is_frozen_and_multilingual_where_the_default_is(
     cli, tables, text_model, monkeypatch
 ):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(adapt_defaults, "MULTILINGUAL", str(text_model))
+    monkeypatch.setattr("wilds_icon.modalities.texts.MULTILINGUAL", str(text_model))
     monkeypatch.setattr("wilds_icon.modalities.texts.Texts.default_model", "./nowhere")
     texts = ["Der Ofen ist gut", "Ein Buch"] * 2
     write_table("T.csv", [(text, "") for text in texts])

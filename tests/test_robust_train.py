@@ -130,6 +130,7 @@ def test_a_run_from_before_these_flags_resumes_without_them(cli):
     stored = json.loads(Path("logs/config.json").read_text())
     for name in ("align", "verdict", "freeze_backbone"):
         del stored["config"][name]
+    del stored["given"]
     Path("logs/config.json").write_text(json.dumps(stored))
     cli(ROBUST, "--resume --align").refused("--align was False")
     cli(ROBUST, "--resume --freeze_backbone").refused("--freeze_backbone was False")

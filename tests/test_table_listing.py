@@ -77,7 +77,7 @@ def written(path, text):
 @pytest.mark.parametrize("name", SAVERS)
 def test_every_way_of_saving_gives_the_same_features(tmp_path, name, labelled):
     SAVERS[name](FRAME if labelled else FRAME.drop(columns="label"), tmp_path / name)
-    ids, features, names, groups = listing(tmp_path / name, labelled)
+    ids, features, names, groups, _ = listing(tmp_path / name, labelled)
     assert (ids, groups) == ([0, 1, 2], None)
     assert names == ([("a",), ("b",), ("a",)] if labelled else [()] * 3)
     assert list(features) == list(FRAME)[:-1]
@@ -127,7 +127,7 @@ def test_the_kind_follows_the_flags_and_then_the_cells(tmp_path, columns, flags,
 
 def test_images_lie_relative_to_their_table(tmp_path):
     path = written(tmp_path / "a.csv", "file,label,patient\nscans\\a.png,x,7\n/b.png,,8\n")
-    assert listing(path, group_column="Patient") == (
+    assert listing(path, group_column="Patient")[:4] == (
         ["scans\\a.png", "/b.png"],
         [tmp_path / "scans" / "a.png", Path("/b.png")],
         [("x",), ()],
@@ -156,7 +156,7 @@ def test_each_domain_needs_only_its_own_columns():
 def test_a_frame_keeps_its_empty_rows_and_is_not_changed():
     frame = pd.DataFrame({0: [1, None], "label": [1, None]}, index=pd.Index([5, 3], name="row"))
     before = frame.copy()
-    ids, features, names, _ = listing(frame)
+    ids, features, names, _, _ = listing(frame)
     assert (ids, names) == ([0, 1], [("1",), ()])
     pd.testing.assert_frame_equal(features, pd.DataFrame({"0": [1, None]}))
     pd.testing.assert_frame_equal(frame, before)
@@ -166,7 +166,7 @@ def test_a_frame_keeps_its_empty_rows_and_is_not_changed():
 def test_lists_become_columns_of_features_and_joined_labels(tmp_path, name):
     vectors, labels = [[0.5, 1.0], None, [2.0, 3.0]], [["a", "b"], [], ["c"]]
     SAVERS[name](pd.DataFrame({"v": vectors, "age": [1, 2, 3], "label": labels}), tmp_path / name)
-    _, features, names, _ = listing(tmp_path / name)
+    _, features, names, _, _ = listing(tmp_path / name)
     assert (list(features), names) == (["v_0", "v_1", "age"], [("a;b",), (), ("c",)])
     np.testing.assert_array_equal(encoded(features), [[0.5, 1, 1], [np.nan, np.nan, 2], [2, 3, 3]])
     with pytest.raises(UserError, match=r"column v .*one length.*row 1"):
@@ -175,14 +175,14 @@ def test_lists_become_columns_of_features_and_joined_labels(tmp_path, name):
 
 def test_several_label_columns_give_a_cell_each(tmp_path):
     path = written(tmp_path / "a.csv", "a,x,b\n1,5,\n0,6,1\n")
-    _, features, names, _ = listing(path, task="multilabel", label_columns=("b", "a"))
+    _, features, names, _, _ = listing(path, task="multilabel", label_columns=("b", "a"))
     assert (list(features), names) == (["x"], [("", "1"), ("1", "0")])
 
 
 def test_an_npz_has_labels_ids_and_groups(tmp_path):
     several = np.array([[1, 0, 1], [0, 0, 0], [0, 1, 0]])
     np.savez(tmp_path / "a.npz", any_name=X, y=several, ids=["p", "q", "r"], groups=[4, 4, 5])
-    ids, features, names, groups = listing(tmp_path / "a.npz")
+    ids, features, names, groups, _ = listing(tmp_path / "a.npz")
     assert (ids, names, groups) == (["p", "q", "r"], [("0;2",), (), ("1",)], ["4", "4", "5"])
     pd.testing.assert_frame_equal(features, pd.DataFrame(X, columns=["0", "1"]))
 

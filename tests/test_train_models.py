@@ -14,6 +14,8 @@ from small import QUICK, SMALL, checkpoint, summary
 from test_shipping import Page, quick_map  # noqa: F401
 from torchvision.transforms.functional import normalize
 
+from wilds_icon.data.batches import split_of
+from wilds_icon.modalities import MODALITIES
 from wilds_icon.saved_models import open_model
 from wilds_icon.wilds.data.datasets import Datasets
 from wilds_icon.wilds.models.hub_backbones import build_hub_backbone, normalisation_of
@@ -105,7 +107,9 @@ def test_predict_and_an_export_repeat_the_runs_outputs(cli, loop, train, dataset
         content = unlabelled.get_input(sample["id"])
         if dataset == "fmow":
             content.save(content := Path("one.png"))
-        (batch,) = model.split_of([content], 0).in_order()
+        (batch,) = split_of(
+            MODALITIES[model.description["input"]], [content], model.description, 0
+        ).in_order()
         assert model(batch.views["plain"]).softmax(1).max().item() == pytest.approx(
             sample["confidence"], abs=1e-5
         )

@@ -123,7 +123,7 @@ def test_where_adapting_hurts_the_user_gets_the_model_of_s_alone(cli, larger, mo
     monkeypatch.setattr(
         verdict, "withdraw_if_contradicted", lambda *_: ("hurt", "It seems to have hurt.")
     )
-    assert "You get the model of S alone" in cli(larger, FROZEN).ok().out
+    assert "You get the model of your labelled data alone" in cli(larger, FROZEN).ok().out
     cli(larger, FROZEN, "--fall_back False --log_dir kept").ok()
     assert_same_weights("run", "run/source_only")
     assert (summary("run")["algorithm"], summary("kept")["algorithm"]) == ("ERM", "ICON")

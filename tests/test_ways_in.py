@@ -15,10 +15,14 @@ from safetensors.torch import load_file
 from small import summary
 
 from wilds_icon import api
-from wilds_icon.adapting import training_data as adapt_assembly
+from wilds_icon.adapting.settings import resolve_adapt
+from wilds_icon.adapting.starting_model import starting_model
+from wilds_icon.adapting.training_data import training_data
 from wilds_icon.data.sampling import hold_out
 from wilds_icon.errors import UserError
 from wilds_icon.method.alignment import out_of_reach
+from wilds_icon.modalities import MODALITIES
+from wilds_icon.pipeline import datasets_from, read_data
 
 QUICK = "--n_epochs 2 --verdict False"
 IMAGES = {"model": "test_resnet", "pretrained": False, "image_size": 32, "freeze_backbone": True}
@@ -131,20 +135,16 @@ def test_a_list_of_images_trains_as_its_folder_does_and_keeps_its_ids(cli, folde
         ]
 
 
-def test_no_patient_is_on_both_sides_of_the_held_out_split(cli, numbers, monkeypatch):
+def test_no_patient_is_on_both_sides_of_the_held_out_split(cli, numbers):
     table = measurements().assign(patient=np.arange(150) // 5, d=np.arange(150) // 5)
     table.to_csv("S.csv", index=False)
-    shifts, build = [], adapt_assembly.build_shift
-    monkeypatch.setattr(
-        adapt_assembly, "build_shift", lambda *args: shifts.append(build(*args)) or shifts[0]
-    )
-    cli(numbers, QUICK, "--group_column patient").ok()
-    features, held_out = shifts[0].source.inputs.features[0], shifts[0].held_out
+    config = resolve_adapt({"group_column": "patient", "log_dir": "run"}, MODALITIES["table"])
+    labelled, new, _ = datasets_from(config, read_data(config, ["S.csv"], "T.csv"))
+    data = training_data(config, starting_model(config, labelled).model, labelled, new, None)
+    features, held_out = data.source.inputs.features[0], data.held_out
     assert features.shape[1] == 6  # four numbers and two sites
     assert len(held_out) == 15
-    assert set(features[held_out, 3].tolist()).isdisjoint(
-        features[shifts[0].training_rows, 3].tolist()
-    )
+    assert set(features[held_out, 3].tolist()).isdisjoint(features[data.training_rows, 3].tolist())
 
 
 @given(st.lists(st.integers(1, 60), min_size=2, max_size=6), st.integers(0, 99), st.booleans())

@@ -16,9 +16,8 @@ from wilds_icon.data.readers.folders import is_path
 from wilds_icon.data.readers.user_data import UserData
 from wilds_icon.errors import UserError
 from wilds_icon.modalities import MODALITIES, find_modality, modality_named
-from wilds_icon.runs.adapt_folder import PATH_FLAGS
 from wilds_icon.runs.earlier_runs import is_built_in, is_run_or_export, library_model
-from wilds_icon.runs.folder import read_config, stored_flags, values_to_keep
+from wilds_icon.runs.folder import PATH_FLAGS, read_config, stored_flags, values_to_keep
 
 if TYPE_CHECKING:
     from wilds_icon.data.dataset import Dataset

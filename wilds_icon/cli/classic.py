@@ -18,7 +18,6 @@ from wilds_icon.config.recipes import describe_sources
 from wilds_icon.data.readers.classic import find_domain, missing_domain
 from wilds_icon.data.samples import Listing
 from wilds_icon.errors import UserError
-from wilds_icon.runs.adapt_folder import AdaptFolder
 from wilds_icon.runtime.files import read_json
 
 # Each flag's spellings, its type or its choices, and its help.
@@ -165,6 +164,8 @@ def _test(config: AdaptConfig) -> dict[str, Any]:
 
 def _finished_summary(config: AdaptConfig) -> dict[str, Any]:
     """Read the summary of the run that the config names. A run that has none is refused."""
+    from wilds_icon.runs.adapt_folder import AdaptFolder
+
     folder = AdaptFolder(config)
     if folder.summary.exists():
         return read_json(folder.summary)

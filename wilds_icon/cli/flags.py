@@ -74,7 +74,7 @@ class Parser(argparse.ArgumentParser):
         if not self.main_actions:
             return self.format_all_help()
         self._show_defaults()
-        formatter = self.formatter_class(self.prog)
+        formatter = self.formatter_class(prog=self.prog)
         formatter.add_usage(self.usage, [], [])
         formatter.add_text(self.description)
         formatter.start_section(MAIN_GROUP)

@@ -10,7 +10,6 @@ from wilds_icon.config.reading import ReadOptions
 from wilds_icon.data.readers.folders import IMAGE_SUFFIXES
 from wilds_icon.errors import RUN_ADVICE, UserError, require_path
 from wilds_icon.options import options, require_range
-from wilds_icon.runs.adapt_folder import stored_target
 from wilds_icon.runtime.files import files_of_model, refuse_to_overwrite_inputs
 
 READING_FLAGS = (
@@ -96,6 +95,7 @@ def suggest(run: Path, n: int, out: Path, overwrite: bool, target: Path | None) 
         suggest_samples,
         write_suggestions,
     )
+    from wilds_icon.runs.adapt_folder import stored_target
     from wilds_icon.saved_models import open_model
 
     require_finished_adapt(run)

@@ -161,7 +161,7 @@ def _write_with_code(model: Model, out: Path) -> None:
         raise UserError(f"{unlike} ({reason}). {OTHER_FORMATS}") from error
     if not is_same:
         raise UserError(f"{unlike}. {OTHER_FORMATS}")
-    source = files("wilds_icon.results") / f"{MODELLING}.py"
+    source = files("wilds_icon.outputs") / f"{MODELLING}.py"
     (out / source.name).write_bytes(source.read_bytes())
     if not is_image:
         _write_tokenizer(description, out)

@@ -10,7 +10,7 @@ from wilds_icon.config.adapt import BASELINE_FOLDER, AdaptConfig
 from wilds_icon.errors import RUN_ADVICE, UserError, require_path
 from wilds_icon.runs.checkpoints import previous_checkpoint, read_checkpoint, recover_checkpoint
 from wilds_icon.runs.earlier_runs import shares_name_with_a_run
-from wilds_icon.runs.folder import RunFolder, read_config, require_folder, stored_flags
+from wilds_icon.runs.folder import PATH_FLAGS, RunFolder, read_config, require_folder, stored_flags
 from wilds_icon.runtime import processes
 from wilds_icon.runtime.files import (
     MODEL_FILE,
@@ -20,11 +20,6 @@ from wilds_icon.runtime.files import (
     write_json,
 )
 
-# These flags are paths. The data is compared by its content, wherever it lies now.
-PATH_FLAGS = (
-    "source", "target", "root", "log_root", "exp_name", "source_labels", "target_labels",
-    "class_names",
-)  # fmt: skip
 CHECKPOINT_FILE = "checkpoint.pth"
 
 

@@ -28,7 +28,12 @@ LAUNCH_FLAGS = frozenset({
     "compile", "checkpoint_minutes", "trial", "use_wandb", "wandb_kwargs", "wandb_api_key_path",
     "pass_batch_size", "estimate",
 })  # fmt: skip
-# The same among the arguments of a DataLoader: they decide how fast batches come, and not which.
+# These flags are paths. The data is compared by its content, wherever it lies now.
+PATH_FLAGS = (
+    "source", "target", "root", "log_root", "exp_name", "source_labels", "target_labels",
+    "class_names",
+)  # fmt: skip
+# Some arguments of a DataLoader may differ too: they decide how fast batches come, and not which.
 LOADER_FLAGS = ("loader_kwargs", "unlabeled_loader_kwargs")
 LAUNCH_LOADER_KWARGS = frozenset({
     "num_workers", "pin_memory", "pin_memory_device", "prefetch_factor", "persistent_workers",
