@@ -73,12 +73,12 @@ def classic_learner(work: Path, **flags: Any) -> Any:
 @cache
 def first_order(learner: Any, domain: int) -> Any:
     """It is kept, since drawing it shuffles a whole epoch, which is no part of a step."""
-    return next(learner.draw.requests(domain, 0, 0, None))
+    return next(learner.sampler.requests(domain, 0, 0, None))
 
 
 def load_step(learner: Any) -> list[Any]:
     """Do the loaders' work for one step."""
-    return [learner.shift.domain(domain)[first_order(learner, domain)].views for domain in (0, 1)]
+    return [learner.data.domain(domain)[first_order(learner, domain)].views for domain in (0, 1)]
 
 
 def whole_step(learner: Any) -> None:
@@ -126,7 +126,7 @@ def _wilds_step(additions: Any, namespace: Any, learner: Any) -> None:
     for domain, views in enumerate(("randaugment", "fixmatch")):
         transform = additions.initialize_transform("image_base", namespace, shape, True, views)
         rows = first_order(learner, domain).rows
-        decode = learner.shift.domain(domain).inputs.decode
+        decode = learner.data.domain(domain).inputs.decode
         torch.utils.data.default_collate([transform(decode(row)) for row in rows])
 
 
@@ -141,7 +141,7 @@ def passes(given: argparse.Namespace) -> Rows:
         flags["unlabeled_loader_kwargs"] = {"num_workers": default_workers(), "pin_memory": True}
     for precision in precisions():
         learner = wilds_learner(given.work, "iwildcam", precision=precision, **flags)
-        network, rows = learner.network.eval(), np.arange(count) % len(learner.shift.target)
+        network, rows = learner.network.eval(), np.arange(count) % len(learner.data.target)
         images = torch.randn(max(sizes), 3, 448, 448, device=network.device)
 
         @torch.no_grad()
@@ -151,8 +151,8 @@ def passes(given: argparse.Namespace) -> Rows:
                     network.backbone(part.contiguous(memory_format=torch.channels_last))
 
         def label(learner: Any = learner, rows: Any = rows) -> None:
-            batches = learner.draw.in_order(1, 0, rows)
-            label_all(learner.network, learner.shift.task, batches, soft=False)
+            batches = learner.sampler.in_order(1, 0, rows)
+            label_all(learner.network, learner.data.task, batches, soft=False)
 
         best = min(sizes, key=lambda n: min(seconds(partial(bare, n)) for _ in "ab"))
         found = ratio(label, partial(bare, best), given.repeats)
@@ -184,12 +184,12 @@ def umap(given: argparse.Namespace) -> Rows:
 
 def precision(given: argparse.Namespace) -> Rows:
     """Of the pairs that the rank statistics call the same, the share that are of one class."""
-    from shifts import FLAGS, TrainingData, load
+    from shifts import FLAGS, Shift, load
 
     from wilds_icon.method.pairs import rank_pairs
 
     FLAGS["office31"] = FLAGS["digits"]  # a ResNet, as on iwildcam
-    for shift in (TrainingData("mnist", "usps"), TrainingData("amazon", "webcam")):
+    for shift in (Shift("mnist", "usps"), Shift("amazon", "webcam")):
         source, target = load(shift, given.data, given.work)
         features = torch.cat([source.features[0], target.features[0]])
         labels = torch.from_numpy(target.labels)

@@ -116,9 +116,9 @@ def batch_on_device(learner: Any, domain: int, size: int) -> Any:
     """Load a batch of this size, with repeated samples where the miniature has too few."""
     from wilds_icon.runtime.devices import to_device
 
-    order = next(learner.draw.requests(domain, 0, 0, None))
+    order = next(learner.sampler.requests(domain, 0, 0, None))
     rows = np.resize(order.rows, size)
-    (batch,) = learner.shift.domain(domain).loader([order._replace(rows=rows, own=rows)])
+    (batch,) = learner.data.domain(domain).loader([order._replace(rows=rows, own=rows)])
     return batch._replace(views=to_device(batch.views, learner.device))
 
 
@@ -130,8 +130,8 @@ def step_and_floor(store: Any, sizes: tuple[int, int]) -> tuple[Job, Job]:
     batches = [batch_on_device(learner, domain, size) for domain, size in enumerate(sizes)]
     passes = [join([it.views[view] for it in batches]) for view in batches[0].views]
     if learner.icon.needs_teacher:
-        label = learner.shift.task.predict(torch.randn(1, learner.shift.task.n_outputs))
-        learner.pseudo_labels = label.expand(len(learner.shift.target), *label.shape[1:])
+        label = learner.data.task.predict(torch.randn(1, learner.data.task.n_outputs))
+        learner.pseudo_labels = label.expand(len(learner.data.target), *label.shape[1:])
 
     def step() -> None:
         learner.position.epoch, learner.position.done = 998, 0  # every term has started

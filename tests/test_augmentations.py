@@ -142,8 +142,8 @@ def test_each_image_of_a_training_batch_has_draws_of_its_own(miniature):
     flags |= {"additional_train_transform": "randaugment", "model": "small_cnn", "batch_size": 8}
     config = resolve(flags | {"device_views": True, "model_kwargs": {"pretrained": False}})
     learner = BuiltinLoop().learner(config, Datasets(config))
-    orders = islice(learner.draw.requests(0, 0, 0, None), 2)
-    draws = torch.cat([learner.shift.source[order].views["draws"][0] for order in orders])
+    orders = islice(learner.sampler.requests(0, 0, 0, None), 2)
+    draws = torch.cat([learner.data.source[order].views["draws"][0] for order in orders])
     assert len(draws.unique(dim=0)) == 16
 
 

@@ -31,7 +31,7 @@ def test_each_epoch_draws_by_its_own_labels(cli, loop, monkeypatch):
     rare, step = {0: [], 1: []}, Learner.step
 
     def relabel(learner, *_):
-        rows = torch.arange(len(learner.shift.target))
+        rows = torch.arange(len(learner.data.target))
         learner.pseudo_labels = (rows % 10 == learner.position.epoch).long()
 
     def watched(learner, source, target):

@@ -49,9 +49,9 @@ def stop_and_resume(cli, *flags):
     step = Learner.step
 
     def interrupted(learner, *batches):
-        is_last = learner.position.epoch == learner.plan.n_epochs - 1
-        has_stepped = learner.position.done >= learner.plan.accumulation
-        if learner.plan.name != "ERM" and is_last and has_stepped:
+        is_last = learner.position.epoch == learner.settings.n_epochs - 1
+        has_stepped = learner.position.done >= learner.settings.accumulation
+        if learner.settings.name != "ERM" and is_last and has_stepped:
             raise KeyboardInterrupt
         return step(learner, *batches)
 

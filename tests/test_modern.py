@@ -141,7 +141,7 @@ def test_the_heads_learn_s_before_the_backbone_moves(cli, aligned_folders, monke
     start_epoch, seen = Learner.start_epoch, {}
 
     def watched(learner, epoch):
-        network, source = learner.network, learner.shift.source
+        network, source = learner.network, learner.data.source
         weights = dict(network.backbone.named_parameters())
         before = {key: x.clone() for key, x in weights.items()}
         start_epoch(learner, epoch)

@@ -78,7 +78,7 @@ def test_the_shares_of_t_do_not_move_the_classifiers_boundary(counts):
     network = Network(torch.nn.Identity(), Heads(classifier, 2))
     network.aligner = Aligner(6)
     config = resolve({"algorithm": "ICON", "dataset": "digits", "recipe": "robust"})
-    plan = BuiltinLoop().learner(config, Datasets(config)).plan
+    plan = BuiltinLoop().learner(config, Datasets(config)).settings
     shift = TrainingData(
         Classification(2), domain((500, 500), 0), Split(domain(counts, 0.6).inputs)
     )

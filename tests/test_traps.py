@@ -66,7 +66,7 @@ def test_civilcomments_draws_each_class_of_s_equally_often(own_miniature):
     flags = {"root_dir": root, "model_kwargs": {"n_layers": 1}, "max_token_length": 16}
     config = resolve({"algorithm": "ICON", "dataset": "civilcomments", **flags})
     learner = BuiltinLoop().learner(config, Datasets(config))
-    assert learner.shift.source.labels.float().mean() < 0.1
+    assert learner.data.source.labels.float().mean() < 0.1
     drawn = torch.cat([batch.labels for _ in range(3) for batch in learner.source_loader])
     assert 0.35 < drawn.float().mean() < 0.65
 
@@ -114,7 +114,7 @@ def test_wheat_is_labelled_and_trained_on_unflipped_images(cli, loop, miniature,
     with pytest.raises(Seen):
         cli(*flags, "--teacher_model_path unread.pth")
     learner, *labelling = seen
-    target = learner.shift.target.inputs
+    target = learner.data.target.inputs
     for batch in [*labelling, *learner.target_loader]:
         (images,) = batch.views.values()
         for image, row in zip(images, batch.rows, strict=True):

@@ -114,17 +114,17 @@ class Trainer:
         self,
         config: AdaptConfig,
         start: StartingModel,
-        shift: TrainingData,
+        data: TrainingData,
         folder: AdaptFolder | None,
         score_hidden: Scorer,
     ) -> None:
-        self.config, self.model, self.shift = config, start.model, shift
-        task, model = shift.task, start.model
+        self.config, self.model, self.data = config, start.model, data
+        task, model = data.task, start.model
         if isinstance(task, Regression) and start.has_trained_head:
             offset = (model.description.get("origin", 0) - task.mean) / task.spread
             model.classifier = rescaled(model[2], 1 / task.spread, offset)
         log_folder = folder.path if folder else None
-        self.learner, self.placement = build_learner(config, start, shift, log_folder)
+        self.learner, self.placement = build_learner(config, start, data, log_folder)
         self.store = (
             SavedEpochHistory(folder, self.learner, score_hidden)
             if folder
@@ -132,9 +132,9 @@ class Trainer:
         )
 
     def weigh_given_labels(self, weight: float) -> None:
-        shift = self.learner.shift
-        if shift.given is not None:
-            self.learner.shift = replace(shift, given=shift.given._replace(weight=weight))
+        data = self.learner.data
+        if data.given is not None:
+            self.learner.data = replace(data, given=data.given._replace(weight=weight))
 
     def train(self) -> None:
         store = self.store
@@ -147,7 +147,7 @@ class Trainer:
     @cached_property
     def sample(self) -> tuple[SampledFeatures, PartialAlignment | None]:
         """The trained backbone's features of some rows, and how the new ones are aligned."""
-        found = sample_features(self.learner, self.shift, self.shift.training_rows)
+        found = sample_features(self.learner, self.data, self.data.training_rows)
         if self.placement is not None:
             sampled_views = (x[: len(found.target)] for x in self.placement.alignment)
             return found, PartialAlignment(
@@ -170,14 +170,14 @@ class Trainer:
 
         In the new place, the share `adapting` of the stack's vote goes to the network.
         """
-        config, shift, store, model = self.config, self.shift, self.store, self.model
+        config, data, store, model = self.config, self.data, self.store, self.model
         merge_adapters(self.learner.network.backbone)
         samples = self._samples()
         knows_two_places = config.align or config.calibrate
         found, placement = self.sample if knows_two_places else (None, None)
         self.learner.network.aligner = nn.Identity()
         model.cpu().eval()
-        if isinstance(task := shift.task, Regression):
+        if isinstance(task := data.task, Regression):
             model.classifier = rescaled(model[2], task.spread, 0 if task.double else task.mean)
             about = {key: x for key, x in model.description.items() if key != "origin"}
             model.description = about | ({"origin": task.mean} if task.double else {})
@@ -186,7 +186,7 @@ class Trainer:
 
         if placement is not None:
             model.fold(placement.alignment)
-        model, new = with_stack(model, stack, samples, adapting, shift.given), samples.target
+        model, new = with_stack(model, stack, samples, adapting, data.given), samples.target
         if found is not None:
             new = found.target[0] if placement is None else found.target[0, placement.moved]
             how = {"calibrates": config.calibrate, "is_partial": len(new) < len(found.rows)}
@@ -199,14 +199,14 @@ class Trainer:
         return Candidate.of(model, store.chosen_epoch, store.predictions, samples)
 
     def _samples(self) -> BackboneFeatures:
-        network, shift = self.learner.network, self.shift
+        network, data = self.learner.network, self.data
 
         def features_of(split: Split, rows: np.ndarray | None = None) -> Tensor:
             return apply_to_all(network, network.features, split.in_order(rows))
 
-        pictured = features_of(shift.source, pictured_rows(len(shift.source)))
-        target = features_of(shift.target) if shift.target else pictured[:0]
-        held_out = features_of(shift.source, shift.held_out) if len(shift.held_out) else target[:0]
+        pictured = features_of(data.source, pictured_rows(len(data.source)))
+        target = features_of(data.target) if data.target else pictured[:0]
+        held_out = features_of(data.source, data.held_out) if len(data.held_out) else target[:0]
         return BackboneFeatures(
-            target, held_out, shift.source.labels[shift.held_out].numpy(), pictured
+            target, held_out, data.source.labels[data.held_out].numpy(), pictured
         )

@@ -59,26 +59,26 @@ class EpochHistory:
 
     def evaluate(self, epoch: int) -> tuple[dict[str, float], Tensor]:
         """Return the epoch's scores, and its predictions for the new data."""
-        network, shift = self.learner.network, self.learner.shift
-        scores, predictions = self._on_new_data(epoch) if shift.target else ({}, torch.zeros(0))
-        if len(rows := shift.held_out):
-            _, outputs = classify_all(network, shift.source, rows, aligned=False, task=shift.task)
-            found, labels = decisions(outputs, self.task).numpy(), shift.source.labels[rows].numpy()
+        network, data = self.learner.network, self.learner.data
+        scores, predictions = self._on_new_data(epoch) if data.target else ({}, torch.zeros(0))
+        if len(rows := data.held_out):
+            _, outputs = classify_all(network, data.source, rows, aligned=False, task=data.task)
+            found, labels = decisions(outputs, self.task).numpy(), data.source.labels[rows].numpy()
             metric = main_metric(self.task, per_class=False)
             scores["source_val"] = metrics(found, labels, self.task)[metric]
         return scores, predictions
 
     def _on_new_data(self, epoch: int) -> tuple[dict[str, float], Tensor]:
-        network, shift, config = self.learner.network, self.learner.shift, self.config
+        network, data, config = self.learner.network, self.learner.data, self.config
         title = self.learner.title("Evaluating the new data")
         features, outputs = classify_all(
-            network, shift.domain(TARGET), aligned=True, title=title, task=shift.task
+            network, data.domain(TARGET), aligned=True, title=title, task=data.task
         )
         require_finite("outputs", [outputs], epoch)
         predictions = decisions(outputs, self.task)
         if not config.classifies:
             return {}, predictions
-        predictions, count = predictions.short(), shift.task.n_outputs
+        predictions, count = predictions.short(), data.task.n_outputs
         is_wanted = config.select == "ami" or config.algorithm != "ERM"
         if not ("ami" in self.history[0] if self.history else is_wanted):
             return {}, predictions
@@ -93,9 +93,9 @@ class EpochHistory:
         self.predictions.append(predictions)
         if self.chosen_epoch == epoch:
             self.best = {k: x.to("cpu", copy=True) for k, x in learner.network.state_dict().items()}
-        learner.monitor.write_scores("val", scores, learner.steps_done)
+        learner.log.write_scores("val", scores, learner.steps_done)
         figures = {
-            "loss": learner.monitor.latest["objective"],
+            "loss": learner.log.latest["objective"],
             **scores,
             **self.score_hidden(predictions),
         }
@@ -139,7 +139,7 @@ class SavedEpochHistory(EpochHistory):
         )
         learner.pseudo_labels = state.get("pseudo_labels")
         epoch, steps = len(self.history), state["steps_done"]
-        done = (steps - epoch * learner.steps_per_epoch) * learner.plan.accumulation
+        done = (steps - epoch * learner.steps_per_epoch) * learner.settings.accumulation
         if done or state["embeddings"] or state.get("heads_trained"):
             learner.continue_epoch(epoch, state | {"batches": done})
         logger.info("Resuming from epoch %d, step %d.", epoch, steps)
@@ -152,7 +152,7 @@ class SavedEpochHistory(EpochHistory):
             "monitor": progress["monitor"],
             "steps_done": progress["steps"],
             "embeddings": progress["embeddings"] if learner.position.under_way else [],
-            "heads_trained": learner.position.under_way and learner.plan.head_first_steps > 0,
+            "heads_trained": learner.position.under_way and learner.settings.head_first_steps > 0,
             "history": self.history,
             "predictions": self.predictions,
             "best": self.best,

@@ -39,24 +39,22 @@ class SampledFeatures(NamedTuple):
 
 
 def sample_features(
-    learner: Learner, shift: TrainingData, source_rows: np.ndarray
+    learner: Learner, data: TrainingData, source_rows: np.ndarray
 ) -> SampledFeatures:
-    """Sample the backbone's features as they are now. Those of `shift` serve if it is frozen."""
+    """Sample the backbone's features as they are now. Those of `data` serve if it is frozen."""
     rows = [
-        source_rows[sampled_rows(shift.classes[source_rows].numpy())],
-        sampled_rows(np.zeros(len(shift.domain(TARGET)))),
+        source_rows[sampled_rows(data.classes[source_rows].numpy())],
+        sampled_rows(np.zeros(len(data.domain(TARGET)))),
     ]
-    if shift.given is not None:
-        rows[TARGET] = np.union1d(
-            rows[TARGET], shift.given.rows[sampled_rows(0 * shift.given.rows)]
-        )
+    if data.given is not None:
+        rows[TARGET] = np.union1d(rows[TARGET], data.given.rows[sampled_rows(0 * data.given.rows)])
     source, target = (
         inputs.features[:2, rows[domain]]
-        if isinstance(inputs := shift.domain(domain).inputs, FrozenInputs)
+        if isinstance(inputs := data.domain(domain).inputs, FrozenInputs)
         else learner.features_of(domain, rows[domain])[None]
         for domain in (SOURCE, TARGET)
     )
-    return SampledFeatures(source, shift.classes[rows[SOURCE]], target, rows[TARGET])
+    return SampledFeatures(source, data.classes[rows[SOURCE]], target, rows[TARGET])
 
 
 class Review:
@@ -66,14 +64,14 @@ class Review:
     """
 
     def __init__(
-        self, config: AdaptConfig, untrained: Learner, shift: TrainingData, names: Tensor | None
+        self, config: AdaptConfig, untrained: Learner, data: TrainingData, names: Tensor | None
     ) -> None:
-        self.config, self.shift = config, shift
-        self.start = start = sample_features(untrained, shift, np.arange(len(shift.source)))
+        self.config, self.data = config, data
+        self.start = start = sample_features(untrained, data, np.arange(len(data.source)))
         self.reference: ReferenceClassifier | None = None
         self.hints = Hints()
         self._novelty: Tensor | None = None
-        count, smaller = shift.task.n_outputs, min(len(shift.training_rows), len(start.rows))
+        count, smaller = data.task.n_outputs, min(len(data.training_rows), len(start.rows))
         if config.reviews and smaller >= LEAST_SAMPLES and count <= MOST_CLASSES:
             placement = PartialAlignment.of(
                 start.source, start.labels, start.target, config.align_gap
@@ -86,10 +84,10 @@ class Review:
 
     def _find_hints(self, names: Tensor | None) -> Hints:
         """Gather the user's labels and the classes' names, for the sampled new rows."""
-        shift, start, hints = self.shift, self.start, Hints()
-        if shift.given is not None:
-            given = torch.full((len(shift.domain(TARGET)),), -1)
-            given[shift.given.rows] = shift.given.labels
+        data, start, hints = self.data, self.start, Hints()
+        if data.given is not None:
+            given = torch.full((len(data.domain(TARGET)),), -1)
+            given[data.given.rows] = data.given.labels
             hints = Hints(given[start.rows])
         if names is None:
             return hints
@@ -100,9 +98,9 @@ class Review:
     @property
     def given_weight(self) -> float:
         """The weight of the user's labels in training. With the ensemble, it suits the shift."""
-        if self.reference is None or self.shift.given is None or not self.config.ensemble:
+        if self.reference is None or self.data.given is None or not self.config.ensemble:
             return 1.0
-        return given_weight(self.reference.space, len(self.shift.given.rows))
+        return given_weight(self.reference.space, len(self.data.given.rows))
 
     @property
     def ensemble_weight(self) -> float:
@@ -122,7 +120,7 @@ class Review:
         self, network: Network, found: SampledFeatures, placement: PartialAlignment | None
     ) -> None:
         """Teach a trained network the ensemble's labels, if the run asks. Find the novelty too."""
-        config, count, network = self.config, self.shift.task.n_outputs, network.eval()
+        config, count, network = self.config, self.data.task.n_outputs, network.eval()
         if self.reference is None:
             return
         target = placement(found.target) if placement else found.target
@@ -160,11 +158,11 @@ class Review:
             checked = cross_checked(self.reference.space, self.hints)
         classes = candidate.predictions[self.start.rows]
         estimate = self.reference.estimate(classes, checked)
-        if (stack := candidate.model.stack) is not None and self.shift.given is None:
+        if (stack := candidate.model.stack) is not None and self.data.given is None:
             # The reference does not know that columns are empty, and the model does.
             lost = float(stack.lost(candidate.samples.target).mean())
             excess = max(estimate.accuracy - float(candidate.scores.amax(1).mean()), 0)
-            estimate = lowered(estimate, lost * excess, self.shift.task.n_outputs)
+            estimate = lowered(estimate, lost * excess, self.data.task.n_outputs)
         return candidate._replace(estimate=estimate)
 
     def verdict(self, plain: Tensor, adapted: Tensor) -> Verdict:

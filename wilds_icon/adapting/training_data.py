@@ -123,7 +123,7 @@ def _of_the_backbone(description: Description) -> Description:
 
 
 def build_learner(
-    config: AdaptConfig, start: StartingModel, shift: TrainingData, log_folder: Path | None = None
+    config: AdaptConfig, start: StartingModel, data: TrainingData, log_folder: Path | None = None
 ) -> tuple[Learner, PartialAlignment | None]:
     """Build a learner that trains this very model.
 
@@ -138,7 +138,7 @@ def build_learner(
         add_adapters(backbone, config.lora_rank)
     network = Network(
         nn.Identity() if frozen else backbone,
-        Heads(head, config.icon.clusters or shift.task.n_clusters, config.icon.dropout),
+        Heads(head, config.icon.clusters or data.task.n_clusters, config.icon.dropout),
         autocast=not frozen and uses_bfloat16(config.precision, device),
         bottleneck=neck,
         exact=True,
@@ -147,23 +147,25 @@ def build_learner(
     if config.compile and not frozen:
         network.compile_backbone()
 
-    source, target = shift.source.inputs, shift.target.inputs if shift.target else ()
-    rows, placement = shift.training_rows, None
+    source, target = data.source.inputs, data.target.inputs if data.target else ()
+    rows, placement = data.training_rows, None
     if config.align and isinstance(source, FrozenInputs) and isinstance(target, FrozenInputs):
-        labelled = source.features[:, rows], shift.classes[rows]
+        labelled = source.features[:, rows], data.classes[rows]
         placement = PartialAlignment.of(*labelled, target.features, config.align_gap)
         aligned = FrozenInputs(placement(target.features))
-        shift = replace(shift, target=replace(shift.domain(TARGET), inputs=aligned))
+        data = replace(data, target=replace(data.domain(TARGET), inputs=aligned))
     elif config.align:
         network.aligner = Aligner(model.first_layer.in_features)
 
     accumulation = config.gradient_accumulation_steps
     a_pass = max(len(rows), len(target)) // (config.batch_size * accumulation)
     steps = config.steps_per_epoch or max(a_pass, LEAST_STEPS[frozen])
-    draw = CyclingSampler(shift, config.icon, config.seed, steps * accumulation, config.batch_size)
+    sampler = CyclingSampler(
+        data, config.icon, config.seed, steps * accumulation, config.batch_size
+    )
     keeps_head = start.has_trained_head and "head_first_steps" not in config.given
     head_first_steps = 0 if frozen or keeps_head else config.head_first_steps
-    plan = LearnerSettings(
+    settings = LearnerSettings(
         name=config.algorithm,
         icon=config.icon,
         seed=config.seed,
@@ -176,5 +178,5 @@ def build_learner(
         log_every=config.log_every,
         progress_bar=config.progress_bar and not frozen,
     )
-    monitor = TrainingLog(log_folder, config.to_flags())
-    return Learner(shift, draw, network.to(device), plan, monitor), placement
+    log = TrainingLog(log_folder, config.to_flags())
+    return Learner(data, sampler, network.to(device), settings, log), placement

@@ -86,15 +86,17 @@ class Split(Dataset[Batch]):
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def __getitem__(self, order: BatchRequest) -> Batch:
+    def __getitem__(self, request: BatchRequest) -> Batch:
         if isinstance(self.inputs, TwoStageInputs):
-            views = self.inputs.load(order.own, order.views, order.seeds)
+            views = self.inputs.load(request.own, request.views, request.seeds)
         else:
-            views = _named(order.views, self.inputs.batch(order.own, order.views, order.seeds))
-        labels, metadata = (take(table, order.rows) for table in (self.labels, self.metadata))
-        return Batch(views, torch.from_numpy(order.rows), labels_to_send(labels), metadata)
+            views = _named(
+                request.views, self.inputs.batch(request.own, request.views, request.seeds)
+            )
+        labels, metadata = (take(table, request.rows) for table in (self.labels, self.metadata))
+        return Batch(views, torch.from_numpy(request.rows), labels_to_send(labels), metadata)
 
-    def loader(self, orders: Iterable[BatchRequest]) -> DataLoader[Batch]:
+    def loader(self, requests: Iterable[BatchRequest]) -> DataLoader[Batch]:
         """Make a loader that has these batches ready ahead of their use."""
         kwargs = dict(self.loader_kwargs)
         if not torch.cuda.is_available():
@@ -103,7 +105,7 @@ class Split(Dataset[Batch]):
         loader: Any = (_FinishingLoader if finish else DataLoader)(
             dataset_to_send(self, kwargs),
             batch_size=None,
-            sampler=orders,
+            sampler=requests,
             collate_fn=_unchanged,
             worker_init_fn=delay_worker_signals,
             **kwargs,
@@ -122,12 +124,12 @@ class Split(Dataset[Batch]):
         Views are seeded by `stage`, which starts with a run's seed, or else by each row's number.
         """
         rows = np.arange(len(self)) if rows is None else rows
-        batches, orders = np.split(rows, range(self.pass_size, len(rows), self.pass_size)), []
+        batches, requests = np.split(rows, range(self.pass_size, len(rows), self.pass_size)), []
         for number in processes.block(len(batches)):
             own = batches[number]
             seeds = stage_seeds(len(own), stage[0], *stage[1:], number) if stage else own
-            orders.append(BatchRequest(own, views, own, seeds))
-        return self.loader(orders)
+            requests.append(BatchRequest(own, views, own, seeds))
+        return self.loader(requests)
 
 
 def split_of(

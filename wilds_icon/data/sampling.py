@@ -53,7 +53,7 @@ class WildsSampler:
     T is never drawn by groups: on some data sets they are its hidden labels.
     """
 
-    shift: TrainingData
+    data: TrainingData
     icon: IconConfig
     seed: int
     source_batches: Iterable[Any]
@@ -73,7 +73,7 @@ class WildsSampler:
             yield BatchRequest(rows, views, rows[processes.shard(len(rows))], seeds)
 
     def _target_batches(self, domain: int, by: Tensor | None) -> np.ndarray:
-        count = len(self.shift.domain(domain))
+        count = len(self.data.domain(domain))
         total = self.n_batches * min(self.target_batch_size, count)
         if by is None:
             rows = list(RandomSampler(range(count), num_samples=total))
@@ -86,7 +86,7 @@ class WildsSampler:
 
     def in_order(self, domain: int, epoch: int, rows: np.ndarray | None) -> Iterable[Batch]:
         view: View = "plain" if self.icon.single_view else "weak"
-        return self.shift.domain(domain).in_order(rows, [view], (self.seed, epoch, IN_ORDER))
+        return self.data.domain(domain).in_order(rows, [view], (self.seed, epoch, IN_ORDER))
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class CyclingSampler:
     Each domain is reshuffled when too few of its rows are left for a batch.
     """
 
-    shift: TrainingData
+    data: TrainingData
     icon: IconConfig
     seed: int
     n_batches: int
@@ -104,13 +104,13 @@ class CyclingSampler:
 
     @property
     def n_given(self) -> int:
-        return 0 if self.shift.given is None else min(len(self.shift.given.rows), GIVEN_IN_BATCH)
+        return 0 if self.data.given is None else min(len(self.data.given.rows), GIVEN_IN_BATCH)
 
     def requests(
         self, domain: int, epoch: int, first: int, by: Tensor | None
     ) -> Iterator[BatchRequest]:
-        count = len(self.shift.domain(domain))
-        pool = self.shift.training_rows if domain == SOURCE else np.arange(count)
+        count = len(self.data.domain(domain))
+        pool = self.data.training_rows if domain == SOURCE else np.arange(count)
         size = min(self.batch_size, len(pool))
         chances = None if by is None else balancing_weights(by).numpy()
         for number in range(epoch * self.n_batches + first, (epoch + 1) * self.n_batches):
@@ -119,9 +119,9 @@ class CyclingSampler:
                 rows = pool[_shuffled(len(pool), self.seed, domain, lap)[place * size :][:size]]
             else:
                 rows = np.random.default_rng([self.seed, number]).choice(pool, size, p=chances)
-            if domain != SOURCE and self.shift.given is not None:
+            if domain != SOURCE and self.data.given is not None:
                 rng = np.random.default_rng([self.seed, GIVEN, number])
-                given = rng.choice(self.shift.given.rows, self.n_given, replace=False)
+                given = rng.choice(self.data.given.rows, self.n_given, replace=False)
                 rows = np.r_[rows, given] if self.icon.target_views else given
             seeds = np.random.SeedSequence([self.seed, domain, number]).generate_state(len(rows))
             own = processes.shard(len(rows))
@@ -129,7 +129,7 @@ class CyclingSampler:
 
     def _views(self, domain: int, number: int) -> tuple[View, ...]:
         """Choose a batch's views. A baseline's S alternates, so that it sees what ICON sees."""
-        icon, target = self.icon, self.shift.target
+        icon, target = self.icon, self.data.target
         if domain != SOURCE and not icon.target_views:  # ERM, on the rows that the user labelled
             return self._views(SOURCE, number)
         if icon.single_view or not icon.is_baseline:
@@ -144,7 +144,7 @@ class CyclingSampler:
         return (epoch * self.n_batches + number,)
 
     def in_order(self, domain: int, epoch: int, rows: np.ndarray | None) -> Iterable[Batch]:
-        return self.shift.domain(domain).in_order(rows)
+        return self.data.domain(domain).in_order(rows)
 
 
 @lru_cache(maxsize=4)

@@ -133,8 +133,8 @@ def fit(learner: Learner, optimization: Optimization, store: Store, minutes: flo
     """Train for the epochs that are left, with a checkpoint after each and every few minutes."""
     first = store.restore()
     checkpointer, backward = Checkpointer(minutes, store.save), Backward(learner.network)
-    with closing(learner.monitor):
-        for epoch in range(first, learner.plan.n_epochs):
+    with closing(learner.log):
+        for epoch in range(first, learner.settings.n_epochs):
             if not learner.position.under_way and learner.start_epoch(epoch):
                 checkpointer.save()
             with checkpointer.changing():
@@ -176,7 +176,7 @@ def train_step(
 ) -> None:
     """Take one optimiser step, on as many of the next batches of S and T as it accumulates."""
     first = learner.position.done
-    count = min(learner.plan.accumulation, learner.n_batches - first)
+    count = min(learner.settings.accumulation, learner.n_batches - first)
     weight = 1 / count if optimization.averages else 1
     batches: Iterable[tuple[Batch, Batch | None]] = islice(pairs, count)
     if optimization.is_sam:

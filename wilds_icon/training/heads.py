@@ -41,14 +41,14 @@ LEAST_ROWS, ITERATIONS = 4, 100
 
 
 @torch.no_grad()
-def refit_weak_head(network: Network, shift: TrainingData) -> None:
+def refit_weak_head(network: Network, data: TrainingData) -> None:
     """Replace the head's weights if new ones, fitted to half of S, do far better on the rest."""
-    rows, task, head = shift.training_rows, shift.task, network.heads.classifier
-    rows = np.random.default_rng(0).permutation(rows[sampled_rows(shift.classes[rows].numpy())])
+    rows, task, head = data.training_rows, data.task, network.heads.classifier
+    rows = np.random.default_rng(0).permutation(rows[sampled_rows(data.classes[rows].numpy())])
     if len(rows) < LEAST_ROWS:
         return
-    features, _ = classify_all(network, shift.source, rows, aligned=False)
-    labels = shift.source.labels[rows]
+    features, _ = classify_all(network, data.source, rows, aligned=False)
+    labels = data.source.labels[rows]
 
     def tested(weight: Tensor, bias: Tensor) -> float:
         return float(task.loss(features[1::2] @ weight.T + bias, labels[1::2]).mean())

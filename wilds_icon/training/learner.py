@@ -79,7 +79,7 @@ class _RestOfEpoch:
         learner, position = self.learner, self.learner.position
         balanced = self.domain == TARGET and learner.icon.balanced
         labels = learner.pseudo_labels if balanced else None
-        return learner.draw.requests(self.domain, position.epoch, position.done, labels)
+        return learner.sampler.requests(self.domain, position.epoch, position.done, labels)
 
 
 class Learner:
@@ -94,39 +94,39 @@ class Learner:
 
     def __init__(
         self,
-        shift: TrainingData,
-        draw: BatchSampler,
+        data: TrainingData,
+        sampler: BatchSampler,
         network: Network,
-        plan: LearnerSettings,
-        monitor: TrainingLog,
+        settings: LearnerSettings,
+        log: TrainingLog,
     ) -> None:
-        self.shift, self.draw, self.network = shift, draw, network
-        self.plan, self.icon, self.monitor = plan, plan.icon, monitor
+        self.data, self.sampler, self.network = data, sampler, network
+        self.settings, self.icon, self.log = settings, settings.icon, log
         self.device = network.device
-        self.objective = Objective(self.icon, shift.task, len(shift.target or ())).to(self.device)
+        self.objective = Objective(self.icon, data.task, len(data.target or ())).to(self.device)
         self.position = Position()
         self.pseudo_labels: Any = None
         self.embeddings: list[Tensor] = []
 
-        self.source_loader = shift.source.loader(_RestOfEpoch(self, SOURCE))
+        self.source_loader = data.source.loader(_RestOfEpoch(self, SOURCE))
         self.target_loader = None
-        if shift.target is not None and (self.icon.target_views or draw.n_given):
-            self.target_loader = shift.target.loader(_RestOfEpoch(self, TARGET))
-        self.n_batches = draw.n_batches
-        self.steps_per_epoch = math.ceil(self.n_batches / plan.accumulation)
-        self.n_steps = self.steps_per_epoch * plan.n_epochs
-        scheduled_epochs = min(plan.n_epochs, plan.schedule_epochs or plan.n_epochs)
+        if data.target is not None and (self.icon.target_views or sampler.n_given):
+            self.target_loader = data.target.loader(_RestOfEpoch(self, TARGET))
+        self.n_batches = sampler.n_batches
+        self.steps_per_epoch = math.ceil(self.n_batches / settings.accumulation)
+        self.n_steps = self.steps_per_epoch * settings.n_epochs
+        scheduled_epochs = min(settings.n_epochs, settings.schedule_epochs or settings.n_epochs)
         self.schedule_steps = self.steps_per_epoch * scheduled_epochs
 
     @property
     def steps_done(self) -> int:
         """The optimiser steps since the run began. Ask between two of them."""
         epoch, done = self.position.epoch, self.position.done
-        return epoch * self.steps_per_epoch + math.ceil(done / self.plan.accumulation)
+        return epoch * self.steps_per_epoch + math.ceil(done / self.settings.accumulation)
 
     def title(self, words: str) -> str | None:
         """Return the title of a progress bar, or None if the run shows none."""
-        return words if self.plan.progress_bar else None
+        return words if self.settings.progress_bar else None
 
     def start_epoch(self, epoch: int) -> bool:
         """Do what the recipe puts before this epoch's steps, and say whether that was long."""
@@ -134,12 +134,12 @@ class Learner:
         if epoch == 0:
             logger.info(
                 "%s: %d labelled and %d unlabelled samples, %d steps, on %s in %s.",
-                self.plan.name, len(self.shift.source), len(self.shift.target or ()), self.n_steps,
-                self.device, "bf16" if network.autocast else "fp32",
+                self.settings.name, len(self.data.source), len(self.data.target or ()),
+                self.n_steps, self.device, "bf16" if network.autocast else "fp32",
             )  # fmt: skip
-        if epoch == 0 and self.plan.checks_head:
-            refit_weak_head(network, self.shift)
-        head_first = epoch == 0 and self.plan.head_first_steps > 0
+        if epoch == 0 and self.settings.checks_head:
+            refit_weak_head(network, self.data)
+        head_first = epoch == 0 and self.settings.head_first_steps > 0
         if epoch == 0 and not head_first:
             self._realign()
         self.position = Position(epoch)
@@ -159,30 +159,30 @@ class Learner:
 
     def step(self, source: Batch, target: Batch | None) -> Loss:
         """Compute the loss on the epoch's next batches, log it, and move on."""
-        position, plan = self.position, self.plan
+        position, settings = self.position, self.settings
         loss = self.loss(source, target, position.done)
-        self.monitor.record(loss)
+        self.log.record(loss)
         position.done += 1
         is_last = position.done == self.n_batches
-        if is_last or position.done % (plan.accumulation * plan.log_every) == 0:
-            self.monitor.write(position.epoch, self.steps_done)
+        if is_last or position.done % (settings.accumulation * settings.log_every) == 0:
+            self.log.write(position.epoch, self.steps_done)
         return loss
 
     def loss(self, source: Batch, target: Batch | None, number: int) -> Loss:
         """Compute the loss on the epoch's batches with this number."""
         epoch = self.position.epoch
-        seed_stage(self.plan.seed, *self.draw.stage(epoch, number))  # for dropout
+        seed_stage(self.settings.seed, *self.sampler.stage(epoch, number))  # for dropout
         domains, detections = self.domains(source, target)
-        steps = epoch * self.steps_per_epoch + number // self.plan.accumulation
+        steps = epoch * self.steps_per_epoch + number // self.settings.accumulation
         progress = steps / self.schedule_steps
         objective = partial(self.objective, self.network.heads, epoch=epoch, progress=progress)
-        if self.shift.given is None:
+        if self.data.given is None:
             loss: Loss = objective(*domains)
         else:
-            rest, given = split_given(domains[TARGET], self.shift.given, self.draw.n_given)
+            rest, given = split_given(domains[TARGET], self.data.given, self.sampler.n_given)
             loss = objective(domains[SOURCE], rest)
             loss = with_given(
-                loss, self.network.heads, self.shift.task, given, self.shift.given.weight
+                loss, self.network.heads, self.data.task, given, self.data.given.weight
             )
         return loss if detections is None else loss._replace(source_outputs=detections)
 
@@ -194,16 +194,16 @@ class Learner:
     def progress(self) -> dict[str, Any]:
         """Return what a checkpoint within an epoch needs, or raise if the run has diverged."""
         epoch, done = self.position.epoch, self.position.done
-        monitor = self.monitor.state_dict(epoch)
+        log = self.log.state_dict(epoch)
         require_finite("weights", self.network.state_dict().values(), epoch)
         steps, embeddings = self.steps_done, self.embeddings
-        return {"batches": done, "steps": steps, "embeddings": embeddings, "monitor": monitor}
+        return {"batches": done, "steps": steps, "embeddings": embeddings, "monitor": log}
 
     def continue_epoch(self, epoch: int, progress: Mapping[str, Any]) -> None:
         """Go on from `progress`, in place of `start_epoch`."""
         self.position = Position(epoch, progress["batches"], under_way=True)
         self.embeddings = [table for table in progress["embeddings"] if table is not None]
-        self.monitor.load_state_dict(progress["monitor"], self.device)
+        self.log.load_state_dict(progress["monitor"], self.device)
 
     def domains(self, source: Batch, target: Batch | None) -> tuple[list[Domain], Any]:
         """Return the objective's inputs and, from a detector, its detections on S."""
@@ -241,19 +241,19 @@ class Learner:
         A random head would send the backbone gradients that distort its features. The new data
         takes no part: its terms would fix the mistakes that are made before fine-tuning.
         """
-        network, plan, shift = self.network, self.plan, self.shift
-        logger.info("Training the heads first, for %d steps.", plan.head_first_steps)
+        network, settings, data = self.network, self.settings, self.data
+        logger.info("Training the heads first, for %d steps.", settings.head_first_steps)
         self._settle_statistics()
         views: list[View] = ["plain", "strong"] if "strong" in self.icon.source_views else ["plain"]
-        kept = [self.sampled_features(SOURCE, shift.training_rows, view) for view in views]
-        features, labels = torch.stack([x for x, _ in kept]), shift.source.labels[kept[0][1]]
+        kept = [self.sampled_features(SOURCE, data.training_rows, view) for view in views]
+        features, labels = torch.stack([x for x, _ in kept]), data.source.labels[kept[0][1]]
         require_finite("outputs", [features], 0)
         head = nn.Sequential(network.bottleneck, network.heads.classifier)
 
         def train() -> dict[str, Tensor]:
-            seed_stage(plan.seed, *HEAD_FIRST_STAGE)
+            seed_stage(settings.seed, *HEAD_FIRST_STAGE)
             samples = to_device([features, labels], self.device)
-            fit_head(head, shift.task, *samples, n_steps=plan.head_first_steps)
+            fit_head(head, data.task, *samples, n_steps=settings.head_first_steps)
             return to_device(head.state_dict(), "cpu")
 
         head.load_state_dict(processes.on_main(train))
@@ -265,11 +265,11 @@ class Learner:
         if any(layer.training and getattr(layer, "track_running_stats", False) for layer in layers):
             pairs = zip(self.source_loader, self.target_loader or repeat(None), strict=False)
             for number, batches in enumerate(islice(cycle(pairs), SETTLING_BATCHES)):
-                seed_stage(self.plan.seed, *HEAD_FIRST_STAGE, number)
+                seed_stage(self.settings.seed, *HEAD_FIRST_STAGE, number)
                 self.domains(*batches)
 
     def _in_order(self, domain: int, rows: np.ndarray | None = None) -> Any:
-        return self.draw.in_order(domain, self.position.epoch, rows)
+        return self.sampler.in_order(domain, self.position.epoch, rows)
 
     @timed("labelling", "target")
     def _relabel(self, labeller: Network, also: Callable[[Tensor], None] | None = None) -> None:
@@ -279,7 +279,7 @@ class Learner:
             self.title("Labelling T"),
         )
         self.pseudo_labels = label_all(
-            labeller, self.shift.task, batches, soft=soft, title=title, also=also
+            labeller, self.data.task, batches, soft=soft, title=title, also=also
         )
 
     @timed("UMAP")
@@ -297,8 +297,8 @@ class Learner:
             batches = self._in_order(domain)
             visit_all(network, lambda x: embedder.add(domain, ranked(x)), batches, title)
 
-        sizes = [len(self.shift.domain(domain)) for domain in (SOURCE, TARGET)]
-        embedder = Embedder(self.icon, self.plan.seed, sizes, features_of)
+        sizes = [len(self.data.domain(domain)) for domain in (SOURCE, TARGET)]
+        embedder = Embedder(self.icon, self.settings.seed, sizes, features_of)
         with timed("UMAP", "train"):
             add_all(SOURCE)
         if relabel:
@@ -306,19 +306,19 @@ class Learner:
         else:
             with timed("UMAP", "target"):
                 add_all(TARGET)
-        classes = self.shift.classes
+        classes = self.data.classes
         self.embeddings = centred_if_degenerate(embedder.finish(), self.icon.topk, classes)
 
     def features_of(self, domain: int, rows: np.ndarray, view: View = "plain") -> Tensor:
         """Return the backbone's features of these rows."""
-        batches, network = self.shift.domain(domain).in_order(rows, [view]), self.network
+        batches, network = self.data.domain(domain).in_order(rows, [view]), self.network
         return apply_to_all(network, network.rough_features, batches, self.title("Features"))
 
     def sampled_features(
         self, domain: int, rows: np.ndarray, view: View = "plain"
     ) -> tuple[Tensor, np.ndarray]:
         """Return the backbone's features of a few thousand of these rows, and which they are."""
-        labels = self.shift.classes[rows].numpy() if domain == SOURCE else np.zeros(len(rows))
+        labels = self.data.classes[rows].numpy() if domain == SOURCE else np.zeros(len(rows))
         rows = rows[sampled_rows(labels)]
         return self.features_of(domain, rows, view), rows
 
@@ -332,15 +332,15 @@ class Learner:
 
     def _realign(self) -> None:
         """Align T anew, on the plain view, if the network has an aligner."""
-        shift, aligner = self.shift, self.network.aligner
+        data, aligner = self.data, self.network.aligner
         if isinstance(aligner, Aligner):
-            source, rows = self.sampled_features(SOURCE, shift.training_rows)
-            target, _ = self.sampled_features(TARGET, np.arange(len(shift.domain(TARGET))))
+            source, rows = self.sampled_features(SOURCE, data.training_rows)
+            target, _ = self.sampled_features(TARGET, np.arange(len(data.domain(TARGET))))
             require_finite("outputs", [source, target], self.position.epoch)
-            trusted = self.steps_done >= self.plan.predicted_shares_from
+            trusted = self.steps_done >= self.settings.predicted_shares_from
             shares = self._predicted_shares(target) if trusted else None
-            features = source[None], shift.classes[rows], target[None]
-            alignment = align(*features, shares, self.plan.align_gap)
+            features = source[None], data.classes[rows], target[None]
+            alignment = align(*features, shares, self.settings.align_gap)
             aligner.load_state_dict(alignment._asdict())
 
 

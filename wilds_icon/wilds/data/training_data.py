@@ -89,7 +89,7 @@ def truth_of(subset: Any) -> tuple[Any, Any]:
     return take(dataset.y_array, subset.indices), dataset.metadata_array[subset.indices]
 
 
-def wilds_sampler(config: TrainConfig, subsets: Subsets, shift: TrainingData) -> WildsSampler:
+def wilds_sampler(config: TrainConfig, subsets: Subsets, data: TrainingData) -> WildsSampler:
     """Draw S with WILDS' sampler. A last batch of one has no pairs, and is left out."""
     assert config.icon is not None
     source = subsets.splits["train"]
@@ -105,7 +105,7 @@ def wilds_sampler(config: TrainConfig, subsets: Subsets, shift: TrainingData) ->
     ).batch_sampler
     has_single = config.train_loader == "standard" and len(source) % config.batch_size == 1
     count, target_size = len(batches) - has_single, config.unlabeled_batch_size or 0
-    return WildsSampler(shift, config.icon, config.seed, batches, count, target_size)
+    return WildsSampler(data, config.icon, config.seed, batches, count, target_size)
 
 
 def has_classes(dataset: Any) -> bool:

@@ -122,7 +122,7 @@ class DetectionLearner(Learner):
     """A learner whose objective reads a detector's regions, and not whole images."""
 
     def domains(self, source: Batch, target: Batch | None) -> tuple[list[Domain], Any]:
-        network, task = self.network, self.shift.task
+        network, task = self.network, self.data.task
         assert isinstance(network, Detector)
         assert isinstance(task, Detection)
         return region_domains(network, task, self.on_device(source, target))

@@ -172,7 +172,7 @@ class Hooks:
             splits = {name: split["dataset"] for name, split in datasets.items()}
             subsets = Subsets(splits, unlabeled and unlabeled["dataset"], given["train_grouper"])
             algorithm = build_icon(self.config, given["config"], subsets)
-            self._cleanup.callback(algorithm.learner.monitor.close)
+            self._cleanup.callback(algorithm.learner.log.close)
             if not self.config.eval_only:
                 datasets["train"]["loader"] = algorithm.learner.source_loader
             if unlabeled is not None:
@@ -226,7 +226,7 @@ class Hooks:
         elif train:
             require_finite("weights", algorithm.state_dict().values(), epoch)
         elif isinstance(algorithm, ICON) and split and not self.config.eval_only:
-            algorithm.learner.monitor.write_scores(split, results[0], algorithm.learner.steps_done)
+            algorithm.learner.log.write_scores(split, results[0], algorithm.learner.steps_done)
         if not train and split == "val":
             # WILDS has logged the true score. This is the one that it compares.
             metrics, name = results[0], self.config.val_metric

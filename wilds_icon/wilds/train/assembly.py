@@ -49,11 +49,11 @@ def build_train_learner(
 ) -> Learner:
     """Build the learner that either loop drives. This writes nothing."""
     assert config.icon is not None
-    shift = wilds_training_data(config, subsets, views, device)
-    network = _build_network(config, shift.task, build_model, device)
+    data = wilds_training_data(config, subsets, views, device)
+    network = _build_network(config, data.task, build_model, device)
     start = None if config.load_featurizer_only else config.pretrained_model_path
     starts_from_teacher = start is not None and start == config.teacher_model_path
-    plan = LearnerSettings(
+    settings = LearnerSettings(
         name=config.algorithm,
         icon=config.icon,
         seed=config.seed,
@@ -68,10 +68,10 @@ def build_train_learner(
         progress_bar=config.progress_bar,
     )
     with as_user_error("Cannot build the loaders from these flags"):
-        draw = wilds_sampler(config, subsets, shift)
+        sampler = wilds_sampler(config, subsets, data)
         kind = DetectionLearner if isinstance(network, Detector) else Learner
         learner = kind(
-            shift, draw, network, plan, TrainingLog(Path(config.log_dir), config.to_flags())
+            data, sampler, network, settings, TrainingLog(Path(config.log_dir), config.to_flags())
         )
     learner.teacher = partial(load_teacher, config, network)
     learner.load_best = partial(_load_best, config, network)
@@ -99,7 +99,7 @@ def check_learner(config: TrainConfig, learner: Learner) -> None:
     """Fail now, and not after hours, if the teacher, the inputs or a checkpoint do not fit."""
     if config.needs_teacher and config.teacher_model_path is not None:
         learner.teacher()
-    inputs = learner.shift.source.inputs
+    inputs = learner.data.source.inputs
     assert isinstance(inputs, RawInputs)
     _check_input(config, learner.network, inputs.views, inputs.decode(inputs.contents[0]))
     if config.eval_only:

@@ -40,21 +40,21 @@ def review(config: TrainConfig, learner: Learner) -> dict[str, Any]:
     The learner is a new one, with the weights that the run started from. Both read a sample of T
     or, in a run without T, of the inputs of `test`.
     """
-    folder, network, shift = TrainFolder(config), learner.network, learner.shift
-    best, unseen = folder.checkpoint("best"), shift.target or shift.splits.get("test")
+    folder, network, data = TrainFolder(config), learner.network, learner.data
+    best, unseen = folder.checkpoint("best"), data.target or data.splits.get("test")
     if not (config.save_best and unseen):
         return _verdict_entry(Verdict("unclear", NO_CHECKPOINT, 0.0, {})) if config.verdict else {}
-    learner.shift = shift = replace(shift, target=replace(unseen, labels=None, metadata=None))
-    target, rows = shift.domain(TARGET), sampled_rows(np.zeros(len(unseen)))
+    learner.data = data = replace(data, target=replace(unseen, labels=None, metadata=None))
+    target, rows = data.domain(TARGET), sampled_rows(np.zeros(len(unseen)))
     if config.verdict:
         start = starting_features(learner)._replace(rows=np.arange(len(rows)))
         _, plain = classify_all(learner.teacher(), target, rows, aligned=False)
 
     load_weights(best, config.model, merge_adapters(network.backbone), network.heads.classifier)
     features, probabilities = classify_all(network, target, rows, aligned=False)
-    source_rows = pictured_rows(len(shift.source))
-    pictured, on_source = classify_all(network, shift.source, source_rows, aligned=False)
-    inputs, classes = target.inputs, [str(number) for number in range(shift.task.n_outputs)]
+    source_rows = pictured_rows(len(data.source))
+    pictured, on_source = classify_all(network, data.source, source_rows, aligned=False)
+    inputs, classes = target.inputs, [str(number) for number in range(data.task.n_outputs)]
     assert isinstance(inputs, RawInputs)
 
     def describe_row(row: int) -> dict[str, Any]:
@@ -62,20 +62,20 @@ def review(config: TrainConfig, learner: Learner) -> dict[str, Any]:
         return {"id": index, **_preview(inputs.decode(index))}
 
     def describe_source_row(row: int) -> dict[str, Any]:
-        source = shift.source.inputs
+        source = data.source.inputs
         assert isinstance(source, RawInputs)
         return _preview(source.decode(int(source.contents[row])))
 
     def write() -> None:
-        labels = shift.source.labels.numpy()
+        labels = data.source.labels.numpy()
         evidence = gather_evidence(
             classes, labels, pictured, features, probabilities, describe_row, describe_source_row
         )
-        if "test" in shift.splits and (path := folder.predictions("test", "best")).exists():
-            truth = shift.splits["test"].labels.numpy()
+        if "test" in data.splits and (path := folder.predictions("test", "best")).exists():
+            truth = data.splits["test"].labels.numpy()
             evidence |= confusion(read_predictions(path)[:, 0].numpy(), truth, len(classes))
         accuracy = {
-            name: class_accuracies(read_predictions(path)[:, 0], shift.splits[name].labels.numpy())
+            name: class_accuracies(read_predictions(path)[:, 0], data.splits[name].labels.numpy())
             for name in ("val", "test")
             if (path := folder.predictions(name, "best")).exists()
         }
@@ -83,10 +83,10 @@ def review(config: TrainConfig, learner: Learner) -> dict[str, Any]:
 
     processes.on_main(write)
     # The model is for `test`. T may be of one class nearly, as camelyon17's is.
-    test = shift.splits.get("test", unseen)
+    test = data.splits.get("test", unseen)
     test_rows = pictured_rows(len(test))
     new, on_new = classify_all(network, test, test_rows, aligned=False)
-    shares = check_shares(shift.source.labels[source_rows], on_source, on_new)
+    shares = check_shares(data.source.labels[source_rows], on_source, on_new)
     findings: dict[str, Any] = {"class_shares": shares._asdict()}
     if "cluster" in learner.icon.terms and test.labels is not None:
         findings["pairs_right"] = _pairs_right(config, learner, new, test.labels[test_rows])
@@ -122,7 +122,7 @@ def _preview(raw: Any) -> dict[str, str]:
 
 def starting_features(learner: Learner) -> StartingFeatures:
     """Sample both domains' features from a learner that has not been trained yet."""
-    shift = learner.shift
-    source, rows = learner.sampled_features(SOURCE, np.arange(len(shift.source)))
-    target, target_rows = learner.sampled_features(TARGET, np.arange(len(shift.domain(TARGET))))
-    return StartingFeatures(source, shift.source.labels[rows], target, target_rows)
+    data = learner.data
+    source, rows = learner.sampled_features(SOURCE, np.arange(len(data.source)))
+    target, target_rows = learner.sampled_features(TARGET, np.arange(len(data.domain(TARGET))))
+    return StartingFeatures(source, data.source.labels[rows], target, target_rows)

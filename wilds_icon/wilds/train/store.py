@@ -103,9 +103,7 @@ class TrainStore:
             self._write_metrics(epoch, results, is_best)
             for split, result in results.items():
                 if split != "train":
-                    self.learner.monitor.write_scores(
-                        split, result.metrics, self.learner.steps_done
-                    )
+                    self.learner.log.write_scores(split, result.metrics, self.learner.steps_done)
             for name in filter(kept.get, kept):
                 self._write_predictions(name, results)
                 if name != "last":
@@ -134,7 +132,7 @@ class TrainStore:
         save_training(self.folder.checkpoint(name), *self._state, self.last_epoch, self.best, seen)
 
     def _evaluate_splits(self, epoch: int) -> dict[str, SplitResult]:
-        config, network, splits = self.config, self.learner.network, self.learner.shift.splits
+        config, network, splits = self.config, self.learner.network, self.learner.data.splits
         wanted, results = splits if config.evaluate_all_splits else config.eval_splits, {}
         for name in dict.fromkeys(["val", *wanted]):
             if name != "train":
@@ -148,13 +146,13 @@ class TrainStore:
         """WILDS scores classes, and the raw outputs of any other task."""
         if isinstance(outputs, Tensor):
             require_finite("outputs", [outputs], epoch)
-        task, split = self.learner.shift.task, self.learner.shift.splits[name]
+        task, split = self.learner.data.task, self.learner.data.splits[name]
         predictions = task.predict(outputs) if type(task) is Classification else outputs
         truth = take(split.labels, rows), take(split.metadata, rows)
         return SplitResult(predictions, *self.score(predictions, *truth))
 
     def _write_metrics(self, epoch: int, results: Mapping[str, SplitResult], is_best: bool) -> None:
-        metric, terms = self.config.val_metric, self.learner.monitor.latest
+        metric, terms = self.config.val_metric, self.learner.log.latest
         scores = "  ".join(f"{name} {x.metrics[metric]:.3f}" for name, x in results.items())
         loss = f"loss {terms['objective']:.3f}  " if terms else ""
         logger.info("Epoch %2d  %s%s: %s%s", epoch, loss, metric, scores, "  (best)" * is_best)
