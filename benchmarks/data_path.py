@@ -96,7 +96,7 @@ def loaders(given: argparse.Namespace) -> Rows:
 
 def _loaders(given: argparse.Namespace) -> list[tuple[str, str]]:
     """On one thread, as in a loader's worker, so that the time is the CPU's."""
-    from wilds_icon.cli.train import Host
+    from wilds_icon.wilds.host import Host
 
     torch.set_num_threads(1)
     host, rows = Host({"loop": "wilds"}, []), []

@@ -17,8 +17,8 @@ from joblib import Parallel, delayed
 from markdown_tables import show, with_mean
 from stand_ins import HOSPITALS, STAND_INS, root_of
 
-from wilds_icon.cli.flags import as_words
 from wilds_icon.cli.main import main as wilds_icon
+from wilds_icon.options import as_words
 from wilds_icon.runs.folder import metrics_by_epoch, read_summary
 from wilds_icon.runtime.files import read_json
 from wilds_icon.wilds.settings.resolve import resolve

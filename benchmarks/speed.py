@@ -215,7 +215,7 @@ def _against_wilds(work: Path, repeats: int) -> list[tuple[str, str]]:
     from contextlib import redirect_stdout
     from unittest.mock import patch
 
-    from wilds_icon.cli.train import Host
+    from wilds_icon.wilds.host import Host
 
     host, rows = Host({"loop": "wilds"}, []), []
     loop = host.loop

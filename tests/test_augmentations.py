@@ -13,15 +13,15 @@ from PIL import Image
 from small import QUICK, SMALL, checkpoint, summary
 from torchvision.transforms.functional import pil_to_tensor
 
+from wilds_icon.data import device_views as batched
 from wilds_icon.data.batches import BatchRequest
-from wilds_icon.data.views import batched, randaugment
-from wilds_icon.data.views.on_device import BatchViews
-from wilds_icon.data.views.stains import StainJitter, TissueJitter
+from wilds_icon.data.device_views import BatchViews
+from wilds_icon.data.image_views import StainJitter, TissueJitter
 from wilds_icon.errors import UserError
-from wilds_icon.wilds.data.copy_paste import CopyPaste
+from wilds_icon.wilds.data import views as randaugment
 from wilds_icon.wilds.data.datasets import Datasets
 from wilds_icon.wilds.data.training_data import wilds_training_data
-from wilds_icon.wilds.data.views import build_views
+from wilds_icon.wilds.data.views import CopyPaste, build_views
 from wilds_icon.wilds.settings.resolve import resolve
 from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 

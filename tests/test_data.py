@@ -11,7 +11,7 @@ from PIL import Image
 
 from wilds_icon.data.batches import SOURCE, TARGET
 from wilds_icon.wilds.data.datasets import Datasets
-from wilds_icon.wilds.data.digit_views import DigitViews
+from wilds_icon.wilds.data.digits import DigitViews
 from wilds_icon.wilds.data.training_data import wilds_sampler, wilds_training_data
 from wilds_icon.wilds.data.views import image_views
 from wilds_icon.wilds.settings.resolve import resolve

@@ -16,7 +16,7 @@ from torch import distributed
 from wilds_icon.errors import UserError
 from wilds_icon.runtime import processes
 from wilds_icon.runtime.files import append_row
-from wilds_icon.wilds.train.predictions import write_predictions
+from wilds_icon.wilds.train.checkpoints import write_predictions
 
 BRIEF = "--algorithm ERM --n_epochs 1 --steps_per_epoch 2 --estimate False"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /dev/full")

@@ -18,13 +18,12 @@ from test_miniatures import FROM_THE_START, LENIENT
 from test_shortcuts import linear_umap  # noqa: F401
 from test_training import STATEFUL
 
-from wilds_icon.cli import sweep as sweeps
-from wilds_icon.data.views.batched import OPERATIONS
-from wilds_icon.data.views.on_device import DRAWS, BatchViews
-from wilds_icon.data.views.stains import StainJitter, TissueJitter
+from wilds_icon.data.device_views import DRAWS, OPERATIONS, BatchViews
+from wilds_icon.data.image_views import StainJitter, TissueJitter
 from wilds_icon.estimators import ICONClassifier, ICONRegressor
 from wilds_icon.method.terms import TERMS
 from wilds_icon.training.learner import Learner
+from wilds_icon.wilds import sweep as sweeps
 from wilds_icon.wilds.models import backbones
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -166,7 +165,7 @@ def test_a_sweep_is_submitted(cli, miniature, monkeypatch):
 
 def test_pretrain_resumes_and_train_starts_from_it(cli, miniature):
     pytest.importorskip("lightly")
-    from wilds_icon.wilds.swav.pretrain import Pretrainer
+    from wilds_icon.wilds.pretrain import Pretrainer
 
     data = "-d fmow --frac 0.3 --unlabeled_frac 0.3 --root_dir", miniature("fmow")
     small = "--model small_cnn --model_kwargs pretrained=False --loader_kwargs num_workers=0"

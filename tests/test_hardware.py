@@ -13,7 +13,7 @@ from torch import nn
 from wilds_icon.errors import UserError
 from wilds_icon.runtime import processes
 from wilds_icon.wilds.settings.resolve import resolve
-from wilds_icon.wilds.train.optimizers import wilds_optimization
+from wilds_icon.wilds.train.learner import wilds_optimization
 
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device\nMore advice."
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from wilds_icon.cli.defaults import as_typed
+from wilds_icon.cli.flags import as_typed
 from wilds_icon.cli.main import main
 
 

@@ -13,12 +13,12 @@ import pytest
 from conftest import words_of
 from small import QUICK, SMALL, summary
 
-from wilds_icon.cli import sweep as sweeps
 from wilds_icon.cli.main import main
 from wilds_icon.wilds import launchers
+from wilds_icon.wilds import sweep as sweeps
 from wilds_icon.wilds.launchers import Job, on_gpus, on_slurm
-from wilds_icon.wilds.replicates import faults
 from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.submission import faults
 from wilds_icon.wilds.train.folder import TrainFolder
 
 SPLITS = ("val", "test", "id_val", "id_test")

@@ -10,8 +10,8 @@ from small import QUICK, REAL, SMALL, checkpoint, small_detector, summary
 from wilds_icon.wilds.data.datasets import Datasets
 from wilds_icon.wilds.models import backbones
 from wilds_icon.wilds.settings.train import TrainConfig
+from wilds_icon.wilds.train.checkpoints import read_predictions
 from wilds_icon.wilds.train.folder import TrainFolder
-from wilds_icon.wilds.train.predictions import read_predictions
 
 FROM_THE_START = (
     "--icon_consistency_start_epoch 0 --icon_invariance_start_epoch 0 "

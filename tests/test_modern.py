@@ -19,7 +19,7 @@ from wilds_icon.models.network import Network
 from wilds_icon.training.learner import Learner
 from wilds_icon.training.optimizers import graded_groups
 from wilds_icon.wilds.settings.resolve import resolve
-from wilds_icon.wilds.train.teacher import teacher_flags
+from wilds_icon.wilds.train.stages import teacher_flags
 
 DATASETS = ("camelyon17", "iwildcam", "fmow", "civilcomments", "amazon")
 SHORT = "--recipe modern --head_first_steps 20 --precision fp32"

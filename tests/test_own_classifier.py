@@ -27,7 +27,7 @@ from test_missing_weights import remove_weights
 from torch import nn
 from torch.testing import assert_close
 
-from wilds_icon.data.views.tokens import TokenViews
+from wilds_icon.data.inputs import TokenViews
 from wilds_icon.errors import UserError
 from wilds_icon.models.classifiers import (
     load_classifier_parts,

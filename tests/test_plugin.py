@@ -14,12 +14,11 @@ import pytest
 import torch
 from PIL import Image
 
-from wilds_icon.cli.flags import flag_names
+from wilds_icon.cli.wilds import flag_names
 from wilds_icon.method.terms import TERMS
 from wilds_icon.wilds.data.datasets import Datasets
 from wilds_icon.wilds.data.views import build_views, image_views
-from wilds_icon.wilds.settings.recipes import dataset_recipes
-from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.settings.resolve import dataset_recipes, resolve
 from wilds_icon.wilds.settings.train import has_single_view
 from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 

@@ -12,7 +12,7 @@ from accelerate import PartialState
 from small import QUICK, checkpoint
 
 from wilds_icon.runs.lock import locked
-from wilds_icon.wilds.swav.pretrain import Pretrainer
+from wilds_icon.wilds.pretrain import Pretrainer
 
 SMALL = "--model small_cnn --loader_kwargs num_workers=0 --batch_size 16 --prototypes 6"
 FMOW = f"-d fmow {SMALL} --model_kwargs pretrained=False --crop_counts 2 1 --crop_sizes 32 16"

@@ -4,14 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wilds_icon.cli.flags import flag_names
 from wilds_icon.cli.main import build_parser
+from wilds_icon.cli.wilds import flag_names
 from wilds_icon.method.terms import TERMS
 from wilds_icon.wilds.settings.limits import ALGORITHMS
-from wilds_icon.wilds.settings.recipes import dataset_recipes, shared_recipe
-from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.settings.resolve import dataset_recipes, resolve, shared_recipe
 from wilds_icon.wilds.settings.train import TrainConfig
-from wilds_icon.wilds.train.teacher import teacher_flags
+from wilds_icon.wilds.train.stages import teacher_flags
 
 CAMELYON = "train --dry_run --algorithm ICON --dataset camelyon17"
 DIGITS = "train --dry_run --algorithm ICON --dataset digits"

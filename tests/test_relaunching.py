@@ -11,16 +11,16 @@ import pytest
 import torch
 from small import checkpoint, summary
 
-from wilds_icon.cli import sweep as sweeps
 from wilds_icon.cli.main import main
 from wilds_icon.training.learner import Learner
 from wilds_icon.wilds import submission
+from wilds_icon.wilds import sweep as sweeps
 from wilds_icon.wilds.data.digits import DigitsDataset
-from wilds_icon.wilds.replicates import faults
 from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.submission import faults
 from wilds_icon.wilds.train import folder as folders
+from wilds_icon.wilds.train.checkpoints import write_predictions
 from wilds_icon.wilds.train.folder import TrainFolder
-from wilds_icon.wilds.train.predictions import write_predictions
 
 TINY = "--dataset digits --frac 0.05 --precision fp32"
 ICON = f"train {TINY} --algorithm ICON --n_epochs 2"

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from small import summary
 from test_leaderboard import in_this_process, sweep_flags
 
-from wilds_icon.cli import sweep as sweeps
-from wilds_icon.wilds.search import best_trial, search_ranges, trial_values
+from wilds_icon.wilds import sweep as sweeps
 from wilds_icon.wilds.settings.resolve import resolve
 from wilds_icon.wilds.submission import TEST_DOMAIN, marks
+from wilds_icon.wilds.sweep import best_trial, search_ranges, trial_values
 
 
 def test_a_search_chooses_on_val_and_prints_the_replicates_command(cli, miniature, monkeypatch):

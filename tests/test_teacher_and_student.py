@@ -7,9 +7,9 @@ import pytest
 import torch
 from small import checkpoint, summary
 
-from wilds_icon.cli import sweep
 from wilds_icon.cli.main import main
-from wilds_icon.wilds.train.summary import is_worse
+from wilds_icon.wilds import sweep
+from wilds_icon.wilds.train.folder import is_worse
 
 DIGITS = "--dataset digits --frac 0.1 --batch_size 16 --unlabeled_batch_size 16 --n_epochs 1"
 STUDENT = f"{DIGITS} --algorithm ICON --icon_self_training noisy_student --teacher_n_epochs 2"

@@ -18,7 +18,7 @@ from wilds_icon.data.batches import split_of
 from wilds_icon.modalities import MODALITIES
 from wilds_icon.saved_models import open_model
 from wilds_icon.wilds.data.datasets import Datasets
-from wilds_icon.wilds.models.hub_backbones import build_hub_backbone, normalisation_of
+from wilds_icon.wilds.models.backbones import build_hub_backbone, normalisation_of
 from wilds_icon.wilds.settings.resolve import resolve
 from wilds_icon.wilds.settings.train import TrainConfig
 

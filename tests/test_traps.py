@@ -107,8 +107,8 @@ def test_wheat_is_labelled_and_trained_on_unflipped_images(cli, loop, miniature,
     monkeypatch.setattr(backbones, "faster_rcnn", small_detector)
     monkeypatch.setattr(Learner, "_labeller", lambda self, _: seen.append(self) or self.network)
     monkeypatch.setattr(learners, "label_all", stop)
-    monkeypatch.setattr("wilds_icon.wilds.train.assembly._check_input", lambda *_: None)
-    monkeypatch.setattr("wilds_icon.wilds.train.assembly.load_weights", lambda *_, **__: None)
+    monkeypatch.setattr("wilds_icon.wilds.train.learner._check_input", lambda *_: None)
+    monkeypatch.setattr("wilds_icon.wilds.train.learner.load_weights", lambda *_, **__: None)
     monkeypatch.setattr("wilds_icon.wilds.train.stages._score_given_teacher", lambda *_: None)
     Path("unread.pth").touch()
     with pytest.raises(Seen):

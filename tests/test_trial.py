@@ -9,13 +9,13 @@ import pytest
 import torch
 from small import QUICK, SMALL, small_detector, summary
 
-from wilds_icon.cli import sweep
 from wilds_icon.cli.main import main
 from wilds_icon.runtime import stopwatch
 from wilds_icon.runtime.stopwatch import Timing
 from wilds_icon.training.learner import Learner
+from wilds_icon.wilds import sweep
 from wilds_icon.wilds.models import backbones
-from wilds_icon.wilds.train.forecast import Size, forecast_seconds
+from wilds_icon.wilds.train.trial import Size, forecast_seconds
 
 DIGITS = "--algorithm ICON --dataset digits --frac 0.05 --batch_size 16 --unlabeled_batch_size 16"
 TRIAL = f"train --trial {DIGITS}"

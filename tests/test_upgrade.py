@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from small import QUICK, SMALL, checkpoint, summary
 
-from wilds_icon.cli.flags import as_words
+from wilds_icon.options import as_words
 from wilds_icon.wilds.settings.resolve import resolve
 
 # What the first release resolved, for each recipe that has changed since.

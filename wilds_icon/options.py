@@ -1,6 +1,7 @@
 """Dataclass fields that double as command-line flags and check their own values."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import MISSING, Field, field, fields
 from typing import Any, Literal, get_args, get_origin
 
@@ -40,3 +41,13 @@ def check_options(config: Any, prefix: str = "") -> None:
         for element in value if isinstance(value, tuple) else (value,):
             if isinstance(element, int | float):
                 require_range(flag, element, *item.metadata["range"])
+
+
+def as_words(values: Mapping[str, Any]) -> list[str]:
+    """Write the words of a command line that give these values."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, dict):
+            value = [f"{key}={item}" for key, item in value.items()]
+        words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return words

@@ -22,7 +22,7 @@ def open_model(path: Path, module: nn.Module | None = None) -> Model:
     """Open a model in evaluation mode. One that began as a Python `module` needs that again."""
     stored = read_config(path)
     if stored is not None and stored["command"] == "train":
-        from wilds_icon.wilds.train.trained_model import load_trained_model
+        from wilds_icon.wilds.train.checkpoints import load_trained_model
 
         return load_trained_model(path, stored["config"])
     return Model.load(model_file(path), modality_named(read_description(path)["input"]), module)

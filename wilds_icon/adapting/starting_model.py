@@ -44,7 +44,7 @@ def starting_model(
 ) -> StartingModel:
     """Build `--model` for this data, or refuse it. `earlier` is its model, if it names a run."""
     if config.augment is not None:
-        from wilds_icon.data.views.augment import build_augmentation
+        from wilds_icon.data.image_views import build_augmentation
 
         build_augmentation(config.augment, config.augment_kwargs)  # to refuse a bad one now
     seed_stage(config.seed)

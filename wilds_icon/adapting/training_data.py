@@ -85,8 +85,8 @@ def _split(
     split = replace(split, pass_size=options.pass_batch_size or split.pass_size)
     key = [data.digest, _of_the_backbone(about), centred]
     if options.augment is not None or options.device_views:
-        from wilds_icon.data.views.augment import build_augmentation, fingerprint
-        from wilds_icon.data.views.on_device import with_device_views
+        from wilds_icon.data.device_views import with_device_views
+        from wilds_icon.data.image_views import build_augmentation, fingerprint
 
         assert isinstance(split.inputs, RawInputs)
         augment = build_augmentation(options.augment, options.augment_kwargs)

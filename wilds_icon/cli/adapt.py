@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from wilds_icon.adapting.settings import adapt_layers, idle_flags, modality_of, resolve_adapt
-from wilds_icon.cli.flags import Parser, add_method_flags, add_run_flags
+from wilds_icon.cli.flags import Parser, add_method_flags, add_run_flags, describe_defaults
 from wilds_icon.config.adapt import (
     AdaptConfig,
     FeatureOptions,
@@ -18,6 +18,7 @@ from wilds_icon.config.adapt import (
 from wilds_icon.config.reading import ReadOptions
 from wilds_icon.config.recipes import describe_sources
 from wilds_icon.errors import UserError, require_path
+from wilds_icon.modalities import MODALITIES
 
 MAIN_FLAGS = (
     "source", "target", "log_dir", "task", "label_column", "text_column", "image_column",
@@ -39,6 +40,12 @@ logger = logging.getLogger(__name__)
 def add_adapt_flags(parser: Parser) -> None:
     add_run_flags(parser, AdaptConfig, MAIN_FLAGS, GROUPS)
     add_method_flags(parser)
+
+
+def adapt_defaults() -> dict[str, str]:
+    kinds = reversed(MODALITIES.values())
+    flags = {f"{kind.name}s": resolve_adapt({}, kind).to_flags() for kind in kinds}
+    return describe_defaults(flags, "source", "target", "log_dir")
 
 
 def adapt(**flags: Any) -> None:

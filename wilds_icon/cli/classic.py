@@ -11,13 +11,13 @@ from statistics import fmean
 from typing import Any, get_args
 
 from wilds_icon.adapting.settings import as_it_began
-from wilds_icon.cli.flags import Parser
+from wilds_icon.cli.flags import Parser, describe_defaults
 from wilds_icon.config.adapt import AdaptConfig, Selection
 from wilds_icon.config.classic import CONFIDENT_PAIRS, DOMAINS, classic_layers, resolve_classic
 from wilds_icon.config.recipes import describe_sources
 from wilds_icon.data.readers.classic import find_domain, missing_domain
-from wilds_icon.data.samples import Listing
-from wilds_icon.errors import UserError
+from wilds_icon.data.samples import UNKNOWN, Listing
+from wilds_icon.errors import UserError, listed
 from wilds_icon.runtime.files import read_json
 
 # Each flag's spellings, its type or its choices, and its help.
@@ -106,6 +106,14 @@ def add_classic_flags(parser: Parser) -> None:
         group.add_argument(*names.split(), help=description, default=SUPPRESS, **how)
 
 
+def classic_defaults() -> dict[str, str]:
+    flags = {}
+    for name, domains in DOMAINS.items():
+        source, target, *_ = domains
+        flags[name] = resolve_classic({"data": name, "source": source, "target": target}).to_flags()
+    return describe_defaults(flags, "source", "target", "data", "root")
+
+
 def classic(phase: str = "train", **given: Any) -> None:
     """Train one transfer or all of them.
 
@@ -154,12 +162,55 @@ def _run(config: AdaptConfig) -> dict[str, Any]:
 
 
 def _test(config: AdaptConfig) -> dict[str, Any]:
-    from wilds_icon.cli.classic_scores import describe_evaluation, evaluate_run
     from wilds_icon.runtime import processes
 
     result = evaluate_run(config, _finished_summary(config), _domain(config, config.target))
     processes.print_once(describe_evaluation(config, result))
     return result
+
+
+def evaluate_run(config: AdaptConfig, summary: dict[str, Any], target: Listing) -> dict[str, Any]:
+    """Classify the target domain with the run's saved model, and return the scores.
+
+    The result has the keys of a summary. Its `config` is that with which the run was trained.
+    """
+    from wilds_icon.data.labels import LabelEncoder
+    from wilds_icon.judging.scoring import class_accuracies, metrics
+    from wilds_icon.outputs.predict import compute_outputs, reading_for
+    from wilds_icon.runtime import processes
+    from wilds_icon.saved_models import open_model
+
+    processes.connect()
+    model = open_model(config.folder)
+    classes, reading = model.classes, reading_for(model.description, {})
+    labels = LabelEncoder("classification", classes, reading).encode(target.names, target.where)
+    if (labels == UNKNOWN).all():
+        raise UserError(
+            f"{config.target} has none of the classes of the run in {config.log_dir}, which are: "
+            f"{listed(classes)}."
+        )
+    how: Any = {"workers": config.workers, "progress_bar": config.progress_bar}
+    predicted = compute_outputs(model, target, reading, **how).scores.argmax(1)
+    by_class = {classes[label]: x for label, x in class_accuracies(predicted, labels).items()}
+    return {
+        **{key: summary[key] for key in ("algorithm", "config", "selected_epoch", "selected_by")},
+        "metrics": {"target": metrics(predicted, labels, "classification")},
+        "class_accuracy": {"target": by_class},
+    }
+
+
+def describe_evaluation(config: AdaptConfig, result: dict[str, Any]) -> str:
+    """Say which model was scored, and how well it did."""
+    trained = result["config"]
+    title = "The mean of the classes' accuracies" if config.per_class_eval else "Accuracy"
+    lines = [
+        f"{config.log_dir}: {result['algorithm']} from {trained['source']} to {trained['target']}, "
+        f"epoch {result['selected_epoch']} (chosen by {result['selected_by']}).",
+        f"{title} on {config.target}: {result['metrics']['target'][config.metric]:.4f}",
+    ]
+    if config.per_class_eval:
+        lines += [f"    {name:24}{x:.4f}" for name, x in result["class_accuracy"]["target"].items()]
+    return "\n".join(lines)
 
 
 def _finished_summary(config: AdaptConfig) -> dict[str, Any]:

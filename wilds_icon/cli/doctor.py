@@ -10,6 +10,7 @@ from pathlib import Path
 from wilds_icon import __version__
 from wilds_icon.errors import UserError
 from wilds_icon.wilds.plugin.checkout import find_checkout
+from wilds_icon.wilds.settings.resolve import dataset_recipes
 
 LIBRARIES = (
     "torch", "torchvision", "wilds", "accelerate", "tensorboard", "mlxtend", "scikit-learn",
@@ -17,17 +18,6 @@ LIBRARIES = (
     "pytorch-optimizer", "pyarrow", "matplotlib", "peft",
 )  # fmt: skip
 EXTRAS = {"lightly": "`pretrain`", "submitit": "`sweep --slurm`", "onnxscript": "ONNX export"}
-# Each data set's folders: the labelled part's, and the unlabelled part's if that has its own.
-FOLDERS = {
-    "amazon": ["amazon_v2.1"],
-    "camelyon17": ["camelyon17_v1.0", "camelyon17_unlabeled_v1.0"],
-    "civilcomments": ["civilcomments_v1.0", "civilcomments_unlabeled_v1.0"],
-    "fmow": ["fmow_v1.1"],
-    "globalwheat": ["globalwheat_v1.1", "globalwheat_unlabeled_v1.0"],
-    "iwildcam": ["iwildcam_v2.0", "iwildcam_unlabeled_v1.0"],
-    "ogb-molpcba": ["ogbg_molpcba", "molpcba_unlabeled"],
-    "poverty": ["poverty_v1.1", "poverty_unlabeled_v1.0"],
-}
 
 
 def doctor(wilds_dir: str | None, root_dir: str) -> bool:
@@ -37,14 +27,12 @@ def doctor(wilds_dir: str | None, root_dir: str) -> bool:
     for name, use in EXTRAS.items():
         _say(name, version(name) if find_spec(name) else f"absent; only {use} needs it")
     healthy = (healthy and _hardware()) & _checkout(wilds_dir)
-    _say("digits", "needs no download")
     root = Path(root_dir).resolve()
-    for dataset, names in FOLDERS.items():
-        missing = [name for name in names if not any((root / name).glob("RELEASE_v*.txt"))]
-        _say(
-            dataset,
-            f"{', '.join(missing)} not in {root}; see --download" if missing else f"in {root}",
-        )
+    for dataset, recipe in dataset_recipes().items():
+        if missing := recipe.missing_folders(root):
+            _say(dataset, f"{', '.join(missing)} not in {root}; see --download")
+        else:
+            _say(dataset, f"in {root}" if recipe.folders else "needs no download")
     return healthy
 
 
@@ -66,8 +54,7 @@ def _hardware() -> bool:
         import torch
         import torchvision  # noqa: F401, since it fails on import beside the wrong torch
 
-        from wilds_icon.runtime.devices import native_bfloat16
-        from wilds_icon.runtime.processes import require_usable
+        from wilds_icon.runtime.devices import native_bfloat16, require_usable
     except (ImportError, RuntimeError, OSError) as error:
         _say("hardware", f"BROKEN: {error}. Install torch and torchvision together.")
         return False

@@ -2,7 +2,7 @@
 
 import argparse
 import ast
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import Field
 from pathlib import Path
 from types import NoneType, UnionType
@@ -12,32 +12,12 @@ from wilds_icon.errors import UserError
 from wilds_icon.method.config import IconConfig
 from wilds_icon.method.terms import known_terms
 from wilds_icon.options import options
-from wilds_icon.wilds.settings.train import ALIASES, TrainConfig
 
-# WILDS flags that we read but have no field for. In the WILDS loop they pass on.
-WILDS_FLAGS: dict[str, Any] = {
-    "loss_function": str,
-    "loss_kwargs": dict[str, Any],
-    "algo_log_metric": str,
-    "process_outputs_function": str,
-    "process_pseudolabels_function": str,
-    "eval_loader": Literal["standard"],
-    "unlabeled_n_groups_per_batch": int,
-    "noisystudent_add_dropout": bool,
-    "no_group_logging": bool,
-    "use_unlabeled_y": bool,
-    "use_wandb": bool,
-    "wandb_kwargs": dict[str, Any],
-    "wandb_api_key_path": str,
-}
 # Where "none" is a value like any other.
 PATHS = ("wilds_dir", "pretrained_model_path", "teacher_model_path", "target_labels")
 MAIN_GROUP = "the flags that most people need"
-MAIN_TRAIN_FLAGS = (
-    "dataset", "algorithm", "root_dir", "download", "log_dir", "recipe", "unlabeled_split", "model",
-    "pretrained_model_path", "teacher_model_path", "n_epochs", "batch_size", "lr", "seed", "device",
-    "wilds_dir", "trial", "eval_only", "resume", "overwrite", "dry_run",
-)  # fmt: skip
+# With more exceptions to its usual value than this, a default is said to depend on the data set.
+MOST_EXCEPTIONS = 2
 
 
 class HelpAll(argparse.Action):
@@ -134,7 +114,7 @@ def _or_none(convert: Callable[[str], Any]) -> Callable[[str], Any]:
     return optional
 
 
-def _add(group: Any, name: str, kind: Any, description: str) -> None:
+def add_flag(group: Any, name: str, kind: Any, description: str) -> None:
     optional = isinstance(kind, UnionType)
     if optional:
         (kind,) = (member for member in get_args(kind) if member is not NoneType)
@@ -162,7 +142,7 @@ def _add(group: Any, name: str, kind: Any, description: str) -> None:
 
 def add_options(group: Any, fields: Iterable[Field[Any]]) -> None:
     for item in fields:
-        _add(group, item.name, item.type, item.metadata["help"])
+        add_flag(group, item.name, item.type, item.metadata["help"])
 
 
 def add_run_flags(
@@ -183,25 +163,10 @@ def add_run_flags(
 def add_method_flags(parser: argparse.ArgumentParser) -> None:
     method = parser.add_argument_group("the method")
     for term in known_terms():
-        _add(method, f"icon_{term}_weight", float, f"weight of `{term}`; 0 turns it off")
-        _add(method, f"icon_{term}_start_epoch", int, f"first epoch in which `{term}` counts")
+        add_flag(method, f"icon_{term}_weight", float, f"weight of `{term}`; 0 turns it off")
+        add_flag(method, f"icon_{term}_start_epoch", int, f"first epoch in which `{term}` counts")
     for item in options(IconConfig):
-        _add(method, f"icon_{item.name}", item.type, item.metadata["help"])
-
-
-def add_train_flags(parser: Parser) -> None:
-    """Add every flag. One that is not given stays out of the result, so a recipe can fill it."""
-    add_run_flags(parser, TrainConfig, MAIN_TRAIN_FLAGS)
-    add_method_flags(parser)
-    kinds: dict[str, Any] = {f"icon_{item.name}": item.type for item in options(IconConfig)}
-    kinds["icon_self_training_weight"] = float
-    wilds = parser.add_argument_group(
-        "more of WILDS' flags", "In the WILDS loop, any flag not listed goes on to the checkout."
-    )
-    for alias, name in ALIASES.items():
-        _add(wilds, alias, kinds[name], f"the same as --{name}")
-    for name, kind in WILDS_FLAGS.items():
-        _add(wilds, name, kind, "as in WILDS")
+        add_flag(method, f"icon_{item.name}", item.type, item.metadata["help"])
 
 
 def add_output(parser: argparse.ArgumentParser, description: str, **how: Any) -> None:
@@ -216,17 +181,24 @@ def claim_output(out: Path, overwrite: bool, flag: str = "--out") -> None:
         raise UserError(f"{out} exists. Choose another {flag}, or add --overwrite.")
 
 
-def flag_names() -> Sequence[str]:
-    parser = Parser()
-    add_train_flags(parser)
-    return [name for action in parser._actions for name in action.option_strings]
+def describe_defaults(cases: Mapping[str, Mapping[str, Any]], *required: str) -> dict[str, str]:
+    """Say each flag's default, from the resolved flags of each data set or kind of input."""
+    described = {}
+    for name in {name for flags in cases.values() for name in flags} - set(required):
+        by_value: dict[str, list[str]] = {}
+        for case, flags in cases.items():
+            by_value.setdefault(as_typed(flags.get(name)), []).append(case)
+        usual, *others = sorted(by_value, key=lambda value: -len(by_value[value]))
+        exceptions = [f"{case}: {value}" for value in others for case in by_value[value]]
+        brief = len(exceptions) <= MOST_EXCEPTIONS
+        described[name] = "; ".join([usual, *exceptions]) if brief else "by data set"
+    return described
 
 
-def as_words(values: Mapping[str, Any]) -> list[str]:
-    """Write the words of a command line that give these values."""
-    words = []
-    for name, value in values.items():
-        if isinstance(value, dict):
-            value = [f"{key}={item}" for key, item in value.items()]
-        words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
-    return words
+def as_typed(value: Any) -> str:
+    """A value as one would give it to its flag."""
+    if isinstance(value, dict):
+        value = [f"{key}={item}" for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return " ".join(map(str, value)) or "none"
+    return "none" if value is None else str(value)

@@ -9,20 +9,28 @@ from contextlib import contextmanager
 from typing import Any
 
 from wilds_icon import __version__
-from wilds_icon.cli import defaults, results
-from wilds_icon.cli.adapt import adapt, add_adapt_flags
-from wilds_icon.cli.classic import add_classic_flags, classic
-from wilds_icon.cli.demo import add_demo_flags, demo
+from wilds_icon.cli import results
+from wilds_icon.cli.adapt import adapt, adapt_defaults, add_adapt_flags
+from wilds_icon.cli.classic import add_classic_flags, classic, classic_defaults
 from wilds_icon.cli.doctor import doctor
-from wilds_icon.cli.flags import Parser, add_train_flags
-from wilds_icon.cli.pretrain import add_pretrain_flags, pretrain
-from wilds_icon.cli.recipes import print_recipes
-from wilds_icon.cli.submit import add_submit_flags, submit
-from wilds_icon.cli.sweep import PLACEHOLDER, add_sweep_flags, sweep
-from wilds_icon.cli.train import train
+from wilds_icon.cli.flags import Parser
+from wilds_icon.cli.results import add_demo_flags, demo
+from wilds_icon.cli.wilds import (
+    add_pretrain_flags,
+    add_submit_flags,
+    add_sweep_flags,
+    add_train_flags,
+    pretrain,
+    pretrain_defaults,
+    print_recipes,
+    submit,
+    sweep,
+    train,
+    train_defaults,
+)
 from wilds_icon.errors import DataWarning, UserError
-from wilds_icon.runtime.logs import at_level
-from wilds_icon.runtime.signals import handling, stop
+from wilds_icon.runtime.overrides import at_level, handling, stop
+from wilds_icon.wilds.sweep import PLACEHOLDER
 
 USER_ERROR, INTERRUPTED = 2, 130
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -57,7 +65,7 @@ def build_parser() -> Parser:
 
     about = "adapt from your own labelled images, texts or tables to unlabelled ones"
     usage = "%(prog)s --source LABELLED --target NEW --log_dir RUN [FLAG ...]"
-    add_adapt_flags(training_command("adapt", about, usage, defaults.adapt_defaults))
+    add_adapt_flags(training_command("adapt", about, usage, adapt_defaults))
     results.add_predict_flags(commands.add_parser("predict", help="classify new data with a run"))
     results.add_suggest_flags(commands.add_parser("suggest", help="choose new samples to label"))
     results.add_export_flags(commands.add_parser("export", help="write a run's classifier alone"))
@@ -65,11 +73,11 @@ def build_parser() -> Parser:
 
     about = "train on Office-Home, VisDA-2017 or Office-31"
     usage = "%(prog)s DIR -d OfficeHome -s Ar -t Cl [FLAG ...]"
-    add_classic_flags(training_command("classic", about, usage, defaults.classic_defaults))
+    add_classic_flags(training_command("classic", about, usage, classic_defaults))
 
     about = "train on digits or a WILDS data set"
     usage = "%(prog)s --algorithm ICON --dataset digits [FLAG ...]"
-    add_train_flags(training_command("train", about, usage, defaults.train_defaults))
+    add_train_flags(training_command("train", about, usage, train_defaults))
 
     about = "train every official seed or fold of a data set"
     description = (
@@ -80,7 +88,7 @@ def build_parser() -> Parser:
     add_submit_flags(commands.add_parser("submit", help="check a sweep, and pack its predictions"))
 
     about, usage = "train a backbone with SwAV", "%(prog)s --dataset camelyon17 [FLAG ...]"
-    add_pretrain_flags(training_command("pretrain", about, usage, defaults.pretrain_defaults))
+    add_pretrain_flags(training_command("pretrain", about, usage, pretrain_defaults))
 
     add_demo_flags(commands.add_parser("demo", help="draw the paper's Figure 2 on MNIST"))
 

@@ -17,8 +17,8 @@ from wilds_icon.data.workers import dataset_to_send, default_workers, labels_to_
 from wilds_icon.method.config import View
 from wilds_icon.method.task import Task
 from wilds_icon.runtime import processes
+from wilds_icon.runtime.overrides import delay_worker_signals
 from wilds_icon.runtime.seeds import stage_seeds
-from wilds_icon.runtime.signals import delay_worker_signals
 from wilds_icon.tasks.multitask import MultiTask
 from wilds_icon.tasks.regression import Regression
 

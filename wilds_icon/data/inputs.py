@@ -82,6 +82,23 @@ class FrozenInputs:
         return [self.features[strong if view == "strong" else 0, rows] for view in views]
 
 
+class TokenViews:
+    """`tokenizer` is the JSON of one that cuts texts itself. A batch is padded to its longest."""
+
+    def __init__(self, tokenizer: str) -> None:
+        from tokenizers import Tokenizer
+
+        self.tokenizer = Tokenizer.from_str(tokenizer)
+
+    def __call__(self, texts: Sequence[str], view: View) -> Tensor:
+        return pad_sequence([self._tokens(text) for text in texts], batch_first=True)
+
+    def _tokens(self, text: str) -> Tensor:
+        # A lone surrogate, which JSON can hold, is no character. An empty text still gets a token.
+        numbers = self.tokenizer.encode(text.encode(errors="replace").decode()).ids or [0]
+        return torch.tensor([[number, 1] for number in numbers])
+
+
 def stack(samples: Sequence[Any]) -> Any:
     """Make a batch of single inputs. The labels that OGB's graphs carry are left behind."""
     if not hasattr(samples[0], "edge_index"):

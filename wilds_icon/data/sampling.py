@@ -8,21 +8,22 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.utils.data import RandomSampler
 
 from wilds_icon.data.batches import SOURCE, Batch, BatchRequest, TrainingData
 from wilds_icon.method.config import IconConfig, View
 from wilds_icon.runtime import processes
-from wilds_icon.runtime.seeds import seed_stage, stage_seeds
 
 # Beside SOURCE and TARGET, these stages of an epoch have seeds of their own.
 IN_ORDER, STEP, GIVEN = 2, 3, 4
 GIVEN_IN_BATCH = 16
+# A class that has a handful of samples would otherwise fill every batch with them.
+MOST_REPEATS = 25
+
+logger = logging.getLogger(__name__)
 
 
 class BatchSampler(Protocol):
@@ -44,49 +45,6 @@ class BatchSampler(Protocol):
 
     def in_order(self, domain: int, epoch: int, rows: np.ndarray | None) -> Iterable[Batch]:
         """Load a domain once, in the view that is relabelled and embedded."""
-
-
-@dataclass(frozen=True)
-class WildsSampler:
-    """An epoch is one pass over S by WILDS' sampler, beside full batches of T.
-
-    T is never drawn by groups: on some data sets they are its hidden labels.
-    """
-
-    data: TrainingData
-    icon: IconConfig
-    seed: int
-    source_batches: Iterable[Any]
-    n_batches: int
-    target_batch_size: int
-    n_given: int = 0
-
-    def requests(
-        self, domain: int, epoch: int, first: int, by: Tensor | None
-    ) -> Iterator[BatchRequest]:
-        seed_stage(self.seed, epoch, domain)
-        drawn = list(self.source_batches if domain == SOURCE else self._target_batches(domain, by))
-        views = self.icon.source_views if domain == SOURCE else self.icon.target_views
-        for number in range(first, self.n_batches):
-            rows = np.asarray(drawn[number], dtype=np.int64)
-            seeds = stage_seeds(1, self.seed, epoch, domain, number, processes.rank())
-            yield BatchRequest(rows, views, rows[processes.shard(len(rows))], seeds)
-
-    def _target_batches(self, domain: int, by: Tensor | None) -> np.ndarray:
-        count = len(self.data.domain(domain))
-        total = self.n_batches * min(self.target_batch_size, count)
-        if by is None:
-            rows = list(RandomSampler(range(count), num_samples=total))
-        else:
-            rows = torch.multinomial(balancing_weights(by), total, replacement=True).tolist()
-        return np.reshape(rows, (self.n_batches, -1))
-
-    def stage(self, epoch: int, number: int) -> tuple[int, ...]:
-        return epoch, STEP, number
-
-    def in_order(self, domain: int, epoch: int, rows: np.ndarray | None) -> Iterable[Batch]:
-        view: View = "plain" if self.icon.single_view else "weak"
-        return self.data.domain(domain).in_order(rows, [view], (self.seed, epoch, IN_ORDER))
 
 
 @dataclass(frozen=True)
@@ -152,10 +110,6 @@ def _shuffled(size: int, *key: int) -> np.ndarray:
     return np.random.default_rng(key).permutation(size)
 
 
-# A class that has a handful of samples would otherwise fill every batch with them.
-MOST_REPEATS = 25
-
-
 def balancing_weights(labels: Tensor) -> Tensor:
     """Each row's chance of being drawn. `labels` are classes, or a row of probabilities each."""
     classes = labels.argmax(1) if labels.dim() == 2 else labels
@@ -163,9 +117,6 @@ def balancing_weights(labels: Tensor) -> Tensor:
     least = len(classes) / (len(counts) * MOST_REPEATS)
     weights = 1 / counts.double().clamp_min(least)[place]
     return weights / weights.sum()
-
-
-logger = logging.getLogger(__name__)
 
 
 def hold_out(

@@ -173,8 +173,8 @@ class Images(Modality):
     def inputs(
         self, contents: Sequence[Path], description: Description, *, random_crop: bool = False
     ) -> "RawInputs":
+        from wilds_icon.data.image_views import PhotoViews, open_square
         from wilds_icon.data.inputs import RawInputs
-        from wilds_icon.data.views.photos import PhotoViews, open_square
 
         decode = partial(open_square, description["resize"])
         views = PhotoViews(description["crop"], random_crop=random_crop)

@@ -112,8 +112,7 @@ class Texts(Modality):
     def inputs(
         self, contents: Sequence[str], description: Description, *, random_crop: bool = False
     ) -> "RawInputs":
-        from wilds_icon.data.inputs import RawInputs
-        from wilds_icon.data.views.tokens import TokenViews
+        from wilds_icon.data.inputs import RawInputs, TokenViews
 
         return RawInputs(contents, str, TokenViews(description["tokenizer"]))
 

@@ -22,7 +22,7 @@ from wilds_icon.models.splitting import (
     take_off_head,
     with_bias,
 )
-from wilds_icon.runtime.logs import quiet_transformers
+from wilds_icon.runtime.overrides import quiet_transformers
 
 CLASSIFIER_ENDINGS = ("ForImageClassification", "ForSequenceClassification")
 logger = logging.getLogger(__name__)

@@ -25,7 +25,7 @@ from wilds_icon.models.image_settings import (
     stated_normalisation,
 )
 from wilds_icon.models.text import TextBackbone
-from wilds_icon.runtime.logs import quiet_transformers
+from wilds_icon.runtime.overrides import quiet_transformers
 
 # Parts of a transformers model that have no effect on the features that we read.
 UNREAD_PARTS = frozenset({"pooler", "mask_token"})

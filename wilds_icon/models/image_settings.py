@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from wilds_icon.errors import UserError
-from wilds_icon.runtime.logs import quiet_transformers
+from wilds_icon.runtime.overrides import quiet_transformers
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # The test image is dark, with a light band down its middle. Neither grey is clipped by a filter.

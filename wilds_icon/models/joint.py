@@ -7,7 +7,7 @@ from torch import Tensor
 
 from wilds_icon.data.modality import Description
 from wilds_icon.models import hub
-from wilds_icon.runtime.logs import quiet_transformers
+from wilds_icon.runtime.overrides import quiet_transformers
 
 KINDS = ("clip", "siglip")
 PROMPTS = ("{}", "a photo of a {}.", "this is an image of {}.")

@@ -14,7 +14,7 @@ from wilds_icon.modalities import modality_named
 from wilds_icon.models.model import Model
 from wilds_icon.outputs.folder_export import export_folder
 from wilds_icon.runtime.files import replacing
-from wilds_icon.runtime.logs import at_level
+from wilds_icon.runtime.overrides import at_level
 
 
 def export_classifier(model: Model, out: Path) -> None:

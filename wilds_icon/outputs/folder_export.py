@@ -19,7 +19,7 @@ from wilds_icon.models.model import Model
 from wilds_icon.models.splitting import MISFITS, agree, example_batch
 from wilds_icon.models.text import TextBackbone
 from wilds_icon.outputs.stock_models import label_settings, stock_model, timm_recipe
-from wilds_icon.runtime.logs import quiet_transformers
+from wilds_icon.runtime.overrides import quiet_transformers
 
 MODELLING, TOKENIZER_CLASS = "modeling_adapted", "PreTrainedTokenizerFast"
 OURS = {"gate", "origin"}  # what only our modelling file can apply

@@ -1,13 +1,14 @@
 """Moves batches between devices."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
+from torch import nn
 
-from wilds_icon.runtime import processes
+from wilds_icon.errors import UserError
 
 
 def to_device(values: Any, device: torch.device | str) -> Any:
@@ -21,7 +22,41 @@ def to_device(values: Any, device: torch.device | str) -> Any:
 
 def default_device() -> torch.device:
     """Return the GPU that "cuda" means if there is one, and else the CPU."""
-    return processes.require_usable(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    return require_usable(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def require_usable(device: torch.device) -> torch.device:
+    """Return the device, or refuse a GPU on which this torch cannot compute.
+
+    Torch calls a GPU available even if it has no code for it, and cuDNN and cuBLAS each have
+    their own list. So this tries all three.
+    """
+    if device.type == "cuda":
+        try:
+            ones = torch.ones(1, 1, 2, 2, device=device)
+            nn.functional.conv2d(ones @ ones, ones).sum().item()
+        except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+            raise UserError(_why_unusable(device, error)) from error
+    return device
+
+
+def _why_unusable(device: torch.device, error: Exception) -> str:
+    name, reason = str(device), str(error).strip().partition("\n")[0].rstrip(".")
+    with suppress(RuntimeError, torch.cuda.DeferredCudaCallError):
+        major, minor = torch.cuda.get_device_capability(device)
+        name = f"{torch.cuda.get_device_name(device)} ({device}, sm_{major}{minor})"
+    if "out of memory" in reason or "ALLOC_FAILED" in reason or "busy" in reason:
+        remedy = "Another program may be using it. Choose another with CUDA_VISIBLE_DEVICES"
+    else:
+        built_for = " ".join([f"CUDA {torch.version.cuda}", *torch.cuda.get_arch_list()])
+        remedy = (
+            f"It was built for {built_for}. Install a torch that suits this GPU and its driver "
+            f"(https://pytorch.org/get-started/locally)"
+        )
+    return (
+        f"torch {torch.__version__} cannot use the GPU {name}: {reason}. {remedy}, or run on the "
+        f'CPU with CUDA_VISIBLE_DEVICES="".'
+    )
 
 
 @contextmanager

@@ -12,6 +12,8 @@ from wilds_icon.errors import UserError, as_user_error, writing
 FORMAT = 1
 # In a run's folder.
 TERMS_FILE, TENSORBOARD, MODEL_FILE = "terms.csv", "tensorboard", "model.safetensors"
+# What `predict`, `export` and `suggest` may read in a run's folder, and `--model` in a model's.
+MODEL_PATTERNS = ("*.safetensors", "*.pth", "*.bin", "*.json")
 
 
 @contextmanager
@@ -81,10 +83,6 @@ def rewind_table(path: Path, epoch: int, steps: int) -> None:
 def read_rows(path: Path) -> list[dict[str, str]]:
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
-
-
-# What `predict`, `export` and `suggest` may read in a run's folder, and `--model` in a model's.
-MODEL_PATTERNS = ("*.safetensors", "*.pth", "*.bin", "*.json")
 
 
 def files_of_model(path: Path) -> list[Path]:

@@ -19,6 +19,7 @@ from accelerate import Accelerator, PartialState
 from torch import Tensor, distributed, nn
 
 from wilds_icon.errors import UserError, as_user_error
+from wilds_icon.runtime.devices import require_usable
 
 T = TypeVar("T")
 # The others wait this long while the main process downloads a data set or fits UMAP.
@@ -54,40 +55,6 @@ def accelerator(**arguments: Any) -> Accelerator:
     """Make an Accelerator that leaves precision and compiling to us, whatever the launcher set."""
     on_cpu = not torch.cuda.is_available()  # without this, processes on a CPU would each run alone
     return Accelerator(cpu=on_cpu, mixed_precision="no", dynamo_backend="no", **arguments)
-
-
-def require_usable(device: torch.device) -> torch.device:
-    """Return the device, or refuse a GPU on which this torch cannot compute.
-
-    Torch calls a GPU available even if it has no code for it, and cuDNN and cuBLAS each have
-    their own list. So this tries all three.
-    """
-    if device.type == "cuda":
-        try:
-            ones = torch.ones(1, 1, 2, 2, device=device)
-            nn.functional.conv2d(ones @ ones, ones).sum().item()
-        except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
-            raise UserError(_why_unusable(device, error)) from error
-    return device
-
-
-def _why_unusable(device: torch.device, error: Exception) -> str:
-    name, reason = str(device), str(error).strip().partition("\n")[0].rstrip(".")
-    with suppress(RuntimeError, torch.cuda.DeferredCudaCallError):
-        major, minor = torch.cuda.get_device_capability(device)
-        name = f"{torch.cuda.get_device_name(device)} ({device}, sm_{major}{minor})"
-    if "out of memory" in reason or "ALLOC_FAILED" in reason or "busy" in reason:
-        remedy = "Another program may be using it. Choose another with CUDA_VISIBLE_DEVICES"
-    else:
-        built_for = " ".join([f"CUDA {torch.version.cuda}", *torch.cuda.get_arch_list()])
-        remedy = (
-            f"It was built for {built_for}. Install a torch that suits this GPU and its driver "
-            f"(https://pytorch.org/get-started/locally)"
-        )
-    return (
-        f"torch {torch.__version__} cannot use the GPU {name}: {reason}. {remedy}, or run on the "
-        f'CPU with CUDA_VISIBLE_DEVICES="".'
-    )
 
 
 def network_interface() -> str | None:

@@ -16,6 +16,9 @@ from wilds_icon.runtime import processes
 from wilds_icon.runtime.stopwatch import timed
 
 CHUNK = 16_384
+NEIGHBOURS = 15  # UMAP's default
+ROWS_AT_ONCE = 1024
+
 logger = logging.getLogger(__name__)
 
 
@@ -138,10 +141,6 @@ def _joined(domains: list[list[Tensor]]) -> Tensor:
     """Join every process's batches of each domain, S first."""
     blocks = [block for batches in domains for block in processes.collect(batches)]
     return torch.cat([batch for block in blocks for batch in block])
-
-
-NEIGHBOURS = 15  # UMAP's default
-ROWS_AT_ONCE = 1024
 
 
 class QuickUmap:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from wilds_icon.data.batches import Batch
 from wilds_icon.method.objective import Loss
 from wilds_icon.runtime import processes
-from wilds_icon.runtime.signals import Interrupted, handling
+from wilds_icon.runtime.overrides import Interrupted, handling
 from wilds_icon.runtime.stopwatch import lap, timed
 from wilds_icon.training.learner import Learner
 from wilds_icon.training.optimizers import Optimization

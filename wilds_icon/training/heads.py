@@ -17,6 +17,13 @@ from wilds_icon.runtime.seeds import seed_stage
 from wilds_icon.training.passes import classify_all
 
 HEAD_FIRST_BATCH, HEAD_FIRST_RATE = 32, 1e-3
+# A head is weak if its loss is over this share of a constant's, and a new one's under that of its.
+OF_A_CONSTANT, OF_THE_KEPT = 0.5, 0.7
+LEAST_ROWS, ITERATIONS = 4, 100
+DISTIL_STEPS, DISTIL_RATE = 150, 4e-3
+TARGET_ROWS, SOURCE_ROWS, SOURCE_WEIGHT = 192, 64, 0.3
+DISTIL_STAGE = (0, 0, 0, 0, 0, 0)  # for the seed; no batch has it
+
 logger = logging.getLogger(__name__)
 
 
@@ -33,11 +40,6 @@ def fit_head(
         torch.stack(losses).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-
-
-# A head is weak if its loss is over this share of a constant's, and a new one's under that of its.
-OF_A_CONSTANT, OF_THE_KEPT = 0.5, 0.7
-LEAST_ROWS, ITERATIONS = 4, 100
 
 
 @torch.no_grad()
@@ -84,11 +86,6 @@ def _fitted(features: Tensor, labels: Tensor, task: Task, width: int) -> tuple[T
     optimizer.step(loss)
     unscaled = weight.detach() / spread
     return unscaled, bias.detach() - unscaled @ mean
-
-
-DISTIL_STEPS, DISTIL_RATE = 150, 4e-3
-TARGET_ROWS, SOURCE_ROWS, SOURCE_WEIGHT = 192, 64, 0.3
-DISTIL_STAGE = (0, 0, 0, 0, 0, 0)  # for the seed; no batch has it
 
 
 @torch.enable_grad()

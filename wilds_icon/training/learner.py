@@ -33,6 +33,7 @@ from wilds_icon.training.passes import apply_to_all, label_all, visit_all
 
 HEAD_FIRST_STAGE = (0, 0, 0, 0)  # for the seed; no batch has it
 SETTLING_BATCHES = 16  # at BatchNorm's usual momentum, two views of these leave 3% of its start
+TERM = "target_labels"
 
 logger = logging.getLogger(__name__)
 
@@ -373,9 +374,6 @@ def _features(network: Network, batches: list[Batch], view: View) -> list[Tensor
     sizes = [len(batch.rows) for batch in batches]
     shards = own.split([len(processes.shard(size)) for size in sizes])
     return list(map(processes.gather, shards, sizes))
-
-
-TERM = "target_labels"
 
 
 def split_given(target: Domain, given: GivenLabels, count: int) -> tuple[Domain | None, Domain]:

@@ -17,6 +17,9 @@ from wilds_icon.method.objective import Loss
 from wilds_icon.runtime import processes
 from wilds_icon.runtime.files import TENSORBOARD, TERMS_FILE, append_row
 
+PROJECT = "wilds-icon"
+MODES_WITHOUT_LOGIN = ("offline", "dryrun", "disabled")
+
 logger = logging.getLogger(__name__)
 
 
@@ -40,8 +43,11 @@ class TrainingLog:
     Without a folder, nothing is written.
     """
 
-    def __init__(self, folder: Path | None, flags: Mapping[str, Any]) -> None:
+    def __init__(
+        self, folder: Path | None, flags: Mapping[str, Any], *, opens_wandb: bool = True
+    ) -> None:
         self.folder, self._flags = folder, flags
+        self._wandb = opens_wandb and bool(flags.get("use_wandb"))
         self.latest: dict[str, float] = {}
         self._names: list[str] = []
         self._pending: list[Tensor] = []
@@ -88,7 +94,9 @@ class TrainingLog:
         if self.folder is None:
             return
         with writing(self.folder / TENSORBOARD):
-            self._trackers = self._trackers or Trackers(self.folder, self._flags, hide_from)
+            self._trackers = self._trackers or Trackers(
+                self.folder, self._flags, hide_from, wandb=self._wandb
+            )
             self._trackers.log({f"{group}/{name}": x for name, x in figures.items()}, step)
 
     def close(self) -> None:
@@ -98,11 +106,7 @@ class TrainingLog:
             trackers.close()
 
 
-PROJECT = "wilds-icon"
-MODES_WITHOUT_LOGIN = ("offline", "dryrun", "disabled")
-
-
-def require_tracker(flags: Mapping[str, Any]) -> None:
+def require_tracker(flags: Mapping[str, Any], *, logs_evaluations: bool = False) -> None:
     """Log in for `--use_wandb` at the start of a run, or refuse the flag if it could not work."""
     if not flags.get("use_wandb"):
         return
@@ -111,8 +115,7 @@ def require_tracker(flags: Mapping[str, Any]) -> None:
     if path := flags.get("wandb_api_key_path"):
         require_path(path, "Check --wandb_api_key_path.")
         os.environ["WANDB_API_KEY"] = Path(path).read_text(encoding="utf-8").strip()
-    # Only WILDS' loop logs a run that does not train.
-    if not flags.get("eval_only") or flags.get("loop") == "wilds":
+    if logs_evaluations or not flags.get("eval_only"):
         processes.on_main(lambda: _log_in(flags.get("wandb_kwargs") or {}))
 
 
@@ -131,12 +134,10 @@ def _log_in(kwargs: Mapping[str, Any]) -> None:
 class Trackers:
     """Opens the trackers that a run's flags ask for. They hide what was logged from `step` on."""
 
-    def __init__(self, folder: Path, flags: Mapping[str, Any], step: int) -> None:
+    def __init__(self, folder: Path, flags: Mapping[str, Any], step: int, *, wandb: bool) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # WILDS' loop opens a run of Weights & Biases itself.
-        wanted = flags.get("use_wandb") and flags.get("loop") != "wilds"
-        self._others = _wandb(folder, flags) if wanted else []
+        self._others = _wandb(folder, flags) if wandb else []
         self._board = SummaryWriter(str(folder / TENSORBOARD), purge_step=step)
 
     def log(self, figures: Mapping[str, float], step: int) -> None:

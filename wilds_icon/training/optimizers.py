@@ -11,6 +11,9 @@ from torch.optim import SGD, AdamW, Optimizer, lr_scheduler
 from wilds_icon.config.adapt import OptimizerOptions
 from wilds_icon.models.network import Network
 
+# A block's name ends with the first number in a parameter's, as in "encoder.layer.3".
+BLOCK = re.compile(r".*?\d+\.")
+
 
 @dataclass(frozen=True)
 class Optimization:
@@ -72,10 +75,6 @@ def adapt_optimization(config: OptimizerOptions, network: Network, n_steps: int)
         lambda step: (1 + gamma * step) ** -config.lr_decay,
     )
     return Optimization(optimizer, scheduler, averages=True)
-
-
-# A block's name ends with the first number in a parameter's, as in "encoder.layer.3".
-BLOCK = re.compile(r".*?\d+\.")
 
 
 def depths(backbone: nn.Module) -> dict[nn.Parameter, int]:

@@ -27,6 +27,8 @@ from wilds_icon.runtime.files import replacing
 from wilds_icon.runtime.stopwatch import lap
 from wilds_icon.tasks.detection import Detection
 
+logger = logging.getLogger(__name__)
+
 
 def with_progress(batches: Iterable[Any], title: str | None, done: int = 0) -> Iterator[Any]:
     """Show a progress bar in the main process, unless there is no title."""
@@ -110,9 +112,6 @@ def classify_all(
     features = apply_to_all(network, lambda x: layers(network.features(x)), batches, title)
     outputs = network.heads.classifier(features.to(network.device))
     return features, (task.soft_labels(outputs) if task else outputs.softmax(1)).cpu()
-
-
-logger = logging.getLogger(__name__)
 
 
 def frozen_inputs(

@@ -15,7 +15,6 @@ from functools import cache, partial
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from PIL import ImageFile
@@ -24,6 +23,7 @@ from torch import Tensor
 from wilds_icon.data.workers import WORKER_SET_UP
 from wilds_icon.errors import UserError
 from wilds_icon.runs.checkpoints import numpy_scalars_allowed
+from wilds_icon.runtime.overrides import patched
 
 ADVICE = (
     "`torch.jit.script`", "The parameter 'pretrained'", "Arguments other than a",
@@ -96,7 +96,7 @@ def repaired_dataset(name: str) -> Iterator[None]:
         if name == "fmow":
             # pandas 2 infers one format, and only some timestamps have fractional seconds.
             parse = partial(pd.to_datetime, format="ISO8601")
-            repairs.enter_context(patch.object(pd, "to_datetime", parse))
+            repairs.enter_context(patched(pd, to_datetime=parse))
         elif name == "civilcomments":
             # pandas 3 reads `split` as strings, and WILDS then writes numbers into it.
             repairs.enter_context(pd.option_context("future.infer_string", False))

@@ -7,26 +7,85 @@ import re
 import shutil
 import tarfile
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
 from wilds_icon.errors import UserError, as_user_error
+from wilds_icon.runs.folder import WEIGHTS, differences, read_summary
 from wilds_icon.runtime.files import replacing
-from wilds_icon.wilds.data.datasets import open_dataset
-from wilds_icon.wilds.data.training_data import truth_of
-from wilds_icon.wilds.replicates import faults
-from wilds_icon.wilds.settings.recipes import dataset_recipes
+from wilds_icon.wilds.settings.resolve import dataset_recipes
 from wilds_icon.wilds.settings.train import TrainConfig
 from wilds_icon.wilds.train.folder import TrainFolder, name_on_disk
-from wilds_icon.wilds.train.predictions import read_predictions
 
 BEST_PREDICTIONS = "*_epoch[:_]best_pred.*"
+TEST_DOMAIN = "unlabelled data from the test domain"
+# What the official splits depend on, besides the fold.
+OFFICIAL_KWARGS = ("seed", "use_ood_val")
+
+
+def find_runs(folders: Iterable[Path]) -> dict[str, list[TrainFolder]]:
+    """The finished runs in and below these folders, by data set. Teachers are not among them."""
+    summaries: set[Path] = set()
+    for folder in folders:
+        found = {path.resolve() for path in folder.rglob("summary.json")}
+        if not found:
+            raise UserError(f"There is no finished run in {folder}. Give a sweep's --log_dir.")
+        teachers = {path for path in found if path.parent.name == "teacher"}
+        summaries |= found - (teachers - {folder.resolve() / "summary.json"})
+    if not summaries:
+        raise UserError("Only teachers have finished. Run the sweep again, to the end.")
+    runs: dict[str, list[TrainFolder]] = {}
+    for path in sorted(summaries):
+        config = _config_in(path)
+        runs.setdefault(config.dataset, []).append(TrainFolder(config, path.parent))
+    return runs
+
+
+def _config_in(summary: Path) -> TrainConfig:
+    with as_user_error(f"{summary} is damaged, or is not a summary of ours", KeyError):
+        return TrainConfig.from_flags(read_summary(summary.parent)["config"])
+
+
+def faults(dataset: str, runs: list[TrainFolder]) -> list[str]:
+    """What keeps these runs from being one leaderboard entry, short of reading predictions."""
+    recipe = dataset_recipes().get(dataset)
+    if recipe is None or not recipe.leaderboard.metrics:
+        return [f"{dataset} is not among the eight data sets whose leaderboard we know"]
+    found = []
+    for replicate in recipe.leaderboard.replicates:
+        paths = [str(run.path) for run in runs if run.replicate == replicate]
+        if not paths:
+            found.append(f"{dataset} has no finished run for {replicate}")
+        elif len(paths) > 1:
+            found.append(f"{dataset} has {replicate} more than once, in {' and '.join(paths)}")
+    first, *others = runs
+    for run in others:
+        if changes := differences(_common_flags(first.config), _common_flags(run.config)):
+            found.append(f"{first.path} had other settings than {run.path}: {changes}")
+    return found + _unofficial(first.config, recipe.layers[0].values.get("dataset_kwargs", {}))
+
+
+def _common_flags(config: TrainConfig) -> dict[str, Any]:
+    flags = config.to_flags() | {name: getattr(config, name) and "given" for name in WEIGHTS}
+    flags["dataset_kwargs"] = {k: v for k, v in config.dataset_kwargs.items() if k != "fold"}
+    return flags if "fold" in config.dataset_kwargs else flags | {"seed": None}
+
+
+def _unofficial(config: TrainConfig, official: Mapping[str, Any]) -> list[str]:
+    given = {"frac": (config.frac, 1), "split_scheme": (config.split_scheme, "official")}
+    for key in official.keys() & OFFICIAL_KWARGS:
+        given[f"dataset_kwargs {key}"] = (
+            config.dataset_kwargs.get(key, official[key]),
+            official[key],
+        )
+    return [
+        f"{config.dataset} ran with --{flag} {value}, and the leaderboard's splits need {wanted}"
+        for flag, (value, wanted) in given.items()
+        if value != wanted
+    ]
 
 
 @dataclass
@@ -68,6 +127,8 @@ def collect(
 
 def _open(run: TrainFolder, root_dir: str | None) -> Any:
     """The data set as WILDS' evaluate.py opens it."""
+    from wilds_icon.wilds.data.datasets import open_dataset
+
     fold = {key: x for key, x in run.config.dataset_kwargs.items() if key == "fold"}
     root = Path(root_dir or run.config.root_dir).resolve()
     try:
@@ -105,6 +166,9 @@ def _add(entry: Entry, run: TrainFolder, dataset: Any) -> list[str]:
 
 
 def _score(path: Path, subset: Any) -> dict[str, Any]:
+    from wilds_icon.wilds.data.training_data import truth_of
+    from wilds_icon.wilds.train.checkpoints import read_predictions
+
     if not path.is_file():
         raise UserError(f"{path} is missing")
     labels, metadata = truth_of(subset)
@@ -114,12 +178,42 @@ def _score(path: Path, subset: Any) -> dict[str, Any]:
         predictions = read_predictions(path)
     if len(predictions) != len(labels):
         raise UserError(f"{path} has {len(predictions)} rows, and the split {len(labels)}")
-    if isinstance(labels, Tensor):
+    if not isinstance(labels, list):  # as boxes are
         if predictions.numel() != labels.numel() or not predictions.isfinite().all():
             raise UserError(f"{path} needs {labels[0].numel()} finite numbers in each row")
         predictions = predictions.reshape(labels.shape)
     with as_user_error(f"WILDS cannot score {path}", KeyError, RuntimeError):
         return subset.eval(predictions, labels, metadata)[0]
+
+
+def marks(config: TrainConfig) -> dict[str, str]:
+    """Say for each mark whether it applies to a run, and why."""
+    standard = dataset_recipes()[config.dataset].layers[0].values  # WILDS' own settings
+    model = "no"
+    if config.model != standard["model"]:
+        model = f"yes: {config.model}, where WILDS has {standard['model']}"
+    uses_test = config.needs_target and config.unlabeled_split == "test_unlabeled"
+    return {
+        "outside data": _outside_data(config, standard.get("model_kwargs", {})),
+        "a non-standard model": model,
+        TEST_DOMAIN: "yes: test_unlabeled" if uses_test else "no",
+    }
+
+
+def _outside_data(config: TrainConfig, standard_kwargs: dict[str, object]) -> str:
+    """WILDS' own pretrained start does not count. Only the user knows what a file learnt from."""
+    found = []
+    is_pretrained = config.model_kwargs.get("pretrained")
+    if is_pretrained and (config.has_hub_model or not standard_kwargs.get("pretrained")):
+        found.append(f"the pretrained weights of {config.model}")
+    if config.augmentation == "copy_paste":
+        found.append("the masks of copy_paste")
+    if found:
+        return f"yes: {' and '.join(found)}"
+    teacher = config.teacher_model_path if config.needs_teacher else None
+    if files := [Path(path).name for path in (config.pretrained_model_path, teacher) if path]:
+        return f"only if {' or '.join(dict.fromkeys(files))} learnt from any"
+    return "no"
 
 
 def write(entries: list[Entry], out: Path, *, overwrite: bool = False) -> Path:
@@ -154,6 +248,8 @@ def write(entries: list[Entry], out: Path, *, overwrite: bool = False) -> Path:
 
 def describe(entry: Entry) -> str:
     """Means and sample standard deviations, as the leaderboard gives them, beside the paper's."""
+    import numpy as np
+
     board = dataset_recipes()[entry.dataset].leaderboard
     scale, digits = (100, 2) if board.percent else (1, 4)
     lines = [
@@ -173,36 +269,3 @@ def describe(entry: Entry) -> str:
         lines.append("The leaderboard's marks, to declare with it:")
     lines += [f"  {mark}: {answer}" for mark, answer in entry.marks.items()]
     return "\n".join(lines)
-
-
-TEST_DOMAIN = "unlabelled data from the test domain"
-
-
-def marks(config: TrainConfig) -> dict[str, str]:
-    """Say for each mark whether it applies to a run, and why."""
-    standard = dataset_recipes()[config.dataset].layers[0].values  # WILDS' own settings
-    model = "no"
-    if config.model != standard["model"]:
-        model = f"yes: {config.model}, where WILDS has {standard['model']}"
-    uses_test = config.needs_target and config.unlabeled_split == "test_unlabeled"
-    return {
-        "outside data": _outside_data(config, standard.get("model_kwargs", {})),
-        "a non-standard model": model,
-        TEST_DOMAIN: "yes: test_unlabeled" if uses_test else "no",
-    }
-
-
-def _outside_data(config: TrainConfig, standard_kwargs: dict[str, object]) -> str:
-    """WILDS' own pretrained start does not count. Only the user knows what a file learnt from."""
-    found = []
-    is_pretrained = config.model_kwargs.get("pretrained")
-    if is_pretrained and (config.has_hub_model or not standard_kwargs.get("pretrained")):
-        found.append(f"the pretrained weights of {config.model}")
-    if config.augmentation == "copy_paste":
-        found.append("the masks of copy_paste")
-    if found:
-        return f"yes: {' and '.join(found)}"
-    teacher = config.teacher_model_path if config.needs_teacher else None
-    if files := [Path(path).name for path in (config.pretrained_model_path, teacher) if path]:
-        return f"only if {' or '.join(dict.fromkeys(files))} learnt from any"
-    return "no"

@@ -5,6 +5,7 @@ whole data set. So we download for them, and write that file only after everythi
 """
 
 import gzip
+import importlib
 import logging
 import tarfile
 import time
@@ -17,7 +18,6 @@ from http import HTTPStatus
 from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 from typing import Any
-from unittest.mock import patch
 from urllib.error import HTTPError
 
 from filelock import SoftFileLease, Timeout
@@ -25,6 +25,7 @@ from tqdm import tqdm
 from wilds.datasets.wilds_dataset import WILDSDataset
 
 from wilds_icon.errors import UserError
+from wilds_icon.runtime.overrides import patched
 
 # The folders that OGB may keep the labelled and the unlabelled molecules in, and their sources.
 OGB_FOLDERS = (("ogbg_molpcba_pyg", "ogbg_molpcba"), ("molpcba_unlabeled",))
@@ -46,12 +47,13 @@ logger = logging.getLogger(__name__)
 def explained_downloads(name: str, unlabeled: bool, kwargs: Mapping[str, Any]) -> Iterator[None]:
     """Holds while a data set is opened with these arguments."""
     with ExitStack() as stack:
-        stack.enter_context(patch.object(WILDSDataset, "download_dataset", _download_or_explain))
-        stack.enter_context(patch.object(WILDSDataset, "dataset_exists_locally", _exists_or_warn))
+        stack.enter_context(patched(WILDSDataset, download_dataset=_download_or_explain))
+        stack.enter_context(patched(WILDSDataset, dataset_exists_locally=_exists_or_warn))
         if name == "ogb-molpcba":
             _provide_molecules(Path(kwargs["root_dir"]), unlabeled, kwargs["download"])
             # It would ask on standard input, which a job has not got.
-            stack.enter_context(patch("ogb.graphproppred.dataset_pyg.decide_download", bool))
+            ogb = importlib.import_module("ogb.graphproppred.dataset_pyg")
+            stack.enter_context(patched(ogb, decide_download=bool))
         yield
 
 

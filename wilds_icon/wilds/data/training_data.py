@@ -1,29 +1,33 @@
 """Makes a `TrainingData` of a WILDS data set's subsets, and draws its batches as WILDS does."""
 
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.utils.data import RandomSampler
 from wilds.common.data_loaders import get_train_loader
 
-from wilds_icon.data.batches import Split, TrainingData
+from wilds_icon.data.batches import SOURCE, Batch, BatchRequest, Split, TrainingData
+from wilds_icon.data.device_views import BatchViews, DeviceInputs
+from wilds_icon.data.image_views import build_augmentation
 from wilds_icon.data.inputs import RawInputs, Views, take
-from wilds_icon.data.sampling import WildsSampler
-from wilds_icon.data.views.augment import build_augmentation
-from wilds_icon.data.views.on_device import BatchViews, DeviceInputs
+from wilds_icon.data.sampling import IN_ORDER, STEP, balancing_weights
 from wilds_icon.errors import UserError
-from wilds_icon.method.config import IconConfig
+from wilds_icon.method.config import IconConfig, View
 from wilds_icon.method.task import Task
 from wilds_icon.models.image_settings import IMAGENET_MEAN, IMAGENET_STD
 from wilds_icon.runtime import processes
+from wilds_icon.runtime.seeds import seed_stage, stage_seeds
 from wilds_icon.tasks.classification import Classification
 from wilds_icon.tasks.detection import Detection
 from wilds_icon.tasks.multitask import MultiTask
 from wilds_icon.tasks.regression import Regression
-from wilds_icon.wilds.data.copy_paste import CopyPaste
 from wilds_icon.wilds.data.datasets import Subsets
-from wilds_icon.wilds.data.views import open_square
+from wilds_icon.wilds.data.views import CopyPaste, open_square
 from wilds_icon.wilds.settings.train import TrainConfig
 
 NEED_CLASSES = ("entropy", "eqinv_contrast", "eqinv_variance", "neighbours")
@@ -89,25 +93,6 @@ def truth_of(subset: Any) -> tuple[Any, Any]:
     return take(dataset.y_array, subset.indices), dataset.metadata_array[subset.indices]
 
 
-def wilds_sampler(config: TrainConfig, subsets: Subsets, data: TrainingData) -> WildsSampler:
-    """Draw S with WILDS' sampler. A last batch of one has no pairs, and is left out."""
-    assert config.icon is not None
-    source = subsets.splits["train"]
-    check_group_batches(config, source, subsets.grouper)
-    batches = get_train_loader(
-        config.train_loader,
-        source,
-        config.batch_size,
-        uniform_over_groups=config.uniform_over_groups,
-        grouper=subsets.grouper,
-        distinct_groups=config.distinct_groups,
-        n_groups_per_batch=config.n_groups_per_batch,
-    ).batch_sampler
-    has_single = config.train_loader == "standard" and len(source) % config.batch_size == 1
-    count, target_size = len(batches) - has_single, config.unlabeled_batch_size or 0
-    return WildsSampler(data, config.icon, config.seed, batches, count, target_size)
-
-
 def has_classes(dataset: Any) -> bool:
     """Say whether a whole WILDS data set has one class for each sample."""
     return dataset.is_classification and dataset.y_size == 1 and not dataset.is_detection
@@ -139,6 +124,68 @@ def task_of(dataset: Any, icon: IconConfig) -> Task:
             f"have. Leave out --icon_{unfit[0]}_weight."
         )
     return MultiTask(dataset.y_size) if dataset.is_classification else Regression(dataset.y_size)
+
+
+@dataclass(frozen=True)
+class WildsSampler:
+    """An epoch is one pass over S by WILDS' sampler, beside full batches of T.
+
+    T is never drawn by groups: on some data sets they are its hidden labels.
+    """
+
+    data: TrainingData
+    icon: IconConfig
+    seed: int
+    source_batches: Iterable[Any]
+    n_batches: int
+    target_batch_size: int
+    n_given: int = 0
+
+    def requests(
+        self, domain: int, epoch: int, first: int, by: Tensor | None
+    ) -> Iterator[BatchRequest]:
+        seed_stage(self.seed, epoch, domain)
+        drawn = list(self.source_batches if domain == SOURCE else self._target_batches(domain, by))
+        views = self.icon.source_views if domain == SOURCE else self.icon.target_views
+        for number in range(first, self.n_batches):
+            rows = np.asarray(drawn[number], dtype=np.int64)
+            seeds = stage_seeds(1, self.seed, epoch, domain, number, processes.rank())
+            yield BatchRequest(rows, views, rows[processes.shard(len(rows))], seeds)
+
+    def _target_batches(self, domain: int, by: Tensor | None) -> np.ndarray:
+        count = len(self.data.domain(domain))
+        total = self.n_batches * min(self.target_batch_size, count)
+        if by is None:
+            rows = list(RandomSampler(range(count), num_samples=total))
+        else:
+            rows = torch.multinomial(balancing_weights(by), total, replacement=True).tolist()
+        return np.reshape(rows, (self.n_batches, -1))
+
+    def stage(self, epoch: int, number: int) -> tuple[int, ...]:
+        return epoch, STEP, number
+
+    def in_order(self, domain: int, epoch: int, rows: np.ndarray | None) -> Iterable[Batch]:
+        view: View = "plain" if self.icon.single_view else "weak"
+        return self.data.domain(domain).in_order(rows, [view], (self.seed, epoch, IN_ORDER))
+
+
+def wilds_sampler(config: TrainConfig, subsets: Subsets, data: TrainingData) -> WildsSampler:
+    """Draw S with WILDS' sampler. A last batch of one has no pairs, and is left out."""
+    assert config.icon is not None
+    source = subsets.splits["train"]
+    check_group_batches(config, source, subsets.grouper)
+    batches = get_train_loader(
+        config.train_loader,
+        source,
+        config.batch_size,
+        uniform_over_groups=config.uniform_over_groups,
+        grouper=subsets.grouper,
+        distinct_groups=config.distinct_groups,
+        n_groups_per_batch=config.n_groups_per_batch,
+    ).batch_sampler
+    has_single = config.train_loader == "standard" and len(source) % config.batch_size == 1
+    count, target_size = len(batches) - has_single, config.unlabeled_batch_size or 0
+    return WildsSampler(data, config.icon, config.seed, batches, count, target_size)
 
 
 def check_group_batches(

@@ -1,38 +1,75 @@
 """Reads checkpoints and loads them strictly: by exact name, in one of a few known layouts."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from wilds_icon.errors import UserError
-from wilds_icon.models.text import TextBackbone
+from wilds_icon.models.text import DISTILBERT, TextBackbone
 from wilds_icon.runs.checkpoints import read_checkpoint, weights_in
-from wilds_icon.wilds.models.backbones import LAST_LAYERS
-from wilds_icon.wilds.models.layouts import Layout, find_layout, layouts, our_spelling
+from wilds_icon.wilds.models.backbones import DETECTOR, LAST_LAYERS
 
 KEYS_SHOWN = 8
+# What WILDS' algorithms keep beside `model`: second names for its parts, and their own state.
+ALGORITHM_STATE = ("featurizer.", "classifier.", "group_weights")
+# Other spellings of a model's keys, and ours.
+RESPELT = {
+    # torchvision before 0.13, which WILDS' published detectors were trained with
+    DETECTOR: [
+        (r"(fpn\.\w+_blocks\.\d+)\.(weight|bias)$", r"\1.0.\2"),
+        (r"(rpn\.head\.conv)\.(weight|bias)$", r"\1.0.0.\2"),
+    ],
+    # the bare encoder, which is WILDS' featurizer
+    DISTILBERT: [(r"(?<!distilbert\.)\b(embeddings|transformer)\.", r"distilbert.\1.")],
+}
 
 
-def export_weights(model: str, backbone: nn.Module, classifier: nn.Module) -> dict[str, Tensor]:
-    """The weights under the names that WILDS' own tools expect."""
-    return _named(model, layouts(model)[0], backbone, classifier)
+class Layout(NamedTuple):
+    """The prefixes of a checkpoint's backbone, of its classifier, and of keys that are neither."""
+
+    backbone: str
+    classifier: str | None
+    unused: tuple[str, ...] = ()
 
 
-def classifier_shape(path: str | Path, model: str, backbone: nn.Module) -> torch.Size | None:
-    """Return the outputs and the inputs of a file's classifier, or None if it has none."""
-    weights, layout = _read_weights(path, model, backbone)
-    found = None if layout.classifier is None else weights.get(f"{layout.classifier}weight")
-    return None if found is None else found.shape
+def layouts(model: str, last: str | None = None) -> list[Layout]:
+    """The layouts that a model's weights come in. We write the first, as WILDS' ERM does.
+
+    `last` is the last layer of a model that `LAST_LAYERS` does not list.
+    """
+    parts = [
+        Layout("model.0.", "model.1.", ALGORITHM_STATE),  # FixMatch, deepCORAL, AFN
+        Layout("model.featurizer.", "model.classifier.", ("model.domain_classifier.",)),
+        Layout("base_model.", None, ("projection_head.", "prototypes.")),  # SwAV
+    ]
+    if (last := LAST_LAYERS.get(model, last)) is None:
+        return parts
+    return [Layout("model.", f"model.{last}.", ALGORITHM_STATE), *parts, Layout("", f"{last}.")]
 
 
-def _read_weights(
-    path: str | Path, model: str, backbone: nn.Module
-) -> tuple[dict[str, Tensor], Layout]:
-    stored = weights_in(read_checkpoint(path))
-    weights = {our_spelling(key, model): value for key, value in stored.items()}
-    return weights, find_layout(model, weights, backbone.state_dict())
+def find_layout(model: str, stored: Collection[str], backbone: Collection[str]) -> Layout:
+    """The layout that has the most of a backbone's keys among the stored ones."""
+    # A fork's own model ends in the one layer that its ERM has and its featurizer lacks.
+    whole = [key.removeprefix("model.") for key in stored if key.startswith("model.")]
+    others = {key.rpartition(".")[0] for key in whole if key not in backbone}
+    candidates = layouts(model, others.pop() if len(others) == 1 else None)
+    layout = max(
+        candidates, key=lambda option: sum(option.backbone + key in stored for key in backbone)
+    )
+    if model == DISTILBERT and not any("classifier." in key or "model.1." in key for key in stored):
+        return Layout(layout.backbone, None, ("vocab_",))  # a masked language model
+    return layout
+
+
+def our_spelling(key: str, model: str) -> str:
+    """A stored key as we spell it, and without the `module.` that DataParallel adds."""
+    for pattern, ours in [(r"^(model\.)?module\.", r"\1"), *RESPELT.get(model, [])]:
+        key = re.sub(pattern, ours, key)
+    return key
 
 
 def load_weights(
@@ -66,6 +103,18 @@ def load_weights(
     copy_exactly(weights, into, f"{path} does not fit {model}", advice)
 
 
+def export_weights(model: str, backbone: nn.Module, classifier: nn.Module) -> dict[str, Tensor]:
+    """The weights under the names that WILDS' own tools expect."""
+    return _named(model, layouts(model)[0], backbone, classifier)
+
+
+def classifier_shape(path: str | Path, model: str, backbone: nn.Module) -> torch.Size | None:
+    """Return the outputs and the inputs of a file's classifier, or None if it has none."""
+    weights, layout = _read_weights(path, model, backbone)
+    found = None if layout.classifier is None else weights.get(f"{layout.classifier}weight")
+    return None if found is None else found.shape
+
+
 def copy_exactly(
     weights: Mapping[str, Tensor], into: Mapping[str, Tensor], problem: str, advice: str
 ) -> None:
@@ -86,6 +135,14 @@ def copy_exactly(
         raise UserError(f"{problem}. Keys {' Keys '.join(listed)} {advice}")
     for key, value in weights.items():
         into[key].copy_(value)
+
+
+def _read_weights(
+    path: str | Path, model: str, backbone: nn.Module
+) -> tuple[dict[str, Tensor], Layout]:
+    stored = weights_in(read_checkpoint(path))
+    weights = {our_spelling(key, model): value for key, value in stored.items()}
+    return weights, find_layout(model, weights, backbone.state_dict())
 
 
 def _named(

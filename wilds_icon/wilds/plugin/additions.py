@@ -27,19 +27,19 @@ from wilds_icon.models.hub_kernels import use_torch_layers
 from wilds_icon.models.text import DISTILBERT, TextBackbone
 from wilds_icon.runs.checkpoints import numpy_scalars_allowed
 from wilds_icon.wilds.data.datasets import EMBEDDED
-from wilds_icon.wilds.data.digit_views import DigitViews
+from wilds_icon.wilds.data.digits import DigitViews
 from wilds_icon.wilds.data.views import SampleViews, text_views
 from wilds_icon.wilds.models.backbones import (
     DETECTOR,
     LAST_LAYERS,
     build_backbone,
+    build_hub_backbone,
     building,
     freeze,
 )
-from wilds_icon.wilds.models.hub_backbones import build_hub_backbone
 from wilds_icon.wilds.models.weights import load_weights
 from wilds_icon.wilds.plugin.workers import padded_tokens, transform_to_send, view_of_one
-from wilds_icon.wilds.settings.recipes import dataset_recipes
+from wilds_icon.wilds.settings.resolve import dataset_recipes
 from wilds_icon.wilds.settings.train import SOURCE_VIEWS, has_single_view
 
 _initialize_model = initializer.initialize_model

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import run_expt
@@ -16,11 +15,16 @@ import train
 import wilds
 from algorithms.algorithm import Algorithm
 from algorithms.single_model_algorithm import SingleModelAlgorithm
+from configs.supported import algo_log_metrics
+from losses import initialize_loss
 from torch import Tensor
 from wilds.datasets.unlabeled.wilds_unlabeled_dataset import WILDSUnlabeledDataset
 
+from wilds_icon.data.batches import Batch
 from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.runs.checkpoints import numpy_scalars_allowed, read_checkpoint, weights_in
+from wilds_icon.runtime.devices import to_device
+from wilds_icon.runtime.overrides import patched
 from wilds_icon.runtime.seeds import random_states, set_random_states
 from wilds_icon.runtime.stopwatch import lap, timed
 from wilds_icon.training.learner import Learner
@@ -30,34 +34,73 @@ from wilds_icon.wilds.data.training_data import check_group_batches
 from wilds_icon.wilds.models.backbones import LAST_LAYERS
 from wilds_icon.wilds.models.weights import copy_exactly
 from wilds_icon.wilds.plugin.additions import build_parts, checkout_views, load_model
-from wilds_icon.wilds.plugin.algorithm import ICON
 from wilds_icon.wilds.plugin.workers import loaders_for_any_start_method
 from wilds_icon.wilds.settings.train import TrainConfig
-from wilds_icon.wilds.train.assembly import build_train_learner
 from wilds_icon.wilds.train.checkpoints import (
     epoch_and_best,
     epoch_score,
     restore_training,
+    save_in_wilds_format,
     save_training,
-    write_checkpoint,
 )
 from wilds_icon.wilds.train.folder import TrainFolder, locate
-from wilds_icon.wilds.train.optimizers import wilds_optimizer
+from wilds_icon.wilds.train.learner import build_train_learner, wilds_optimizer
 
 
-class _Settings(Namespace):
-    """Some forks move `log_dir` to a folder of their own naming, where we would lose the run."""
+class ICON(SingleModelAlgorithm):
+    """WILDS steps the optimiser, the schedule and its logs. The `Learner` gives the loss."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "log_dir" or name not in self:
-            super().__setattr__(name, value)
+    def __init__(
+        self, config: Namespace, learner: Learner, grouper: Any, optimizer: Any = None
+    ) -> None:
+        if optimizer is not None:  # WILDS builds one only for an algorithm that has none
+            self.optimizer = optimizer
+        with as_user_error("Cannot build the optimiser or its schedule from these flags"):
+            super().__init__(
+                config=config,
+                model=learner.network,
+                grouper=grouper,
+                loss=initialize_loss(config.loss_function, config),
+                metric=algo_log_metrics[config.algo_log_metric],
+                n_train_steps=learner.schedule_steps,
+            )
+        if optimizer is not None and self.optimizer is not optimizer:
+            raise UserError(
+                "This checkout builds its own optimiser, so it cannot honour --layer_decay or "
+                "--backbone_lr_share. Set both to 1, or use --loop builtin."
+            )
+        self.learner = learner
+
+    def train(self, mode: bool = True) -> None:
+        super().train(mode)
+        self.logged_fields = ["objective", *(self.learner.icon.terms if mode else ())]
+
+    def process_batch(self, batch: Any, unlabeled_batch: Batch | None = None) -> dict[str, Any]:
+        """Training takes the learner's batches, and evaluation WILDS' own (x, y, metadata)."""
+        if self.is_training:
+            loss = self.learner.step(batch, unlabeled_batch)
+            labels, metadata = batch.labels, batch.metadata
+            results = {name: term.detach() for name, term in loss.terms.items()}
+            results |= {"y_pred": loss.source_outputs, "icon_total": loss.total}
+        else:
+            inputs, labels, metadata = batch
+            results = {"y_pred": self.model(inputs.to(self.device))}
+        groups = self.grouper.metadata_to_group(metadata).to(self.device)
+        labels = to_device(labels, self.device)
+        return results | {"y_true": labels, "g": groups, "metadata": metadata}
+
+    def objective(self, results: dict[str, Any]) -> Tensor:
+        if self.is_training:
+            return results["icon_total"]
+        return self.loss.compute(results["y_pred"], results["y_true"], return_dict=False)
 
 
-class _ModelPrefix(str):
-    """The start of a checkpoint's path. `main()` adds the rest, and looks for that file itself."""
-
-    def __add__(self, rest: str) -> str:
-        return str(locate(Path(super().__add__(rest))))
+def build_icon(config: TrainConfig, namespace: Namespace, subsets: Subsets) -> ICON:
+    views = checkout_views(namespace, subsets.splits["train"].dataset)
+    build_model = partial(build_parts, namespace)
+    learner = build_train_learner(config, subsets, views, build_model, namespace.device)
+    optimizer = wilds_optimizer(config, learner.network) if config.has_graded_rates else None
+    return ICON(namespace, learner, subsets.grouper, optimizer)
 
 
 def namespace_of(config: TrainConfig) -> Namespace:
@@ -79,14 +122,6 @@ def explaining_refusal(config: TrainConfig) -> AbstractContextManager[None]:
     return as_user_error(cause, NotImplementedError, AssertionError)
 
 
-def build_icon(config: TrainConfig, namespace: Namespace, subsets: Subsets) -> ICON:
-    views = checkout_views(namespace, subsets.splits["train"].dataset)
-    build_model = partial(build_parts, namespace)
-    learner = build_train_learner(config, subsets, views, build_model, namespace.device)
-    optimizer = wilds_optimizer(config, learner.network) if config.has_graded_rates else None
-    return ICON(namespace, learner, subsets.grouper, optimizer)
-
-
 class Hooks:
     """Each method has the name and the arguments of the function that it wraps."""
 
@@ -106,10 +141,10 @@ class Hooks:
     @contextmanager
     def installed(self) -> Iterator[None]:
         with self._cleanup as stack:
-            stack.enter_context(patch.object(wilds, "get_dataset", self.datasets.get))
+            stack.enter_context(patched(wilds, get_dataset=self.datasets.get))
             stack.enter_context(loaders_for_any_start_method())
             stack.enter_context(
-                patch.multiple(
+                patched(
                     run_expt,
                     populate_defaults=lambda _: namespace_of(self.config),
                     initialize_algorithm=self.initialize_algorithm,
@@ -119,7 +154,7 @@ class Hooks:
                 )
             )
             stack.enter_context(
-                patch.multiple(train, run_epoch=self.run_epoch, save_model=self.save_model)
+                patched(train, run_epoch=self.run_epoch, save_model=self.save_model)
             )
             naming: list[tuple[Any, str, Callable[..., Any]]] = [
                 (run_expt, "get_model_prefix", self.get_model_prefix),
@@ -127,11 +162,11 @@ class Hooks:
             ]
             for module, name, hook in naming:
                 if original := getattr(module, name, None):  # a fork may do without these
-                    stack.enter_context(patch.object(module, name, partial(hook, original)))
+                    stack.enter_context(patched(module, **{name: partial(hook, original)}))
             if self.config.icon is not None and self.config.needs_target:
                 kind: Any = type(self.datasets.unlabeled)
                 wrapped = _leaving_no_trace(kind.get_subset)
-                stack.enter_context(patch.object(kind, "get_subset", wrapped))
+                stack.enter_context(patched(kind, get_subset=wrapped))
             yield
             self._end_epoch()
 
@@ -219,7 +254,7 @@ class Hooks:
         split = given.get("dataset", {}).get("split")
         with timed("training" if train else "evaluation", split), ExitStack() as stack:
             if split == "train" and not train:  # the pass that trained has stepped the schedule
-                stack.enter_context(patch.object(algorithm, "step_schedulers"))
+                stack.enter_context(patched(algorithm, step_schedulers=lambda *_, **__: None))
             results = self._run_epoch(*args, **kwargs)
         if train and isinstance(algorithm, ICON):
             algorithm.learner.end_epoch()
@@ -248,7 +283,7 @@ class Hooks:
                 return
             states = [part.state_dict() for part in _steppers(algorithm)]
             more = {"wilds": {"states": states, "random": random_states()}} if is_last else {}
-            write_checkpoint(file, algorithm.state_dict(), epoch, best_val_metric, **more)
+            save_in_wilds_format(file, algorithm.state_dict(), epoch, best_val_metric, **more)
 
         if is_last:
             self._held_back = save
@@ -278,6 +313,21 @@ class Hooks:
             return None, None
         with numpy_scalars_allowed():
             return self._load(module, path, device=device)
+
+
+class _Settings(Namespace):
+    """Some forks move `log_dir` to a folder of their own naming, where we would lose the run."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "log_dir" or name not in self:
+            super().__setattr__(name, value)
+
+
+class _ModelPrefix(str):
+    """The start of a checkpoint's path. `main()` adds the rest, and looks for that file itself."""
+
+    def __add__(self, rest: str) -> str:
+        return str(locate(Path(super().__add__(rest))))
 
 
 def _arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -1,27 +1,33 @@
 """Runs a checkout's unmodified `run_expt.main()`, with ICON among its algorithms."""
 
 import importlib
+import os
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
-from unittest.mock import patch
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any, NoReturn
 
 import torch
+from torch import Tensor, nn
 
+from wilds_icon.config.tuning import AUGMENTATIONS
 from wilds_icon.errors import UserError, as_user_error, require_choice
 from wilds_icon.runs.checkpoints import read_checkpoint
 from wilds_icon.runtime.devices import default_device
+from wilds_icon.runtime.overrides import patched
 from wilds_icon.training.learner import Learner
 from wilds_icon.wilds.data.datasets import Datasets
 from wilds_icon.wilds.data.training_data import check_group_batches
 from wilds_icon.wilds.models.backbones import DETECTOR
-from wilds_icon.wilds.plugin.arguments import checkout_flags, command_line
-from wilds_icon.wilds.plugin.gpus import on_gpus
 from wilds_icon.wilds.repairs import repair_examples
 from wilds_icon.wilds.settings.limits import check_checkout_algorithm
 from wilds_icon.wilds.settings.resolve import resolve, with_hub_model, with_recipes_model
-from wilds_icon.wilds.settings.train import TrainConfig
-from wilds_icon.wilds.train.assembly import check_learner
+from wilds_icon.wilds.settings.train import OWN_FLAGS, TrainConfig
+from wilds_icon.wilds.train.learner import check_learner
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class WildsLoop:
@@ -101,9 +107,91 @@ class WildsLoop:
     def run(self, config: TrainConfig, datasets: Datasets) -> None:
         # The parser only has to accept the user's line: the hooks replace its result.
         with (
-            patch.object(sys, "argv", self._argv),
+            patched(sys, argv=self._argv),
             on_gpus(config.device),
             self.hooks.Hooks(config, datasets).installed(),
             torch.enable_grad(),  # WILDS leaves gradients off after its last evaluation
         ):
             self.run_expt.main()
+
+
+class _Resolved(Exception):
+    """Stops `main()` as soon as it has a config."""
+
+
+def command_line(flags: Mapping[str, Any], extras: Sequence[str]) -> list[str]:
+    """WILDS' share of the flags as `sys.argv`. `extras` are words that only the checkout knows."""
+    words = ["run_expt.py"]
+    for name, value in {"root_dir": "data", "log_dir": "./logs", **flags}.items():
+        if name in OWN_FLAGS or name.startswith("icon_") or value is None:
+            continue
+        if name == "additional_train_transform" and value in AUGMENTATIONS:
+            continue  # WILDS' parser knows only its own
+        if isinstance(value, dict):
+            # WILDS' parser cannot read every value. The typed ones are put back afterwards.
+            words += [f"--{name}", *(f"{k}={v}" for k, v in value.items() if "=" not in str(v))]
+        elif isinstance(value, list | tuple):
+            words += [f"--{name}", *map(str, value)]
+        else:
+            words.append(f"--{name}={value}")
+    return [*words, *extras]
+
+
+def checkout_flags(run_expt: ModuleType, argv: list[str]) -> dict[str, Any]:
+    """Every flag that the checkout has, as its parser and its defaults resolve `argv`."""
+    populate_defaults, parse_args = run_expt.populate_defaults, ArgumentParser.parse_args
+
+    def parse_exactly(parser: ArgumentParser, *args: Any, **kwargs: Any) -> Any:
+        # An abbreviation would reach the checkout as a flag that our own parser never saw.
+        parser.allow_abbrev = False
+        return parse_args(parser, *args, **kwargs)
+
+    def refuse(parser: ArgumentParser, message: str) -> NoReturn:
+        raise UserError(f"WILDS refuses the command line: {message}")
+
+    def stop(namespace: Namespace) -> NoReturn:
+        with as_user_error("WILDS refuses these flags", AssertionError):
+            raise _Resolved(vars(populate_defaults(namespace)))
+
+    with (
+        patched(sys, argv=argv),
+        patched(ArgumentParser, parse_args=parse_exactly, error=refuse),
+        patched(run_expt, populate_defaults=stop),
+    ):
+        try:
+            run_expt.main()
+        except _Resolved as resolved:
+            return resolved.args[0]
+    raise UserError("This checkout's main() never calls populate_defaults. Use --loop builtin.")
+
+
+@contextmanager
+def on_gpus(numbers: Sequence[int]) -> Iterator[None]:
+    """Within the block, `DataParallel` shares a batch among these of the visible GPUs.
+
+    WILDS chooses them by setting CUDA_VISIBLE_DEVICES, but only after CUDA has read it. The
+    variable is put back afterwards, since any process started later would obey it.
+    """
+    build, visible = nn.DataParallel.__init__, os.environ.get(VISIBLE)
+
+    def build_on_gpus(
+        parallel: Any, module: nn.Module, device_ids: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        build(parallel, module, device_ids or list(numbers), *args, **kwargs)
+        parallel.needs_y = getattr(module, "needs_y", False)  # WILDS reads it from the wrapper
+        parallel.register_state_dict_post_hook(_drop_wrapper_from_keys)
+
+    try:
+        with patched(nn.DataParallel, __init__=build_on_gpus):
+            yield
+    finally:
+        os.environ.pop(VISIBLE, None)
+        if visible is not None:
+            os.environ[VISIBLE] = visible
+
+
+def _drop_wrapper_from_keys(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any) -> None:
+    """Name the weights as on one GPU, so that a checkpoint loads on any number of them."""
+    wrapped = f"{prefix}module."
+    for key in [key for key in state if key.startswith(wrapped)]:
+        state[prefix + key.removeprefix(wrapped)] = state.pop(key)

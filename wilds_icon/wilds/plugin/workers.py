@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 from torch import Tensor
 from torch.nn import functional
@@ -18,6 +17,7 @@ from torch.nn import functional
 from wilds_icon.data.inputs import Views
 from wilds_icon.data.workers import dataset_to_send
 from wilds_icon.method.config import View
+from wilds_icon.runtime.overrides import patched
 from wilds_icon.wilds.plugin.checkout import debuggers_optional
 
 
@@ -75,5 +75,5 @@ def loaders_for_any_start_method() -> Iterator[None]:
     def build(dataset: Any, *args: Any, **kwargs: Any) -> Any:
         return data_loader(dataset_to_send(dataset, kwargs, debuggers_optional), *args, **kwargs)
 
-    with patch.object(module, "DataLoader", build):
+    with patched(module, DataLoader=build):
         yield

@@ -1,13 +1,14 @@
 """From the user's flags to a config: a flag beats a recipe, and a recipe beats WILDS' default."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from wilds_icon.config.recipes import Layer, command_recipe, merge, modern_layers
+from wilds_icon.config.recipes import Layer, Recipe, command_recipe, merge, modern_layers
 from wilds_icon.errors import UserError, require_choice
 from wilds_icon.wilds.settings import limits
-from wilds_icon.wilds.settings.recipes import dataset_recipes, shared_recipe
 from wilds_icon.wilds.settings.train import ALIASES, TrainConfig, uses_objective
 
 # WILDS' arguments for each schedule.
@@ -18,6 +19,61 @@ SCHEDULER_DEFAULTS: Mapping[str | None, dict[str, Any]] = {
 }
 # A fork's data set may name its metrics otherwise, so here the checkout beats a recipe.
 CHECKOUT_DECIDES = ("val_metric", "val_metric_decreasing")
+FOLDER = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Leaderboard:
+    """A data set's official replicates and metrics. The first metric ranks the entries.
+
+    `published` has the paper's mean and standard deviation on `test`, for each algorithm.
+    """
+
+    seeds: Sequence[int] = (0, 1, 2)
+    folds: Sequence[str] = ()
+    metrics: Sequence[str] = ()
+    published: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    percent: bool = True
+
+    @property
+    def replicates(self) -> list[str]:
+        """As they stand in the names of files."""
+        return [f"fold:{x}" for x in self.folds] or [f"seed:{x}" for x in self.seeds]
+
+
+@dataclass(frozen=True)
+class TrainRecipe(Recipe):
+    """A recipe of `train`. Its layers may also depend on whether a run starts from SwAV."""
+
+    leaderboard: Leaderboard = Leaderboard()
+    folders: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.leaderboard, dict):  # as the file has it
+            object.__setattr__(self, "leaderboard", Leaderboard(**self.leaderboard))
+
+    def missing_folders(self, root: Path) -> list[str]:
+        """List the data set's folders that are not in `root`, or are not whole."""
+        return [name for name in self.folders if not any((root / name).glob("RELEASE_v*.txt"))]
+
+    def applying(self, flags: Mapping[str, Any]) -> list[Layer]:
+        weights = flags.get("pretrained_model_path")
+        # WILDS' Noisy Student commands name the teacher twice, to start the student from it.
+        from_swav = weights is not None and weights != flags.get("teacher_model_path")
+        return super().applying({**flags, "swav": from_swav})
+
+
+@cache
+def shared_recipe(name: str) -> TrainRecipe:
+    """Read `algorithms`, `other_datasets` or `search`, which serve several data sets."""
+    return TrainRecipe.read(FOLDER / f"{name}.toml")
+
+
+@cache
+def dataset_recipes() -> Mapping[str, TrainRecipe]:
+    """Read the recipe of each data set that has one, by name."""
+    paths = sorted((FOLDER / "datasets").glob("*.toml"))
+    return {path.stem: TrainRecipe.read(path) for path in paths}
 
 
 def resolve(flags: Mapping[str, Any], checkout: Mapping[str, Any] | None = None) -> TrainConfig:

@@ -1,24 +1,40 @@
 """The checkpoints of `train`, in the same format in both loops. See docs/reference.md."""
 
 import copy
+import io
+import json
 import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
-from torch import Tensor
+import pandas as pd
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from wilds_icon.config.reading import ReadOptions
+from wilds_icon.data.modality import Description
 from wilds_icon.errors import UserError
 from wilds_icon.method.alignment import Aligner
+from wilds_icon.models.hub import rebuild_backbone, tokenizer_json
 from wilds_icon.models.lora import has_adapters, merged
+from wilds_icon.models.model import Model
 from wilds_icon.models.network import Network
+from wilds_icon.models.text import DISTILBERT, TextBackbone
 from wilds_icon.runs.checkpoints import read_checkpoint, save_checkpoint
+from wilds_icon.runtime.files import replacing
 from wilds_icon.training.learner import Learner
+from wilds_icon.wilds.models.backbones import building, load_hub_backbone, normalisation_of
 from wilds_icon.wilds.models.weights import classifier_shape, export_weights, load_weights
+from wilds_icon.wilds.settings.limits import BUILTIN_MODELS
+from wilds_icon.wilds.settings.resolve import dataset_recipes
 from wilds_icon.wilds.settings.train import TrainConfig
+from wilds_icon.wilds.train.folder import TrainFolder
+
+logger = logging.getLogger(__name__)
 
 
 class Restored(NamedTuple):
@@ -29,7 +45,7 @@ class Restored(NamedTuple):
     outputs: Any = None
 
 
-def write_checkpoint(
+def save_in_wilds_format(
     path: Path, weights: Mapping[str, Tensor], epoch: int, best: float | None, **more: Any
 ) -> None:
     """Write WILDS' three keys and ours."""
@@ -69,7 +85,7 @@ def save_training(
         state["backbone"] = network.backbone.state_dict()
     if outputs is not None:
         state["progress"] = learner.progress() | {"outputs": outputs}
-    write_checkpoint(path, weights, epoch, best, icon=state)
+    save_in_wilds_format(path, weights, epoch, best, icon=state)
 
 
 def restore_training(
@@ -132,13 +148,10 @@ def require_classifier(path: str | Path, config: TrainConfig, network: Network) 
         )
 
 
-def position(path: Path) -> tuple[int, int]:
+def resume_position(path: Path) -> tuple[int, int]:
     """The epoch that a checkpoint resumes in and, if that has begun, the run's steps so far."""
     checkpoint = read_checkpoint(path)
     return checkpoint["epoch"] + 1, checkpoint.get("icon", {}).get("progress", {}).get("steps", 0)
-
-
-logger = logging.getLogger(__name__)
 
 
 def comparable(score: SupportsFloat, config: TrainConfig) -> float:
@@ -158,3 +171,95 @@ def epoch_score(score: SupportsFloat, config: TrainConfig, epoch: int) -> float:
             config.val_metric, float(score), epoch,
         )  # fmt: skip
     return comparable(score, config)
+
+
+def write_predictions(path: Path, predictions: Any) -> None:
+    with replacing(path) as aside:
+        if path.suffix == ".pth":
+            content = io.BytesIO()  # torch would hide why a write failed
+            torch.save(predictions, content)
+            aside.write_bytes(content.getbuffer())
+        else:
+            pd.DataFrame(predictions.numpy()).to_csv(aside, index=False, header=False)
+
+
+def read_predictions(path: Path) -> Any:
+    """A tensor (rows, columns), or a list with each image's boxes."""
+    if path.suffix == ".pth":
+        return torch.load(path, map_location="cpu", weights_only=True)
+    return torch.tensor(pd.read_csv(path, header=None).to_numpy())
+
+
+def load_trained_model(path: Path, flags: Mapping[str, Any]) -> Model:
+    """Load the model of the run in this folder, which had these flags, in evaluation mode."""
+    config = TrainConfig.from_flags(flags)
+    _require_known_inputs(config, path)
+    checkpoint = TrainFolder(config, path).checkpoint("best")
+    if not checkpoint.is_file():
+        raise UserError(
+            f"{path} has no {checkpoint.name}. The run must have finished an epoch, with "
+            f"--save_best on."
+        )
+    if config.has_hub_model:
+        backbone, description = load_hub_backbone(config, pretrained=False)
+    else:
+        description = _describe(config)
+        backbone = rebuild_backbone(description)
+    # WILDS' image models are stored bare, and here lie in a wrapper that normalises.
+    stored = backbone.get_submodule("model" if description["library"] == "wilds" else "")
+    n_classes, width = classifier_shape(checkpoint, config.model, stored) or (1, 1)
+    head = nn.Linear(width, n_classes)
+    load_weights(checkpoint, config.model, stored, head, classifier_required=True)
+    if isinstance(backbone, TextBackbone):
+        description["hidden_layer"] = backbone.pre_classifier is not None
+    if description["input"] == "image":
+        description["resize"] = description["crop"]
+    description["classes"] = [str(number) for number in range(n_classes)]
+    description["reading"] = ReadOptions().recorded_flags()
+    return Model(backbone, nn.Identity(), head, description).eval()
+
+
+def _require_known_inputs(config: TrainConfig, path: Path) -> None:
+    """Refuse a run whose preprocessing or model an export cannot describe."""
+    recipe, needs = dataset_recipes().get(config.dataset), None
+    own = recipe.layers[0].values if recipe else {}
+    if own.get("loss_function") != "cross_entropy":
+        needs = "one of our data sets that have a class for each image or text"
+    elif config.transform != own["transform"]:
+        needs = f"--transform {own['transform']}"
+    elif config.transform != "bert" and config.square_side is None:
+        needs = "a square --target_resolution"
+    elif not (config.has_hub_model or config.model in BUILTIN_MODELS):
+        needs = "a model that the built-in loop has"
+    if needs:
+        raise UserError(
+            f"`predict` and `export` need a run with {needs}, unlike {path}. `train --eval_only` "
+            f"writes its predictions for the data set's own splits."
+        )
+
+
+def _describe(config: TrainConfig) -> Description:
+    """Describe one of WILDS' own models, with no weights."""
+    if config.model != DISTILBERT:
+        arguments = config.model_kwargs | {"pretrained": False}
+        arguments.pop("weights", None)
+        own = {"library": "wilds", "architecture": config.model, "arguments": arguments}
+        return (
+            own
+            | {"input": "image", "crop": config.square_side}
+            | normalisation_of(config.transform)
+        )
+    from transformers import AutoConfig
+
+    with building(DISTILBERT):
+        settings = AutoConfig.from_pretrained(DISTILBERT, **config.model_kwargs)
+        tokenizer, limit = tokenizer_json(DISTILBERT, config.max_token_length or 512)
+    return {
+        "library": "transformers",
+        "config": json.loads(settings.to_json_string(use_diff=False)),
+        "pooling": "first",
+        "hidden_layer": False,
+        "input": "text",
+        "max_tokens": limit,
+        "tokenizer": tokenizer,
+    }

@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from wilds_icon.errors import UserError
-from wilds_icon.runs.folder import RunFolder, require_folder, stored_flags
+from wilds_icon.runs.folder import (
+    Metrics,
+    RunFolder,
+    metrics_by_epoch,
+    require_folder,
+    stored_flags,
+)
 from wilds_icon.runtime.files import rewind_table, write_json
 from wilds_icon.wilds.settings.train import TrainConfig
 
@@ -16,31 +22,6 @@ EVALUATION_FLAGS = frozenset({
     "target_resolution", "max_token_length",
 })  # fmt: skip
 COLONS_ALLOWED = os.name != "nt"
-
-
-def name_on_disk(name: str) -> str:
-    """One of WILDS' file names as this system can write it. Windows gets `_` for each colon."""
-    return name if COLONS_ALLOWED else name.replace(":", "_")
-
-
-def locate(path: Path) -> Path:
-    """Where a file with one of WILDS' names is, in either spelling, or else is to be written."""
-    usual, respelt = (path.with_name(option) for option in (path.name, path.name.replace(":", "_")))
-    if not COLONS_ALLOWED:
-        return respelt
-    # While `last` is being replaced, only the checkpoint before it shows the spelling.
-    found = (
-        option
-        for option in (usual, respelt)
-        if option.exists() or Path(f"{option}.previous").exists()
-    )
-    return next(found, usual)
-
-
-def _replicate(flags: Mapping[str, Any]) -> str:
-    if flags["dataset"] == "poverty":
-        return f"fold:{flags['dataset_kwargs'].get('fold')}"
-    return f"seed:{flags['seed']}"
 
 
 class TrainFolder(RunFolder):
@@ -193,3 +174,126 @@ class TrainFolder(RunFolder):
         patterns = [f"{flags['dataset']}_*{_replicate(flags)}_epoch:*" for flags in runs]
         either = [pattern.replace(":", "[:_]") for pattern in patterns]
         return sorted({path for pattern in either for path in self.path.glob(pattern)})
+
+
+def _replicate(flags: Mapping[str, Any]) -> str:
+    if flags["dataset"] == "poverty":
+        return f"fold:{flags['dataset_kwargs'].get('fold')}"
+    return f"seed:{flags['seed']}"
+
+
+def name_on_disk(name: str) -> str:
+    """One of WILDS' file names as this system can write it. Windows gets `_` for each colon."""
+    return name if COLONS_ALLOWED else name.replace(":", "_")
+
+
+def locate(path: Path) -> Path:
+    """Where a file with one of WILDS' names is, in either spelling, or else is to be written."""
+    usual, respelt = (path.with_name(option) for option in (path.name, path.name.replace(":", "_")))
+    if not COLONS_ALLOWED:
+        return respelt
+    # While `last` is being replaced, only the checkpoint before it shows the spelling.
+    found = (
+        option
+        for option in (usual, respelt)
+        if option.exists() or Path(f"{option}.previous").exists()
+    )
+    return next(found, usual)
+
+
+def write_summary(
+    folder: TrainFolder,
+    splits: list[str],
+    teacher: dict[str, Any] | None = None,
+    findings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Select the first epoch that is best on `val`, as WILDS does, and record it.
+
+    `teacher` has the `path` of the run's teacher, and its metrics on `val`. `findings` are what
+    the review of the selected model found.
+    """
+    config = folder.config
+    history = {split: metrics_by_epoch(folder.metrics(split)) for split in splits}
+    scores = {epoch: metrics[config.val_metric] for epoch, metrics in history["val"].items()}
+    finite = {epoch: score for epoch, score in scores.items() if score is not None}
+    choose = min if config.val_metric_decreasing else max
+    selected = choose(finite, key=finite.__getitem__, default=min(scores))
+    summary = {
+        **folder.summary_head(config.loop, config.dataset),
+        "selected_epoch": selected,
+        "selected_by": f"val.{config.val_metric}",
+        "metrics": _at(history, selected),
+        "last_epoch": max(scores),
+        "last_metrics": _at(history, max(scores)),
+    }
+    if teacher:
+        worse = is_worse(scores[selected], teacher["val"].get(config.val_metric), config.to_flags())
+        summary["teacher"] = teacher | {"student_is_worse": worse}
+    summary |= findings or {}
+    write_json(folder.summary, summary)
+    return summary
+
+
+def _at(history: dict[str, dict[int, Metrics]], epoch: int) -> dict[str, Metrics]:
+    return {split: epochs[epoch] for split, epochs in history.items() if epoch in epochs}
+
+
+def is_worse(student: float | None, teacher: float | None, flags: Mapping[str, Any]) -> bool:
+    """Compare two scores on `val`. None stands for NaN, which is worse than any number."""
+    if student is None or teacher is None:
+        return teacher is not None
+    return student > teacher if flags["val_metric_decreasing"] else student < teacher
+
+
+def scores_on_val(summary: Mapping[str, Any]) -> dict[str, float | None]:
+    """The score of the selected epoch and, if the run had one, that of the teacher."""
+    metric = summary["config"]["val_metric"]
+    scores = {"student": summary["metrics"]["val"].get(metric)}
+    if "teacher" in summary:
+        scores["teacher"] = summary["teacher"]["val"].get(metric)
+    return scores
+
+
+def shares_warning(summary: Mapping[str, Any]) -> str | None:
+    """Return what the run found wrong with the classes' shares among its predictions."""
+    return summary.get("class_shares", {}).get("warning")
+
+
+def format_score(score: float | None) -> str:
+    return "NaN" if score is None else f"{score:.4f}"
+
+
+def describe_summary(summary: dict[str, Any]) -> str:
+    """The result as a small table."""
+    metric = summary["config"]["val_metric"]
+    lines = [f"{summary['algorithm']} on {summary['dataset']}, {metric}:"]
+    rows = {"selected": "metrics", "last": "last_metrics"}
+    for title, key in rows.items():
+        scores = {
+            split: found.get(metric) for split, found in summary[key].items() if split != "train"
+        }
+        cells = "  ".join(
+            f"{split} {format_score(x)}" for split, x in scores.items() if x is not None
+        )
+        lines.append(f"  {title:8} epoch {summary[f'{title}_epoch']:2}  {cells}")
+    if teacher := summary.get("teacher"):
+        student, before = map(format_score, scores_on_val(summary).values())
+        lines.append(f"On val, the teacher has {before} and the student {student}.")
+        if teacher["student_is_worse"]:
+            lines.append(
+                f"Warning: the student is worse than its teacher on val. This run's checkpoints "
+                f"and predictions are still the student's. The teacher is {teacher['path']}."
+            )
+    if verdict := summary.get("verdict"):
+        lines.append(f"Verdict, without T's labels: {verdict['reason']}")
+        if verdict["outcome"] == "hurt" and teacher:
+            lines.append(
+                f"That is about T alone, whose class shares may not be those of `test`. Weigh it "
+                f"against `val`, which has labels. The model of S alone is {teacher['path']}."
+            )
+    if warning := shares_warning(summary):
+        lines.append(
+            f"Warning: {warning} A good score on val does not settle this. Check some of the "
+            f"predictions by hand before you use the model."
+        )
+    return "\n".join(lines)

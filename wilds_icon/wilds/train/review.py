@@ -27,9 +27,8 @@ from wilds_icon.training.learner import Learner
 from wilds_icon.training.passes import classify_all
 from wilds_icon.wilds.models.weights import load_weights
 from wilds_icon.wilds.settings.train import TrainConfig
-from wilds_icon.wilds.train.checkpoints import load_heads
+from wilds_icon.wilds.train.checkpoints import load_heads, read_predictions
 from wilds_icon.wilds.train.folder import TrainFolder
-from wilds_icon.wilds.train.predictions import read_predictions
 
 NO_CHECKPOINT = "Adapting cannot be judged without the best checkpoint. Leave --save_best on."
 

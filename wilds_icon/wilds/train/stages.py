@@ -1,7 +1,11 @@
 """A run from start to end, in either loop: every check, the teacher, the student, the summary."""
 
 import logging
-from collections.abc import Mapping
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,25 +16,38 @@ from wilds_icon.runs.checkpoints import previous_checkpoint, read_checkpoint, re
 from wilds_icon.runs.folder import Metrics, metrics_by_epoch, read_summary
 from wilds_icon.runs.lock import locked
 from wilds_icon.runtime import processes
+from wilds_icon.runtime.devices import require_usable
 from wilds_icon.runtime.stopwatch import timed
 from wilds_icon.training.learner import Learner
 from wilds_icon.training.log import require_tracker
 from wilds_icon.wilds.data.datasets import Datasets
 from wilds_icon.wilds.data.training_data import has_classes
-from wilds_icon.wilds.settings.train import TrainConfig
-from wilds_icon.wilds.train import teacher as teachers
+from wilds_icon.wilds.settings.limits import BUILTIN_MODELS
+from wilds_icon.wilds.settings.resolve import dataset_recipes
+from wilds_icon.wilds.settings.train import PLAIN_TUNING, TrainConfig, has_single_view
 from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
-from wilds_icon.wilds.train.checkpoints import position
-from wilds_icon.wilds.train.folder import TrainFolder
+from wilds_icon.wilds.train.checkpoints import resume_position
+from wilds_icon.wilds.train.folder import TrainFolder, describe_summary, write_summary
 from wilds_icon.wilds.train.review import review
-from wilds_icon.wilds.train.scratch import scratch_folder
-from wilds_icon.wilds.train.summary import describe, write_summary
 
 REMEDY = "Try a lower --lr, or --max_grad_norm."
 TEACHER_REMEDY = (
     "This was the teacher: train one with --algorithm ERM and a lower --lr, and give it as "
     "--teacher_model_path."
 )
+# The flags that the teacher takes over where the user gave them. All else is WILDS' default.
+INHERITED = (
+    "dataset", "loop", "wilds_dir", "device", "seed",
+    "root_dir", "download", "version", "split_scheme", "dataset_kwargs", "frac",
+    "model", "model_kwargs", "pretrained_model_path", "load_featurizer_only", "freeze_backbone",
+    "transform", "target_resolution", "randaugment_n", "max_token_length",
+    "batch_size", "loader_kwargs", "train_loader", "groupby_fields", "uniform_over_groups",
+    "distinct_groups", "n_groups_per_batch",
+    "resume", "overwrite", "progress_bar", "log_every",
+)  # fmt: skip
+OPTIMISER = ("optimizer", "optimizer_kwargs", "lr", "weight_decay")
+OUR_LOOPS = ("precision", "compile", "checkpoint_minutes")
+
 logger = logging.getLogger(__name__)
 
 
@@ -46,12 +63,6 @@ class Loop(Protocol):
 
     def run(self, config: TrainConfig, datasets: Datasets) -> None:
         """Train, or with `--eval_only` evaluate, and write WILDS' files."""
-
-
-def teachers_loop(loop: Loop, student: TrainConfig) -> Loop:
-    """Return the loop that trains the teacher of a student who is in this one."""
-    is_other = student.loop == "wilds" and teachers.teaches_in_builtin_loop(student)
-    return BuiltinLoop() if is_other else loop
 
 
 def run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None:
@@ -71,22 +82,23 @@ def train_stages(
         config = config.preprocessing_as(began)
     folder = TrainFolder(config)
     _check(folder)
-    require_tracker(config.to_flags())
-    teacher, teacher_is_ready, teaching = None, False, teachers_loop(loop, config)
-    if teachers.trains_teacher(config):
+    # Only WILDS' loop logs a run that does not train.
+    require_tracker(config.to_flags(), logs_evaluations=config.loop == "wilds")
+    teacher, is_ready, teaching = None, False, teachers_loop(loop, config)
+    if trains_teacher(config):
         if folder.evaluates_given_file:
             raise UserError(
                 f"The checkout's {config.algorithm} loads a teacher even to evaluate. Give "
                 f"--teacher_model_path."
             )
-        teacher = teaching.configure(teachers.teacher_flags(flags, config))
+        teacher = teaching.configure(teacher_flags(flags, config))
         teacher = teacher.preprocessing_as(config.to_flags())
-        teacher_is_ready = teachers.teacher_is_ready(teacher)
-        if not teacher_is_ready:
+        is_ready = teacher_is_ready(teacher)
+        if not is_ready:
             _check(TrainFolder(teacher))
             TrainFolder(teacher).check_inputs_survive(teacher)
 
-    student = teachers.with_given_teacher(config)
+    student = with_given_teacher(config)
     if config.eval_only:
         read_checkpoint(folder.checkpoint_to_evaluate())
     else:
@@ -97,14 +109,14 @@ def train_stages(
 
     teacher_scores = None
     if teacher is not None:
-        if teacher_is_ready:
+        if is_ready:
             logger.info("Reusing the teacher in %s.", teacher.log_dir)
         else:
             logger.info("Training the teacher: ERM for %d epochs.", teacher.n_epochs)
             with timed("teacher"):
                 result = _train(teaching, TrainFolder(teacher), teacher, datasets, is_teacher=True)
             logger.info("%s", result)
-        student = teachers.with_trained_teacher(config, teacher)
+        student = with_trained_teacher(config, teacher)
         teacher_scores = read_summary(TrainFolder(teacher).path)["metrics"]["val"]
     elif config.needs_teacher and not config.eval_only:
         teacher_scores = _score_given_teacher(loop, student, datasets)
@@ -117,24 +129,6 @@ def train_stages(
     else:
         processes.print_once(_train(loop, folder, student, datasets, teacher_scores))
     return student
-
-
-@timed("teacher")
-def _score_given_teacher(loop: Loop, student: TrainConfig, datasets: Datasets) -> Metrics | None:
-    """Evaluate the teacher on this run's `val`, whatever data its own run was scored on."""
-    logger.info("Scoring the teacher on `val`.")
-    with scratch_folder(Path(student.log_dir)) as path:
-        config = teachers.evaluation_of_teacher(student, path)
-        try:
-            loop.run(config, datasets)
-        except UserError as error:
-            if student.icon is not None:
-                raise
-            # WILDS' Noisy Student takes teachers of more layouts than its ERM can evaluate.
-            logger.warning("The student will not be compared with its teacher. %s", error)
-            return None
-        history = processes.on_main(lambda: metrics_by_epoch(TrainFolder(config).metrics("val")))
-    return history.popitem()[1]
 
 
 def _check(folder: TrainFolder) -> None:
@@ -157,14 +151,14 @@ def _train(
 
     def begin() -> None:
         if folder.resumes:
-            folder.rewind(*position(last), splits)
+            folder.rewind(*resume_position(last), splits)
         folder.begin(splits)
 
     def finish(findings: Mapping[str, Any]) -> str:
         teacher = {"path": config.teacher_model_path, "val": teacher_scores}
         summary = write_summary(folder, splits, teacher if teacher_scores else None, findings)
         previous_checkpoint(folder.checkpoint("last")).unlink(missing_ok=True)
-        return f"{describe(summary)}\nThe run is in {folder.path}."
+        return f"{describe_summary(summary)}\nThe run is in {folder.path}."
 
     processes.on_main(begin)
     try:
@@ -193,6 +187,141 @@ def claim_device(config: TrainConfig) -> None:
     if max(config.device) >= max(count, 1):
         raise UserError(f"--device {max(config.device)} does not exist: there are {count} GPUs.")
     for index in config.device if count else ():
-        processes.require_usable(torch.device("cuda", index))
+        require_usable(torch.device("cuda", index))
     if count:
         torch.cuda.set_device(config.device[0])
+
+
+@contextmanager
+def scratch_folder(log_dir: Path) -> Iterator[Path]:
+    """A hidden folder that all processes share, on the disk that `log_dir` is or will be on."""
+    parent = next(path for path in (log_dir, *log_dir.parents) if path.is_dir())
+    folder = processes.on_main(lambda: tempfile.mkdtemp(prefix=".scratch-", dir=parent))
+    try:
+        yield Path(folder)
+        processes.collect(None)  # until every process has finished with it
+    finally:
+        if processes.rank() == 0:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def trains_teacher(config: TrainConfig) -> bool:
+    return config.needs_teacher and config.teacher_model_path is None
+
+
+def teachers_loop(loop: Loop, student: TrainConfig) -> Loop:
+    """Return the loop that trains the teacher of a student who is in this one."""
+    is_other = student.loop == "wilds" and teaches_in_builtin_loop(student)
+    return BuiltinLoop() if is_other else loop
+
+
+def teaches_in_builtin_loop(student: TrainConfig) -> bool:
+    """Say whether the built-in loop trains the teacher.
+
+    Where it can, it does so for WILDS' loop too, if WILDS' ERM cannot be tuned as the student is.
+    """
+    tuning = {name: getattr(student, name) for name in PLAIN_TUNING} | {"pass_batch_size": None}
+    is_tuned = tuning != PLAIN_TUNING or student.recipe == "modern" or student.replaces_randaugment
+    has_model = student.has_hub_model or student.model in BUILTIN_MODELS
+    can_train = has_model and student.dataset in dataset_recipes()
+    return student.loop == "builtin" or (is_tuned and can_train)
+
+
+def teacher_flags(flags: Mapping[str, Any], student: TrainConfig) -> dict[str, Any]:
+    """The flags of the teacher's run: ERM on the strong view, in LOG_DIR/teacher."""
+    teacher = {name: flags[name] for name in INHERITED if name in flags}
+    teacher |= {"algorithm": "ERM", "log_dir": str(Path(student.log_dir, "teacher"))}
+    # A fork may have other defaults for these, which the recipe has overruled.
+    teacher |= {"frac": student.frac, "train_loader": student.train_loader}
+    if student.has_hub_model:  # WILDS has no size for it, and its rate may ruin pretrained weights
+        teacher |= {name: flags[name] for name in OPTIMISER if name in flags}
+        if student.target_resolution is not None:
+            teacher["target_resolution"] = student.target_resolution
+    if teacher.get("batch_size") == 1:  # with no T beside it, BatchNorm would see one sample
+        del teacher["batch_size"]
+    if student.additional_train_transform and not has_single_view(student.to_flags()):
+        teacher["additional_train_transform"] = "randaugment"
+    if student.teacher_n_epochs is not None:
+        teacher["n_epochs"] = student.teacher_n_epochs
+    if teaches_in_builtin_loop(student):  # WILDS' own ERM has none of these
+        teacher |= {name: getattr(student, name) for name in OUR_LOOPS} | {"loop": "builtin"}
+        teacher |= {name: flags[name] for name in PLAIN_TUNING if name in flags}
+        if student.replaces_randaugment:
+            teacher["additional_train_transform"] = student.additional_train_transform
+        if student.has_graded_rates:  # whose shares are of the student's rate
+            teacher |= {name: flags[name] for name in OPTIMISER if name in flags}
+            teacher |= {"lr": student.lr, "optimizer": student.optimizer}
+        if student.recipe == "modern":
+            teacher["recipe"] = "modern"
+    return teacher
+
+
+def teacher_is_ready(teacher: TrainConfig) -> bool:
+    """Whether an earlier launch finished this very teacher."""
+    folder = TrainFolder(teacher)
+    if not (folder.summary.exists() and folder.checkpoint("best").exists()):
+        return False
+    changes = folder.changes(ignored=("loop", "precision"))
+    if changes and not teacher.overwrite:
+        raise UserError(
+            f"The teacher in {folder.path} had other settings: {changes}. Use it all the same "
+            f"with --teacher_model_path {folder.path}, or train a new one with --overwrite."
+        )
+    return not changes
+
+
+def with_given_teacher(config: TrainConfig) -> TrainConfig:
+    """Find the file in a teacher's folder. ICON starts from it, unless it was given weights."""
+    if not config.needs_teacher or config.teacher_model_path is None:
+        return config
+    path = config.teacher_model_path
+    if Path(path).is_dir():
+        path = str(TrainFolder(config, path).checkpoint("best"))
+    start = config.pretrained_model_path
+    if config.algorithm == "ICON" and start in (None, config.teacher_model_path):
+        start = path
+    return replace(config, teacher_model_path=path, pretrained_model_path=start)
+
+
+def with_trained_teacher(student: TrainConfig, teacher: TrainConfig) -> TrainConfig:
+    """Start the student from its teacher, into which any initial weights went."""
+    path = str(TrainFolder(teacher).checkpoint("best"))
+    return replace(
+        student, teacher_model_path=path, pretrained_model_path=path, load_featurizer_only=False
+    )
+
+
+@timed("teacher")
+def _score_given_teacher(loop: Loop, student: TrainConfig, datasets: Datasets) -> Metrics | None:
+    """Evaluate the teacher on this run's `val`, whatever data its own run was scored on."""
+    logger.info("Scoring the teacher on `val`.")
+    with scratch_folder(Path(student.log_dir)) as path:
+        config = evaluation_of_teacher(student, path)
+        try:
+            loop.run(config, datasets)
+        except UserError as error:
+            if student.icon is not None:
+                raise
+            # WILDS' Noisy Student takes teachers of more layouts than its ERM can evaluate.
+            logger.warning("The student will not be compared with its teacher. %s", error)
+            return None
+        history = processes.on_main(lambda: metrics_by_epoch(TrainFolder(config).metrics("val")))
+    return history.popitem()[1]
+
+
+def evaluation_of_teacher(student: TrainConfig, log_dir: Path) -> TrainConfig:
+    """The run that evaluates a student's given teacher on `val`, into an empty folder."""
+    config = replace(
+        student.without_wandb(),
+        eval_only=True,
+        trial=False,
+        resume=False,
+        log_dir=str(log_dir),
+        pretrained_model_path=student.teacher_model_path,
+        teacher_model_path=None,
+        load_featurizer_only=False,
+        evaluate_all_splits=False,
+        eval_splits=("val",),
+        save_pred=False,
+    )
+    return config if config.icon else replace(config, algorithm="ERM", unlabeled_split=None)

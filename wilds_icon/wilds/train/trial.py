@@ -1,42 +1,64 @@
 """`train --trial`: every stage of a run on a few batches, and a forecast of the whole run."""
 
 import logging
+import math
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from statistics import mean
+from threading import Event, Thread
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 
 from wilds_icon.errors import UserError
 from wilds_icon.runtime import processes, stopwatch
+from wilds_icon.runtime.stopwatch import Timing
 from wilds_icon.training.log import require_tracker
 from wilds_icon.wilds.data.datasets import Datasets
 from wilds_icon.wilds.settings.train import TrainConfig
-from wilds_icon.wilds.train import teacher as teachers
 from wilds_icon.wilds.train.folder import TrainFolder
-from wilds_icon.wilds.train.forecast import (
-    PeakMemory,
-    Size,
-    forecast_bytes,
-    forecast_seconds,
-    repeats,
-    watching_memory,
+from wilds_icon.wilds.train.stages import (
+    Loop,
+    claim_device,
+    scratch_folder,
+    teacher_flags,
+    teacher_is_ready,
+    teachers_loop,
+    train_stages,
+    trains_teacher,
+    with_trained_teacher,
 )
-from wilds_icon.wilds.train.scratch import scratch_folder
-from wilds_icon.wilds.train.stages import Loop, claim_device, teachers_loop, train_stages
 
 # The second epoch is free of warming up, and relabels from the model of the first.
 EPOCHS = 2
 LEAST_BATCHES = 16
 # Past this share of the memory, a larger batch later in the run may not fit.
 TIGHT = 0.9
+SECONDS_BETWEEN_READINGS = 0.5
+
 logger = logging.getLogger(__name__)
+
+
+class Size(NamedTuple):
+    """How much of something the trial had, and how much the real run has."""
+
+    trial: int
+    real: int
+
+
+@dataclass
+class PeakMemory:
+    """In bytes. `gpu` is 0 without one."""
+
+    host: int = 0
+    gpu: int = 0
 
 
 def run_trial(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None:
@@ -45,8 +67,8 @@ def run_trial(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None
     TrainFolder(config).check()
     require_tracker(config.to_flags())
     teacher = _teacher_of(loop, flags, config)
-    if teacher is not None and teachers.teacher_is_ready(teacher):
-        config, teacher = teachers.with_trained_teacher(config, teacher), None
+    if teacher is not None and teacher_is_ready(teacher):
+        config, teacher = with_trained_teacher(config, teacher), None
     logger.info("This is a trial on a few batches. Its scores mean nothing, and nothing is kept.")
     with (
         scratch_folder(Path(config.log_dir)) as folder,
@@ -83,9 +105,9 @@ def run_trial(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None
 
 
 def _teacher_of(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> TrainConfig | None:
-    if not teachers.trains_teacher(config):
+    if not trains_teacher(config):
         return None
-    return teachers_loop(loop, config).configure(teachers.teacher_flags(flags, config))
+    return teachers_loop(loop, config).configure(teacher_flags(flags, config))
 
 
 def _cut(datasets: Datasets, config: TrainConfig, teacher: TrainConfig | None) -> dict[str, Size]:
@@ -136,6 +158,86 @@ def _shortened(
         overwrite=False,
         save_step=None,
     )
+
+
+def repeats(config: TrainConfig, teacher: TrainConfig | None) -> dict[str, int]:
+    """How often a run goes through each stage. Any other stage happens once."""
+    counts = dict.fromkeys(("UMAP", "training", "evaluation", "saving"), config.n_epochs)
+    every = config.icon.relabel_every if config.icon is not None else 0
+    counts["labelling"] = math.ceil(config.n_epochs / every) if every else 1
+    if teacher is not None:
+        counts |= {f"teacher: {stage}": teacher.n_epochs for stage in counts}
+    return counts
+
+
+def forecast_seconds(
+    timings: Sequence[Timing], rows: Mapping[str, Size], rounds: Mapping[str, Size]
+) -> dict[str, float]:
+    """The real run's seconds in each stage, from its `rows` of data and its `rounds` of stages.
+
+    The trial's last round sets the pace. What its first took longer is warming up, and counts once.
+    """
+    groups: dict[tuple[str, str | None], list[Timing]] = defaultdict(list)
+    for timing in timings:
+        groups[timing.stage, timing.rows].append(timing)
+    seconds: dict[str, float] = defaultdict(float)
+    for (stage, data), group in groups.items():
+        count, size = rounds.get(stage, Size(1, 1)), rows[data] if data else Size(1, 1)
+        last = group[-math.ceil(len(group) / count.trial) :]
+        warming_up = sum(timing.seconds for timing in group) - count.trial * sum(
+            timing.seconds for timing in last
+        )
+        one_round = sum(_at_size(timing, size.real / size.trial) for timing in last)
+        seconds[stage] += max(warming_up, 0) + count.real * one_round
+    return dict(seconds)
+
+
+def _at_size(timing: Timing, growth: float) -> float:
+    """Scale a timing to the real data. The first batch starts the loaders, so it is no guide."""
+    if len(timing.laps) < 2:
+        return timing.seconds * growth
+    return timing.seconds + (growth - 1) * len(timing.laps) * mean(timing.laps[1:])
+
+
+def forecast_bytes(config: TrainConfig, folder: Path, rows: Mapping[str, Size]) -> int:
+    """The most that the real run's folder will hold, from the folder that its trial wrote."""
+    sizes = {path: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+    largest = max((size for path, size in sizes.items() if path.suffix == ".pth"), default=0)
+    growth = max(size.real / size.trial for size in rows.values())
+    total = sum(size * (growth if "_pred." in path.name else 1) for path, size in sizes.items())
+    # Besides the kept epochs, there is the checkpoint before the last, and the one being written.
+    kept = config.n_epochs // config.save_step if config.save_step else 0
+    return round(total + (kept + 2) * largest)
+
+
+@contextmanager
+def watching_memory() -> Iterator[PeakMemory]:
+    """Measure the peak memory of a block. The result is complete once the block has ended."""
+    peak, done = PeakMemory(_host_bytes()), Event()
+
+    def watch() -> None:
+        while not done.wait(SECONDS_BETWEEN_READINGS):
+            peak.host = max(peak.host, _host_bytes())
+
+    watcher = Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()
+    if torch.cuda.is_initialized():
+        peak.gpu = torch.cuda.max_memory_reserved()
+
+
+def _host_bytes() -> int:
+    """This process, and what its loaders' workers do not share with it."""
+    process = psutil.Process()
+    total = process.memory_info().rss
+    for worker in process.children():
+        with suppress(psutil.Error):  # a worker ends with its epoch
+            total += worker.memory_full_info().uss
+    return total
 
 
 def _smaller_batches(config: TrainConfig) -> str:

@@ -10,11 +10,14 @@ from typing import Any
 import torch
 from lightly.loss import SwaVLoss
 from lightly.models.modules import SwaVProjectionHead, SwaVPrototypes
+from lightly.transforms.multi_crop_transform import MultiCropTranform
+from lightly.transforms.swav_transform import SwaVViewTransform
 from lightly.utils.lars import LARS
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim.lr_scheduler import CosineAnnealingLR
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torchvision.transforms import Compose
 from tqdm import tqdm
 
 from wilds_icon.errors import DivergedError, UserError, as_user_error
@@ -25,14 +28,51 @@ from wilds_icon.runtime import processes
 from wilds_icon.runtime.devices import to_device, uses_bfloat16
 from wilds_icon.runtime.files import write_rows
 from wilds_icon.runtime.seeds import seed_stage
-from wilds_icon.wilds.data.datasets import Datasets
+from wilds_icon.wilds.data.datasets import Datasets, Subsets
+from wilds_icon.wilds.data.views import poverty_strong_steps
 from wilds_icon.wilds.models.backbones import build_backbone
-from wilds_icon.wilds.swav.config import SwavConfig
-from wilds_icon.wilds.swav.crops import Crops
+from wilds_icon.wilds.settings.swav import SwavConfig
 from wilds_icon.wilds.train.stages import claim_device
 
 HIDDEN, PROJECTED = 2048, 128
+# The least and the greatest share of an image that a large and a small crop cover (SwAV's).
+LEAST_AREA, GREATEST_AREA = (0.14, 0.05), (1.0, 0.14)
+
 logger = logging.getLogger(__name__)
+
+
+def run_swav(config: SwavConfig) -> Path:
+    """Pre-train a backbone, with the folder locked, and return the path of its checkpoint."""
+    claim_device(config.run)  # the processes meet here, with our patience and not accelerate's
+    with locked(Path(config.run.log_dir)):
+        pretrainer = Pretrainer(config)
+        pretrainer.fit()
+    return pretrainer.path
+
+
+class Crops(Dataset[list[Tensor]]):
+    """Large crops come first. No label is read, not even S's."""
+
+    def __init__(self, config: SwavConfig, subsets: Subsets) -> None:
+        self.source: Any = subsets.splits["train"]
+        self.target: Any = subsets.target
+        bands, kinds = config.run.transform == "poverty", len(config.crop_sizes)
+        self.crop = MultiCropTranform(
+            config.crop_sizes,
+            config.crop_counts,
+            LEAST_AREA[:kinds],
+            GREATEST_AREA[:kinds],
+            Compose(poverty_strong_steps()) if bands else SwaVViewTransform(),
+        )
+
+    def __len__(self) -> int:
+        return len(self.source) + len(self.target)
+
+    def __getitem__(self, row: int) -> list[Any]:
+        subset = self.source
+        if row >= len(subset):
+            subset, row = self.target, row - len(subset)
+        return self.crop(subset.dataset.get_input(subset.indices[row]))
 
 
 class SwavModel(nn.Module):
@@ -178,12 +218,3 @@ class Pretrainer:
     def _say(self, message: str, *values: Any) -> None:
         if self.accelerator.is_main_process:
             logger.info(message, *values)
-
-
-def run_swav(config: SwavConfig) -> Path:
-    """Pre-train a backbone, with the folder locked, and return the path of its checkpoint."""
-    claim_device(config.run)  # the processes meet here, with our patience and not accelerate's
-    with locked(Path(config.run.log_dir)):
-        pretrainer = Pretrainer(config)
-        pretrainer.fit()
-    return pretrainer.path

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer, lr_scheduler
 
 from wilds_icon.data.inputs import RawInputs, Views
 from wilds_icon.errors import UserError, as_user_error
@@ -26,6 +27,7 @@ from wilds_icon.tasks.classification import Classification
 from wilds_icon.tasks.detection import Detection
 from wilds_icon.training.learner import Learner, LearnerSettings
 from wilds_icon.training.log import TrainingLog
+from wilds_icon.training.optimizers import Optimization, graded_groups
 from wilds_icon.wilds.data.datasets import Subsets
 from wilds_icon.wilds.data.training_data import wilds_sampler, wilds_training_data
 from wilds_icon.wilds.models.backbones import freeze
@@ -37,6 +39,7 @@ from wilds_icon.wilds.train.folder import TrainFolder
 
 # From the number of outputs to a new backbone and its classifier.
 ModelBuilder = Callable[[int], tuple[nn.Module, nn.Linear]]
+
 logger = logging.getLogger(__name__)
 
 
@@ -67,43 +70,14 @@ def build_train_learner(
         log_every=config.log_every,
         progress_bar=config.progress_bar,
     )
+    # WILDS' loop opens a run of Weights & Biases itself.
+    log = TrainingLog(Path(config.log_dir), config.to_flags(), opens_wandb=config.loop != "wilds")
+    kind = DetectionLearner if isinstance(network, Detector) else Learner
     with as_user_error("Cannot build the loaders from these flags"):
-        sampler = wilds_sampler(config, subsets, data)
-        kind = DetectionLearner if isinstance(network, Detector) else Learner
-        learner = kind(
-            data, sampler, network, settings, TrainingLog(Path(config.log_dir), config.to_flags())
-        )
+        learner = kind(data, wilds_sampler(config, subsets, data), network, settings, log)
     learner.teacher = partial(load_teacher, config, network)
     learner.load_best = partial(_load_best, config, network)
     return learner
-
-
-def load_teacher(config: TrainConfig, network: Network) -> Network:
-    """Return a copy of the network that has the weights in `--teacher_model_path`."""
-    path, teacher = config.teacher_model_path, copy.deepcopy(network)
-    assert path is not None
-    teacher.aligner = nn.Identity()  # it was fitted to the student's features
-    parts = merge_adapters(teacher.backbone), teacher.heads.classifier
-    load_weights(path, config.model, *parts, classifier_required=True)
-    return teacher
-
-
-def _load_best(config: TrainConfig, network: Network) -> None:
-    path = TrainFolder(config).checkpoint("best")
-    best = read_checkpoint(path)
-    logger.info("Going back to the weights of epoch %d, the best so far.", best["epoch"])
-    load_trained(path, config, network, best["icon"])
-
-
-def check_learner(config: TrainConfig, learner: Learner) -> None:
-    """Fail now, and not after hours, if the teacher, the inputs or a checkpoint do not fit."""
-    if config.needs_teacher and config.teacher_model_path is not None:
-        learner.teacher()
-    inputs = learner.data.source.inputs
-    assert isinstance(inputs, RawInputs)
-    _check_input(config, learner.network, inputs.views, inputs.decode(inputs.contents[0]))
-    if config.eval_only:
-        require_classifier(TrainFolder(config).checkpoint_to_evaluate(), config, learner.network)
 
 
 def _build_network(
@@ -145,6 +119,34 @@ def _build_network(
     return network
 
 
+def load_teacher(config: TrainConfig, network: Network) -> Network:
+    """Return a copy of the network that has the weights in `--teacher_model_path`."""
+    path, teacher = config.teacher_model_path, copy.deepcopy(network)
+    assert path is not None
+    teacher.aligner = nn.Identity()  # it was fitted to the student's features
+    parts = merge_adapters(teacher.backbone), teacher.heads.classifier
+    load_weights(path, config.model, *parts, classifier_required=True)
+    return teacher
+
+
+def _load_best(config: TrainConfig, network: Network) -> None:
+    path = TrainFolder(config).checkpoint("best")
+    best = read_checkpoint(path)
+    logger.info("Going back to the weights of epoch %d, the best so far.", best["epoch"])
+    load_trained(path, config, network, best["icon"])
+
+
+def check_learner(config: TrainConfig, learner: Learner) -> None:
+    """Fail now, and not after hours, if the teacher, the inputs or a checkpoint do not fit."""
+    if config.needs_teacher and config.teacher_model_path is not None:
+        learner.teacher()
+    inputs = learner.data.source.inputs
+    assert isinstance(inputs, RawInputs)
+    _check_input(config, learner.network, inputs.views, inputs.decode(inputs.contents[0]))
+    if config.eval_only:
+        require_classifier(TrainFolder(config).checkpoint_to_evaluate(), config, learner.network)
+
+
 @torch.no_grad()
 def _check_input(config: TrainConfig, network: Network, views: Views, raw: Any) -> None:
     """Refuse a sample that cannot be viewed, or that the model cannot take."""
@@ -163,3 +165,77 @@ def _check_input(config: TrainConfig, network: Network, views: Views, raw: Any) 
     eager = torch.compiler.set_stance("force_eager") if config.compile else nullcontext()
     with eager, as_user_error(misfit, RuntimeError, AttributeError, IndexError):
         network.eval()(inputs.to(network.device))
+
+
+def wilds_optimization(config: TrainConfig, network: nn.Module, n_steps: int) -> Optimization:
+    """Build the optimiser and the schedule that WILDS' names mean, with WILDS' defaults."""
+    optimizer = wilds_optimizer(config, network)
+    with as_user_error(
+        f"Cannot build --scheduler {config.scheduler} with these --scheduler_kwargs"
+    ):
+        scheduler = _wilds_scheduler(config, optimizer, n_steps)
+    return Optimization(optimizer, scheduler, config.max_grad_norm)
+
+
+def wilds_optimizer(config: TrainConfig, network: nn.Module) -> Optimizer:
+    # WILDS' AdamW is the one that transformers had.
+    defaults = {"eps": 1e-6} if config.optimizer == "AdamW" else {}
+    can_fuse = not config.optimizer_kwargs.keys() & {"foreach", "dampening"}
+    device = next(network.parameters()).device.type
+    if can_fuse and (device == "cuda" or (device == "cpu" and config.has_graded_rates)):
+        defaults["fused"] = True
+    with as_user_error(
+        f"Cannot build --optimizer {config.optimizer} with these --optimizer_kwargs"
+    ):
+        optimizer = getattr(torch.optim, config.optimizer)(
+            _parameters(config, network),
+            lr=config.lr,
+            weight_decay=config.weight_decay,
+            **defaults | config.optimizer_kwargs,
+        )
+    if config.optimizer == "SGD":
+        optimizer.register_step_pre_hook(_start_late_momentum)
+    return optimizer
+
+
+def _start_late_momentum(optimizer: Optimizer, *_: Any) -> None:
+    """Give a momentum of zero to parameters whose first gradient comes after the first step.
+
+    Fused SGD needs a momentum for all its parameters or for none, and a head has no gradient
+    until its term starts. Without dampening, the step is exactly that of plain SGD.
+    """
+    for group in optimizer.param_groups:
+        if group["fused"] and group["momentum"]:
+            learning = [x for x in group["params"] if x.grad is not None]
+            late = [x for x in learning if optimizer.state[x].get("momentum_buffer") is None]
+            if len(late) < len(learning):
+                for parameter in late:
+                    optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def _parameters(config: TrainConfig, network: nn.Module) -> list[Any]:
+    if config.has_graded_rates and isinstance(network, Network):
+        return graded_groups(network, config.lr, config.backbone_lr_share, config.layer_decay)
+    named = {name: x for name, x in network.named_parameters() if x.requires_grad}
+    if config.optimizer != "AdamW" or "bert" not in config.model:
+        return list(named.values())
+    spared = [name for name in named if "bias" in name or "LayerNorm.weight" in name]
+    return [
+        {"params": [x for name, x in named.items() if name not in spared]},
+        {"params": [named[name] for name in spared], "weight_decay": 0.0},
+    ]
+
+
+def _wilds_scheduler(
+    config: TrainConfig, optimizer: Optimizer, n_steps: int
+) -> lr_scheduler.LRScheduler | None:
+    name, kwargs = config.scheduler, config.scheduler_kwargs
+    if name is None:
+        return None
+    if name == "FixMatchLR":
+        return lr_scheduler.LambdaLR(optimizer, lambda step: (1 + 10 * step / n_steps) ** -0.75)
+    if name.endswith("_with_warmup"):
+        import transformers
+
+        return getattr(transformers, f"get_{name}")(optimizer, num_training_steps=n_steps, **kwargs)
+    return getattr(lr_scheduler, name)(optimizer, **kwargs)

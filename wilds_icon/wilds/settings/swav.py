@@ -8,8 +8,7 @@ from typing import Any, Self
 from wilds_icon.errors import UserError, require_choice
 from wilds_icon.options import check_options, option, options
 from wilds_icon.wilds.settings.limits import BUILTIN_MODELS
-from wilds_icon.wilds.settings.recipes import FOLDER
-from wilds_icon.wilds.settings.resolve import resolve
+from wilds_icon.wilds.settings.resolve import FOLDER, resolve
 from wilds_icon.wilds.settings.train import TrainConfig
 
 # The flags that mean what they mean to `train`, and have the same defaults.

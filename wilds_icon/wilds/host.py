@@ -1,30 +1,24 @@
-"""`wilds-icon train`: choose a loop and resolve the flags. Heavy imports wait until needed."""
+"""x"""
 
-import gc
-import json
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from wilds_icon.cli.flags import as_words, flag_names
-from wilds_icon.config.recipes import describe_sources
-from wilds_icon.errors import UserError, missing_checkpoint, suggestion
-from wilds_icon.options import options
+from wilds_icon.errors import UserError
+from wilds_icon.options import as_words, options
 from wilds_icon.runs.folder import as_json, differences, read_config, values_to_keep
-from wilds_icon.wilds.plugin.checkout import Checkout, debuggers_optional, find_checkout
-from wilds_icon.wilds.plugin.seams import require_seams
-from wilds_icon.wilds.settings.limits import idle_flags
-from wilds_icon.wilds.settings.recipes import dataset_recipes
+from wilds_icon.wilds.plugin.checkout import (
+    Checkout,
+    debuggers_optional,
+    find_checkout,
+    require_seams,
+)
 from wilds_icon.wilds.settings.resolve import (
     canonical,
-    names_other_model,
-    notices,
-    recipe_layers,
     resolve,
 )
 from wilds_icon.wilds.settings.train import TrainConfig, uses_objective
@@ -40,8 +34,6 @@ class Host:
 
     def __init__(self, given: Mapping[str, Any], extras: Sequence[str]) -> None:
         self.checkout, self.extras = _choose_loop(given), extras
-        if extras and self.checkout is None:
-            _refuse(extras)
 
     def flags(self, given: Mapping[str, Any]) -> dict[str, Any]:
         loop = "wilds" if self.checkout else "builtin"
@@ -70,65 +62,6 @@ class Host:
                 f"The WILDS checkout cannot be imported: {error}. Install what it lacks, or use "
                 f"--loop builtin."
             ) from error
-
-
-def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
-    """`given` are the flags that we parsed, and `extras` the words that we did not."""
-    host = Host(given, extras)
-    if missing := [f"--{name}" for name in ("algorithm", "dataset") if name not in given]:
-        raise UserError(f"Give {' and '.join(missing)}, as in: --algorithm ICON --dataset digits")
-    flags = host.flags(given)
-    ours = uses_objective(flags["algorithm"], flags["loop"])
-    recipe_suffices = ours and not extras and flags["dataset"] in dataset_recipes()
-    recipe_suffices &= host.checkout is None or not names_other_model(flags)  # a fork may have it
-    configure = resolve if flags.get("dry_run") and recipe_suffices else host.configure
-    chosen = frozenset(canonical(flags))
-    if flags.get("resume"):
-        flags |= values_to_resume(flags, configure)
-    config = replace(configure(flags), given=chosen)
-
-    if ours and not config.eval_only:
-        for notice in notices(flags, config):
-            logger.info("Note: %s", notice)
-    if idle := idle_flags(given, config):
-        logger.info("Note: in this run, %s will have no effect.", ", ".join(idle))
-    if config.dry_run:
-        print(json.dumps(config.to_flags(), indent=2, default=str))
-        if ours:
-            layers = recipe_layers(flags, config.to_flags())
-            logger.info("%s", describe_sources(layers, canonical(given)))
-        return
-
-    _require_weights(config)
-    with _importing():
-        loop = host.loop
-        from wilds_icon.wilds.train.stages import run_stages
-        from wilds_icon.wilds.train.trial import run_trial
-
-    (run_trial if config.trial else run_stages)(loop, flags, config)
-
-
-@contextmanager
-def _importing() -> Iterator[None]:
-    """Spare the first heavy imports the garbage collector, which would scan them many times."""
-    is_first = "torch" not in sys.modules and gc.isenabled()
-    if is_first:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if is_first:
-            gc.freeze()
-            gc.enable()
-
-
-def _require_weights(config: TrainConfig) -> None:
-    """Refuse a mistyped path of weights at once. What the file holds is checked later."""
-    if config.icon is not None and not (config.resume or config.eval_only):
-        teacher = config.teacher_model_path if config.needs_teacher else None
-        for path in (config.pretrained_model_path, teacher):
-            if path is not None and not Path(path).exists():
-                raise missing_checkpoint(path)
 
 
 def values_to_resume(
@@ -181,13 +114,3 @@ def _choose_loop(flags: Mapping[str, Any]) -> Checkout | None:
     else:
         logger.info("Loop: builtin, because no WILDS checkout was named (--wilds_dir) or found.")
     return checkout
-
-
-def _refuse(extras: Sequence[str]) -> None:
-    names = [word.split("=")[0] for word in extras if word.startswith("--")]
-    if not names:
-        raise UserError(f"No flag takes the words: {' '.join(extras)}")
-    raise UserError(
-        f"The built-in loop cannot honour {', '.join(names)}.{suggestion(names[0], flag_names())} "
-        f"Flags that only WILDS or a fork has need its loop: give --wilds_dir."
-    )

@@ -1,1 +1,0 @@
-"""The plain, weak and strong views of images and texts."""

@@ -1,0 +1,76 @@
+"""Changes a logger for a while. The program that calls us keeps its own settings."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+WORKERS_GRACE = 120
+
+
+@contextmanager
+def patched(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Give a module, a class or an object these attributes within the block."""
+    with ExitStack() as undo:
+        for name, value in attributes.items():
+            own = dict(vars(owner))
+            setattr(owner, name, value)
+            if name in own:
+                undo.callback(setattr, owner, name, own[name])
+            else:  # it was inherited, or absent
+                undo.callback(delattr, owner, name)
+        yield
+
+
+@contextmanager
+def at_level(name: str, level: int) -> Iterator[logging.Logger]:
+    """Give a logger this level within the block."""
+    logger = logging.getLogger(name)
+    before = logger.level
+    logger.setLevel(level)
+    try:
+        yield logger
+    finally:
+        logger.setLevel(before)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide transformers' progress bars, and its report of each head that is left out."""
+    from transformers.utils import logging as theirs
+
+    # Its public switch for the bars would also reset those of huggingface_hub.
+    no_bars = patched(theirs, _tqdm_active=False)
+    with at_level("transformers", max(theirs.get_verbosity(), logging.ERROR)), no_bars:
+        yield
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
+
+
+def stop(number: int) -> NoReturn:
+    raise Interrupted(number)
+
+
+@contextmanager
+def handling(handler: Callable[[int], None]) -> Iterator[None]:
+    """Give both signals to the handler. Only the main thread ever gets one."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                before = signal.signal(number, lambda number, _: handler(number))
+                stack.callback(signal.signal, number, before)
+        yield
+
+
+def delay_worker_signals(_: int) -> None:
+    """A loader worker gets the run's signals too, and must outlive the step in progress."""
+    leaving = threading.Timer(WORKERS_GRACE, os._exit, [0])
+    leaving.daemon = True
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: None if leaving.is_alive() else leaving.start())

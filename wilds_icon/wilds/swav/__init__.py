@@ -1,1 +1,0 @@
-"""Self-supervised pre-training on S and T, with SwAV."""
