@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 from wilds_icon.config.reading import ReadOptions
 from wilds_icon.data.columns import encode_columns, survey_columns
-from wilds_icon.data.readers.numbers import numbers_of
+from wilds_icon.data.readers.cells import parse_numbers
 from wilds_icon.errors import UserError
 
 
@@ -42,7 +42,7 @@ def encode(old, new=None, **flags):
     ],
 )
 def test_numbers_are_read_as_they_are_meant(cells, decimal, numbers):
-    assert_array_equal(numbers_of(cells, decimal, "a.csv"), numbers)
+    assert_array_equal(parse_numbers(cells, decimal, "a.csv"), numbers)
 
 
 @given(
@@ -51,7 +51,7 @@ def test_numbers_are_read_as_they_are_meant(cells, decimal, numbers):
 )
 def test_any_amount_comes_back_in_any_notation(cents, marks):
     cells = [f"{cent / 100:,.2f}".translate(str.maketrans(",.", marks)) for cent in cents]
-    assert numbers_of(cells, "auto", "a.csv").tolist() == [cent / 100 for cent in cents]
+    assert parse_numbers(cells, "auto", "a.csv").tolist() == [cent / 100 for cent in cents]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_any_amount_comes_back_in_any_notation(cents, marks):
 )
 def test_a_doubtful_number_is_refused_by_its_value(cells, decimal, words):
     with pytest.raises(UserError, match=f"a.csv.*{words}"):
-        numbers_of(cells, decimal, "a.csv")
+        parse_numbers(cells, decimal, "a.csv")
 
 
 @pytest.mark.parametrize(("other", "number"), [("0.5", 1250), ("0,5", 1.25)])

@@ -15,7 +15,7 @@ from scipy import sparse
 from wilds_icon import ICONClassifier, ICONRegressor
 from wilds_icon.adapting.settings import modality_of
 from wilds_icon.config.reading import ReadOptions
-from wilds_icon.data.masked_labels import label_array, masked_rows
+from wilds_icon.data.readers.memory import label_array, masked_rows
 from wilds_icon.data.readers.user_data import UserData
 from wilds_icon.errors import DataWarning, UserError
 from wilds_icon.modalities import MODALITIES, list_samples

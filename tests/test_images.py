@@ -14,10 +14,14 @@ from PIL import Image
 from wilds_icon.data import samples as sample_module
 from wilds_icon.data.readers.folders import find_images, find_labelled_images
 from wilds_icon.data.readers.images import check_images, open_image
-from wilds_icon.data.samples import Sample, class_key, class_numbers, classes_of
+from wilds_icon.data.samples import class_key, class_numbers, classes_of
 from wilds_icon.errors import UserError
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 9), dtype=np.uint8)
+
+
+def classes_in(folder):
+    return classes_of([sample.names[0] for sample in find_labelled_images(folder)], folder)
 
 
 def turned(path):
@@ -77,7 +81,7 @@ def test_class_folders_may_lie_in_a_wrapper_and_have_subfolders(tmp_path):
     write_domain(tmp_path / "S" / "images", 0, 1)
     (tmp_path / "S/images/Bike/2019").mkdir()
     (tmp_path / "S/images/Bike/01000.png").rename(tmp_path / "S/images/Bike/2019/1.png")
-    assert classes_of(find_labelled_images(tmp_path / "S"), tmp_path) == list(CLASSES)
+    assert classes_in(tmp_path / "S") == list(CLASSES)
 
 
 def test_t_is_matched_by_name_at_any_depth_and_may_lack_or_add_classes(tmp_path):
@@ -97,7 +101,7 @@ def test_t_is_matched_by_name_at_any_depth_and_may_lack_or_add_classes(tmp_path)
 @given(st.text("abÉßz9 _", min_size=1).filter(lambda name: name.strip(" _")))
 def test_a_class_is_found_in_any_case_spacing_and_unicode_form(name):
     respelt = unicodedata.normalize("NFD", f" {name.upper().replace('_', ' ')} ")
-    assert class_numbers([Sample(0, "", (respelt,))], ["other class", name]) == [1]
+    assert class_numbers([(respelt,)], ["other class", name]) == [1]
 
 
 def test_numbers_stay_apart_unless_they_differ_by_a_zero_fraction():
@@ -163,4 +167,4 @@ def test_a_folder_that_cannot_be_s_is_explained(tmp_path, monkeypatch, files, wo
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     with pytest.raises(UserError, match=words):
-        classes_of(find_labelled_images(tmp_path), tmp_path)
+        classes_in(tmp_path)

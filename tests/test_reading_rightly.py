@@ -17,12 +17,12 @@ from PIL import Image
 
 from wilds_icon import ICONClassifier, api
 from wilds_icon.config.reading import ReadOptions
+from wilds_icon.data.column_leaks import row_number_columns
 from wilds_icon.data.given_labels import encode_given, list_given
 from wilds_icon.data.labels import LabelEncoder
+from wilds_icon.data.readers.csv_files import encoding_of
 from wilds_icon.data.readers.images import check_images, open_image
-from wilds_icon.data.readers.opening import encoding_of
 from wilds_icon.data.readers.tables import read_table
-from wilds_icon.data.row_numbers import row_counters
 from wilds_icon.data.samples import Listing
 from wilds_icon.errors import DataWarning, UserError
 from wilds_icon.modalities import MODALITIES
@@ -56,7 +56,7 @@ COUNT, SHUFFLED = np.arange(100), RNG.permutation(200)
 def test_row_numbers_are_told_from_features(name, old, new, counts):
     for kind in (object, str):
         source, target = (pd.DataFrame({name: x, "a": 0.5}).astype(kind) for x in (old, new))
-        assert row_counters(source, target) == [name] * counts
+        assert row_number_columns(source, target) == [name] * counts
 
 
 def test_row_numbers_are_not_learnt_unless_they_are_chosen():

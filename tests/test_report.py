@@ -16,7 +16,7 @@ from own_files import measurements, read_csv
 from scipy.stats import ks_2samp
 
 from wilds_icon import api
-from wilds_icon.data.column_gaps import column_gaps, named_cells
+from wilds_icon.data.column_shift import column_gaps, named_cells
 from wilds_icon.outputs.evidence import confusion, gather_evidence
 from wilds_icon.outputs.report import figures
 from wilds_icon.outputs.report.page import write_report

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from wilds_icon.config.reading import ReadOptions
 from wilds_icon.data.columns import encode_columns, survey_columns
-from wilds_icon.data.readers import table_limits
+from wilds_icon.data.readers import limits
 from wilds_icon.data.readers.user_data import UserData
 from wilds_icon.errors import UserError
 from wilds_icon.modalities import find_modality, list_samples
@@ -271,9 +271,9 @@ def test_a_table_past_a_limit_is_refused_before_it_is_loaded(
     frame, path = pd.DataFrame(np.ones((30, 4))).add_prefix("f"), tmp_path / name
     savers = SAVERS | {"typed.parquet": pd.DataFrame.to_parquet}
     np.save(path, frame) if name == "a.npy" else savers[name](frame, path)
-    monkeypatch.setattr(table_limits, f"MAX_{limit}", size)
+    monkeypatch.setattr(limits, f"MAX_{limit}", size)
     assert listing(path, labelled=False).contents.shape == (30, 4)
-    monkeypatch.setattr(table_limits, f"MAX_{limit}", size - 1)
+    monkeypatch.setattr(limits, f"MAX_{limit}", size - 1)
     for loader in ("read_csv", "read_json", "read_parquet"):
         monkeypatch.delattr(pd, loader)
     monkeypatch.delattr(np.lib.format, "read_array")

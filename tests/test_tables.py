@@ -131,8 +131,8 @@ def test_an_empty_record_of_t_keeps_its_number(tmp_path):
 
 def test_labels_that_differ_in_case_or_outer_spaces_are_one_class(tmp_path):
     samples = read(write_table(tmp_path / "a.csv", enumerate(["Good.", " good", "good ", "BAD"])))
-    assert classes_of(samples, tmp_path) == ["BAD", "good"]
-    assert class_numbers(samples, ["BAD", "good"]) == [1, 1, 1, 0]
+    assert classes_of([sample.names[0] for sample in samples], tmp_path) == ["BAD", "good"]
+    assert class_numbers([sample.names for sample in samples], ["BAD", "good"]) == [1, 1, 1, 0]
 
 
 def test_a_text_at_the_limit_is_read(tmp_path):

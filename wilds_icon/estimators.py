@@ -22,9 +22,15 @@ from wilds_icon.adapting.result import loses_the_old_place
 from wilds_icon.adapting.settings import modality_of, resolve_adapt, with_defaults_for
 from wilds_icon.data.dataset import build_datasets
 from wilds_icon.data.labels import LabelEncoder, has_label
-from wilds_icon.data.masked_labels import is_minus_one, label_array, masked_rows, narrowed
 from wilds_icon.data.readers.arrays import table_of
-from wilds_icon.data.readers.memory import as_pandas, holds_texts_or_images
+from wilds_icon.data.readers.memory import (
+    as_pandas,
+    holds_texts_or_images,
+    is_minus_one,
+    label_array,
+    masked_rows,
+    narrowed,
+)
 from wilds_icon.data.readers.user_data import UserData
 from wilds_icon.data.samples import UNKNOWN
 from wilds_icon.errors import DataWarning, UserError, listed

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from wilds_icon.config.adapt import AdaptConfig
-from wilds_icon.data.labels import NUMBER
 from wilds_icon.data.modality import Modality
-from wilds_icon.data.readers.cells import find_column, texts_of
+from wilds_icon.data.readers.cells import find_column, is_plain_number, texts_of
 from wilds_icon.data.readers.tables import read_table
 from wilds_icon.data.samples import class_key
 from wilds_icon.errors import UserError, listed
@@ -33,7 +32,7 @@ def name_embeddings(
     if not (reads_names and config.uses_names):
         return None
     words = class_words(model.classes, config.class_names, config.encoding)
-    if all(NUMBER.fullmatch(word) for word in words):
+    if all(is_plain_number(word) for word in words):
         return None
     origin = library_model(config.model)
     if (found := modality.embed_words(words, model[0], model.description, origin)) is None:

@@ -11,9 +11,9 @@ from wilds_icon.adapting.class_names import name_embeddings
 from wilds_icon.config.adapt import AdaptConfig, ModelOptions
 from wilds_icon.config.reading import ReadOptions
 from wilds_icon.data.dataset import Dataset
-from wilds_icon.data.labels import NUMBER
 from wilds_icon.data.modality import Description
-from wilds_icon.data.samples import UNKNOWN, Sample, class_numbers
+from wilds_icon.data.readers.cells import is_plain_number
+from wilds_icon.data.samples import UNKNOWN, class_numbers
 from wilds_icon.errors import UserError, listed
 from wilds_icon.modalities import modality_named
 from wilds_icon.models.classifiers import Parts, module_classes, module_parts
@@ -159,7 +159,7 @@ def _head_rows(
         names = [str(number) for number in range(head.out_features)]
         numbered = set(data.classes) <= set(names)
         if not numbered and len(names) == len(data.classes) > 1:
-            are_numbers = all(map(NUMBER.fullmatch, data.classes))
+            are_numbers = all(map(is_plain_number, data.classes))
             names = sorted(data.classes, key=_as_number if are_numbers else str)
             logger.info(
                 "Note: the module's outputs are taken to be: %s. If their order is another, give "
@@ -182,7 +182,7 @@ def _matches(config: AdaptConfig, data: Dataset, names: Sequence[str]) -> list[i
     """Match classes by name. A head is kept if it knows all of them, or most and few others."""
     if data.task == "regression":
         return [0] if len(names) == 1 else None
-    rows = class_numbers([Sample(0, None, (x,)) for x in data.classes], names, config.exact_labels)
+    rows = class_numbers([(x,) for x in data.classes], names, config.exact_labels)
     known = sum(row != UNKNOWN for row in rows)
     all_numbers = all(name.isdigit() for name in names)  # which may only be placeholders
     if (known == len(rows) and not all_numbers) or 2 * known > max(len(rows), len(names)):

@@ -10,25 +10,27 @@ import numpy as np
 import pandas as pd
 
 from wilds_icon.config.reading import ReadOptions
-from wilds_icon.data.labels import LabelEncoder, has_label
-from wilds_icon.data.lost_columns import warn_of_lost_columns
-from wilds_icon.data.readers.cells import LISTS, are_image_paths, places_of, texts_of
-from wilds_icon.data.readers.numbers import (
+from wilds_icon.data.column_shift import warn_of_lost_columns
+from wilds_icon.data.readers.cells import (
     BOOLEANS,
+    LIST_TYPES,
     MISSING,
+    are_image_paths,
+    classify_cells,
+    column_positions,
+    decimal_marks_in,
     is_number,
     is_numeric,
-    marks_shown,
-    numbers_in,
+    parse_columns,
     refuse_cell,
-    sort_cells,
+    texts_of,
 )
 from wilds_icon.data.samples import class_key
 from wilds_icon.errors import UserError, listed
 
 MAX_CATEGORIES = 100
-FEW = 12  # so many different values may be categories, whatever they look like
-JUDGED = 1000  # the different values by which a column's form is judged
+FEW_VALUES = 12  # up to so many different values may be categories, whatever they look like
+CHECKED_VALUES = 1000  # the different values that are checked for dates, ids and the like
 MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 DATE_OR_TIME = re.compile(
     rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.] ?\d\d?[-/.] ?(\d\d){{1,2}}|\d{{4}}-(0\d|1[012])"
@@ -42,7 +44,7 @@ LEAVE_OUT = "choose the other columns with --feature_columns"
 logger = logging.getLogger(__name__)
 
 
-def survey_columns(features: pd.DataFrame, reading: ReadOptions, where: str) -> list[dict]:
+def survey_columns(features: pd.DataFrame, options: ReadOptions, where: str) -> list[dict]:
     """Describe each column of the labelled data, as JSON.
 
     Numbers are `{"name": name}`; categories also have `"categories"`, the commonest ones, sorted.
@@ -50,8 +52,8 @@ def survey_columns(features: pd.DataFrame, reading: ReadOptions, where: str) -> 
     """
     headers = [str(name) for name in features.columns]
     forced = set()
-    for name in reading.categorical_columns:
-        if not (places := places_of(headers, name)):
+    for name in options.categorical_columns:
+        if not (places := column_positions(headers, name)):
             raise UserError(
                 f"--categorical_columns names {name}, which is not among the features of {where}: "
                 f"{listed(headers)}."
@@ -63,14 +65,14 @@ def survey_columns(features: pd.DataFrame, reading: ReadOptions, where: str) -> 
         if not chosen and _holds_numbers(column, where):
             columns.append({"name": headers[place]})
             continue
-        codes, values = _distinct(column)
+        codes, values = _factorize(column)
         counts: Counter[str] = Counter()
         for value, count in zip(values, np.bincount(codes).tolist(), strict=True):
             if value:
                 counts[value] += count
         if not chosen:
             _check_categories(column, counts, where)
-        counts = _merged(counts) if reading.merge_categories else counts
+        counts = _merge_spellings(counts) if options.merge_categories else counts
         commonest = sorted(counts, key=lambda value: (-counts[value], value))[:MAX_CATEGORIES]
         _note_spellings(headers[place], commonest, where)
         columns.append({"name": headers[place], "categories": sorted(commonest)})
@@ -80,7 +82,7 @@ def survey_columns(features: pd.DataFrame, reading: ReadOptions, where: str) -> 
 def encode_columns(
     features: pd.DataFrame,
     columns: list[dict],
-    reading: ReadOptions,
+    options: ReadOptions,
     where: str,
     left_out: Sequence[str] = (),
     *,
@@ -88,14 +90,15 @@ def encode_columns(
 ) -> np.ndarray:
     """Return a float64 array with a column for each of `columns`, as `survey_columns` gave them.
 
-    A cell is its number, or its category's place. It is NaN if missing, or of another category.
-    The columns `left_out` are passed over. With `warn`, those that the data has lost are named.
+    A cell becomes its number, or its category's position. It is NaN if it is missing or its
+    category is unknown. The columns `left_out` are ignored. With `warn`, a warning names the
+    columns that are far emptier than in the labelled data.
     """
-    cells = _matched(features, [column["name"] for column in columns], left_out, where)
+    cells = _match_columns(features, [column["name"] for column in columns], left_out, where)
     encoded = np.empty((len(features), len(columns)))
     numeric = [place for place, column in enumerate(columns) if "categories" not in column]
-    written, gives_way = [cells[place] for place in numeric], "decimal" in reading.inherited
-    parsed = numbers_in(written, reading.decimal, where, unless_shown=gives_way)
+    written, is_inherited = [cells[place] for place in numeric], "decimal" in options.inherited
+    parsed = parse_columns(written, options.decimal, where, as_default=is_inherited)
     for place, numbers in zip(numeric, parsed, strict=True):
         if (huge := np.abs(numbers) > np.finfo(np.float32).max).any():
             cause = "is beyond 3.4e38, the largest number that a model reads. Correct or empty it."
@@ -104,7 +107,7 @@ def encode_columns(
     unknown: dict[int, list[str]] = {}
     for place, column in enumerate(columns):
         if "categories" in column:
-            encoded[:, place], others = _category_places(cells[place], column["categories"])
+            encoded[:, place], others = _category_codes(cells[place], column["categories"])
             unknown |= {place: others} if others else {}
     if unknown:
         logger.info(
@@ -119,46 +122,26 @@ def encode_columns(
     return encoded
 
 
-def copies_of_the_labels(
-    features: pd.DataFrame, labels: np.ndarray, encoder: LabelEncoder
-) -> list[str]:
-    """Name the columns that only repeat these labels."""
-
-    def repeats(column: pd.Series, rows: np.ndarray) -> bool:
-        cells = texts_of(column.iloc[rows])
-        if encoder.task == "classification":
-            pairs = zip(cells, labels[rows], strict=True)
-            return all(class_key(cell) == class_key(encoder.classes[x]) for cell, x in pairs)
-        try:
-            numbers = np.array(cells, labels.dtype)
-        except ValueError:
-            return False
-        return bool((numbers[:, None] == labels[rows].reshape(len(rows), -1)).all(0).any())
-
-    rows = np.flatnonzero(has_label(labels))
-    return [name for name, x in features.items() if repeats(x, rows[:5]) and repeats(x, rows)]
-
-
-def shows_commas(features: pd.DataFrame, columns: list[dict]) -> bool:
-    """Say whether the columns of numbers plainly have a decimal comma."""
+def has_decimal_commas(features: pd.DataFrame, columns: list[dict]) -> bool:
+    """Say whether the columns of numbers unambiguously have a decimal comma."""
     names = {column["name"] for column in columns if "categories" not in column}
-    return marks_shown(cells for name, cells in features.items() if name in names) == {"comma"}
+    return decimal_marks_in(cells for name, cells in features.items() if name in names) == {"comma"}
 
 
 def _holds_numbers(column: pd.Series, where: str) -> bool:
     """Say whether every cell is a number or missing. Refuse a column where only most are."""
     if is_numeric(column):
         return True
-    if column.dtype == object and any(isinstance(cell, (dict, *LISTS)) for cell in column):
+    if column.dtype == object and any(isinstance(cell, (dict, *LIST_TYPES)) for cell in column):
         raise UserError(
             f"In {where}, the column {column.name} holds lists or objects. Give each value a "
             f"column of its own, or {LEAVE_OUT}."
         )
-    number, other = sort_cells(column)
+    number, other = classify_cells(column)
     if not other.any():
         return True
     different = column[number].nunique()
-    if number.sum() > other.sum() or different > max(FEW, column[other].nunique()):
+    if number.sum() > other.sum() or different > max(FEW_VALUES, column[other].nunique()):
         refuse_cell(
             column,
             other,
@@ -169,8 +152,8 @@ def _holds_numbers(column: pd.Series, where: str) -> bool:
     return False
 
 
-def _distinct(column: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """Return each cell's place among the different values, and those as categories' names."""
+def _factorize(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """Return each cell's code, and the category that each code stands for."""
     codes, values = pd.factorize(column, use_na_sentinel=False)
     return codes, [_category(text) for text in texts_of(pd.Series(values))]
 
@@ -186,7 +169,7 @@ def _category(text: str) -> str:
 def _check_categories(column: pd.Series, counts: Counter[str], where: str) -> None:
     """Refuse a column of dates, paths, amounts, sentences or ids."""
     name = column.name
-    values = [value for value in counts if value.lower() not in MISSING][:JUDGED]
+    values = [value for value in counts if value.lower() not in MISSING][:CHECKED_VALUES]
     share = len(counts) / max(counts.total(), 1)
 
     def most(fitting: Iterable[object]) -> bool:
@@ -196,11 +179,11 @@ def _check_categories(column: pd.Series, counts: Counter[str], where: str) -> No
         what, fix = "dates or times", "Turn them into numbers, such as an age in days"
     elif are_image_paths(values):
         what, fix = "images' paths", f"To learn from the images, give --image_column {name}"
-    elif len(counts) > FEW and most(map(AMOUNT.fullmatch, values)):
+    elif len(counts) > FEW_VALUES and most(map(AMOUNT.fullmatch, values)):
         what, fix = "numbers with units", "Write the numbers alone"
     elif (share > 0.5 or len(counts) > MAX_CATEGORIES) and most(map(_is_sentence, values)):
         what, fix = "free text", f"To learn from the texts, give --text_column {name}"
-    elif share > 0.9 and len(counts) > FEW:
+    elif share > 0.9 and len(counts) > FEW_VALUES:
         what = "another value in nearly every row"
         fix = f"For ids give --id_column {name}, and for texts --text_column {name}"
     else:
@@ -216,19 +199,19 @@ def _is_sentence(text: str) -> bool:
     return len(text.split()) > 3 or (len(text) > 15 and not text.isascii())
 
 
-def _by_key(names: Sequence[str]) -> dict[str, list[int]]:
-    """Group the places of names that differ only as `class_key` allows."""
+def _group_alike(names: Sequence[str]) -> dict[str, list[int]]:
+    """Group the positions of the names that have the same `class_key`."""
     places = defaultdict(list)
     for place, name in enumerate(names):
         places[class_key(name)].append(place)
     return places
 
 
-def _merged(counts: Counter[str]) -> Counter[str]:
+def _merge_spellings(counts: Counter[str]) -> Counter[str]:
     """Count the spellings of a word as its commonest one. Codes such as Aa and AA stay apart."""
     names = sorted(counts, key=lambda name: (-counts[name], name))
     merged = counts.copy()
-    for key, places in _by_key(names).items():
+    for key, places in _group_alike(names).items():
         first, *others = spellings = [names[place] for place in places]
         are_words = all(x in (x.lower(), x.upper(), x.title(), x.capitalize()) for x in spellings)
         if are_words and (len(key) > 2 or key == "no"):
@@ -237,29 +220,29 @@ def _merged(counts: Counter[str]) -> Counter[str]:
 
 
 def _note_spellings(name: str, categories: list[str], where: str) -> None:
-    alike = [places for places in _by_key(categories).values() if len(places) > 1]
+    alike = [places for places in _group_alike(categories).values() if len(places) > 1]
     if alike:
         groups = listed(" and ".join(categories[place] for place in places) for places in alike)
         logger.info("Note: in %s, the column %s keeps apart %s.", where, name, groups)
 
 
-def _category_places(column: pd.Series, categories: list[str]) -> tuple[np.ndarray, list[str]]:
-    """Return each cell's place among the categories or NaN, and the values that have none."""
+def _category_codes(column: pd.Series, categories: list[str]) -> tuple[np.ndarray, list[str]]:
+    """Return each cell's position among the categories, or NaN, and the unknown values."""
     exact = {category: place for place, category in enumerate(categories)}
-    alike = {key: places[0] for key, places in _by_key(categories).items() if len(places) == 1}
-    codes, values = _distinct(column)
+    alike = {key: places[0] for key, places in _group_alike(categories).items() if len(places) == 1}
+    codes, values = _factorize(column)
     places = [exact.get(value, alike.get(class_key(value))) if value else None for value in values]
     others = {value for value, place in zip(values, places, strict=True) if value and place is None}
     return np.array(places, np.float32)[codes], sorted(others)
 
 
-def _matched(
+def _match_columns(
     features: pd.DataFrame, names: list[str], left_out: Sequence[str], where: str
 ) -> list[pd.Series]:
-    """Find the column of each name: that of the very name, or else the only one that is alike."""
+    """Find the column with exactly each name, or else the only one with a similar name."""
     headers = [str(header) for header in features.columns]
     exact = {header: place for place, header in enumerate(headers)}
-    claimed, by_key = {exact[name] for name in names if name in exact}, _by_key(headers)
+    claimed, by_key = {exact[name] for name in names if name in exact}, _group_alike(headers)
     places, absent = [], []
     for name in names:
         alike = [place for place in by_key.get(class_key(name), []) if place not in claimed]

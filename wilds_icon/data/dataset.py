@@ -93,7 +93,7 @@ def build_datasets(
     `given` has the labels that the user handed over for the new data. `earlier` describes the model
     that the run starts from, if that is one of ours.
     """
-    options, where = encoder.reading, labelled.where
+    options, where = encoder.options, labelled.where
     if encoder.task == "regression" and not needs_float64(labels):
         labels = labels.astype(np.float32)
     kept = _labelled_rows(labels, where)

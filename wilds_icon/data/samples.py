@@ -1,9 +1,9 @@
-"""Samples as a reader lists them, and the matching of their classes by name."""
+"""`Sample` and `Listing`, which readers return, and the matching of classes by name."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,8 +29,8 @@ class Listing(NamedTuple):
     """What a reader returns: samples in the user's order, with their labels still as text.
 
     `contents` has an entry for each sample; for a table of features it is a DataFrame. `names` has
-    each sample's label, or nothing: the folders that may be its class, likeliest first; or its cell
-    in the label column; or, with `label_columns`, its cell in each of those. Messages call the data
+    a tuple for each sample, which is empty if it has no label. It holds the sample's cell in each
+    label column, or the folders that may be its class, likeliest first. Messages call the data
     `where`.
     """
 
@@ -42,6 +42,7 @@ class Listing(NamedTuple):
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> "Listing":
+        """Make a listing of samples that were read one by one."""
         ids, names = [x.id for x in samples], [x.names for x in samples]
         return cls(ids, [x.content for x in samples], names)
 
@@ -74,7 +75,7 @@ def _joined_frames(listings: Sequence[Listing]) -> Any:
 
 
 def class_key(name: str) -> str:
-    """Strip a name of what varies between files: case, `_` for a space, a last `.` or `.0`."""
+    """Normalise a name for matching: ignore case, `_` for a space, and a last `.` or `.0`."""
     words = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split()
     return re.sub(r"^(-?\d+)\.0+$|(?<=\w)\.$", r"\1", " ".join(words))
 
@@ -84,12 +85,12 @@ def without_quote(text: str) -> str:
     return re.sub(r"^\s*'(?=\s*[-=+@]|[\t\r])", "", text)
 
 
-def classes_of(samples: Sequence[Sample], where: Path | str, exact: bool = False) -> list[str]:
+def classes_of(labels: Iterable[str], where: Path | str, exact: bool = False) -> list[str]:
     """List the classes, each in its commonest spelling, in an order that no spelling changes.
 
     With `exact`, spellings that differ in more than outer spaces are different classes.
     """
-    spellings = Counter(sample.names[0].strip() for sample in samples)
+    spellings = Counter(label.strip() for label in labels)
     by_key: dict[str, str] = {}
     for name in sorted(spellings, key=lambda name: (-spellings[name], name)):
         by_key.setdefault(name if exact else class_key(name), name)
@@ -102,10 +103,10 @@ def classes_of(samples: Sequence[Sample], where: Path | str, exact: bool = False
 
 
 def class_numbers(
-    samples: Sequence[Sample], classes: Sequence[str], exact: bool = False
+    names: Iterable[tuple[str, ...]], classes: Sequence[str], exact: bool = False
 ) -> list[int]:
-    """Return each sample's place in `classes`, or UNKNOWN."""
+    """Number each sample by the first of its `names` that is among `classes`, or as UNKNOWN."""
     key_of = str.strip if exact else cache(class_key)
     numbers = {key_of(name): number for number, name in enumerate(classes)}
-    keys = ([key_of(name) for name in sample.names] for sample in samples)
-    return [next((numbers[key] for key in names if key in numbers), UNKNOWN) for names in keys]
+    keys = ([key_of(name) for name in row] for row in names)
+    return [next((numbers[key] for key in row if key in numbers), UNKNOWN) for row in keys]

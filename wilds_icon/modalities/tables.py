@@ -40,9 +40,9 @@ class Tables(Modality):
 
     def without_leaks(self, contents: Any, labels: "np.ndarray", encoder: "LabelEncoder") -> Any:
         """Leave out a column that repeats the labels, or the new data's would reach the model."""
-        from wilds_icon.data.columns import copies_of_the_labels
+        from wilds_icon.data.column_leaks import label_copies
 
-        copies = copies_of_the_labels(contents, labels, encoder)
+        copies = label_copies(contents, labels, encoder)
         if not copies or len(copies) == contents.shape[1]:
             return contents
         logger.info("Note: the column %s repeats the labels, so it is no feature.", listed(copies))
@@ -51,8 +51,8 @@ class Tables(Modality):
     def survey(
         self, source: Any, target: Any, reading: ReadOptions, where: str, stored: Description
     ) -> Description:
-        from wilds_icon.data.columns import encode_columns, shows_commas, survey_columns
-        from wilds_icon.data.lost_columns import with_missing_shares
+        from wilds_icon.data.column_shift import with_missing_shares
+        from wilds_icon.data.columns import encode_columns, has_decimal_commas, survey_columns
         from wilds_icon.models.tables import with_statistics
 
         if "columns" in stored:
@@ -63,7 +63,7 @@ class Tables(Modality):
             columns = survey_columns(source, reading, where)
             rows = encode_columns(source, columns, reading, where)
             columns = with_missing_shares(with_statistics(columns, rows), rows)
-        has_commas = shows_commas(source, columns) and shows_commas(target, columns)
+        has_commas = has_decimal_commas(source, columns) and has_decimal_commas(target, columns)
         return {
             "columns": columns,
             "left_out": left_out,
@@ -116,14 +116,14 @@ class Tables(Modality):
         return RawInputs(contents, partial(np.asarray, dtype=row_type(description)), _stacked)
 
     def show(self, content: Any, description: Description) -> dict[str, str]:
-        from wilds_icon.data.column_gaps import named_cells
+        from wilds_icon.data.column_shift import named_cells
 
         return {"text": named_cells(content, description["columns"])}
 
     def compare(
         self, labelled: Sequence[Any], new: Sequence[Any], description: Description
     ) -> dict[str, Any]:
-        from wilds_icon.data.column_gaps import column_gaps
+        from wilds_icon.data.column_shift import column_gaps
 
         return {"columns": column_gaps(labelled, new, description["columns"])}
 
@@ -144,12 +144,12 @@ def _row_numbers(source: Any, target: Any, reading: ReadOptions, where: str) -> 
 
     A user's own module gets the rows as they are.
     """
-    from wilds_icon.data.row_numbers import row_counters
+    from wilds_icon.data.column_leaks import row_number_columns
 
     if reading.keeps_columns or reading.feature_columns or not reading.find_ids:
         return []
     chosen = set(map(class_key, reading.categorical_columns))
-    found = [name for name in row_counters(source, target) if class_key(name) not in chosen]
+    found = [name for name in row_number_columns(source, target) if class_key(name) not in chosen]
     if found:
         warnings.warn(
             f"These columns of {where} only number its rows, and are left out: {listed(found)}. To "

@@ -16,8 +16,8 @@ from wilds_icon.config.reading import ReadOptions
 from wilds_icon.data.batches import split_of
 from wilds_icon.data.dataset import Dataset
 from wilds_icon.data.modality import Description
+from wilds_icon.data.readers.csv_files import encoding_of
 from wilds_icon.data.readers.folders import is_path
-from wilds_icon.data.readers.opening import encoding_of
 from wilds_icon.data.readers.user_data import UserData
 from wilds_icon.data.samples import Listing
 from wilds_icon.errors import DataWarning, UserError, suggestion

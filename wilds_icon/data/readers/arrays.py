@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from wilds_icon.config.reading import ReadOptions
-from wilds_icon.data.readers.cells import places_of
-from wilds_icon.data.readers.opening import suffix_of
-from wilds_icon.data.readers.table_limits import check_size
+from wilds_icon.data.readers.cells import column_positions
+from wilds_icon.data.readers.folders import suffix_of
+from wilds_icon.data.readers.limits import check_size
 from wilds_icon.errors import UserError, listed
 
 FEATURES = ("X", "features", "embeddings")
@@ -24,24 +24,24 @@ LEAST_SIDE, MOST_ASPECT = 8, 4
 Shapes = dict[str, tuple[int, ...]]
 
 
-def read_arrays(path: Path, reading: ReadOptions) -> pd.DataFrame:
+def read_arrays(path: Path, options: ReadOptions) -> pd.DataFrame:
     """Read the features as columns "0", "1" and so on, without copying them.
 
-    The labels, ids and groups of an .npz follow, under the names that `reading` gives them.
+    The labels, ids and groups of an .npz follow, under the names that `options` gives them.
     """
-    shapes = shapes_of(path)
+    shapes = array_shapes(path)
     if shapes.keys() >= SPARSE_KEYS:
         from scipy.sparse import load_npz
 
         rows, *widths = load_array(path, "shape").tolist()
         check_size(rows, math.prod(widths), path)
         return table_of(load_npz(path), path)
-    wanted = {name: [name] for name in reading.label_columns} | {
-        reading.label_column: [reading.label_column, *LABELS],
-        reading.id_column or "id": [reading.id_column or "id", *IDS],
-        reading.group_column or "group": [reading.group_column or "group", *GROUPS],
+    wanted = {name: [name] for name in options.label_columns} | {
+        options.label_column: [options.label_column, *LABELS],
+        options.id_column or "id": [options.id_column or "id", *IDS],
+        options.group_column or "group": [options.group_column or "group", *GROUPS],
     }
-    keys = {name: key for name, names in wanted.items() if (key := _first_of(names, shapes))}
+    keys = {name: key for name, names in wanted.items() if (key := _first_key(names, shapes))}
     features = _features_key({key: shapes[key] for key in shapes if key not in keys.values()}, path)
     table = table_of(load_array(path, features, series=True), path)
     for name, key in keys.items():
@@ -57,7 +57,7 @@ def read_arrays(path: Path, reading: ReadOptions) -> pd.DataFrame:
 def table_of(array: Any, where: object) -> pd.DataFrame:
     """Make a table of an array, a sparse matrix, or series of (samples, steps, channels).
 
-    The columns of series are named for their shape, so that another shape cannot pass for it.
+    The columns of series have the shape in their names, so data of another shape is refused later.
     """
     rows, *shape = array.shape
     check_size(rows, math.prod(shape), where)
@@ -74,7 +74,7 @@ def is_series(shape: Sequence[int]) -> bool:
     return len(shape) == 2 and (min(shape) < LEAST_SIDE or max(shape) > MOST_ASPECT * min(shape))
 
 
-def shapes_of(path: Path) -> Shapes:
+def array_shapes(path: Path) -> Shapes:
     """Return each array's shape by its name, from the headers alone. An .npy's name is ""."""
     keys = [""]
     if suffix_of(path) == ".npz":
@@ -102,7 +102,7 @@ def load_array(path: Path, key: str = "", *, series: bool = False) -> np.ndarray
 
 
 def column_of(array: np.ndarray, where: str) -> pd.Series:
-    """Make one column of an array. A row of 0 and 1 becomes the places of its ones, as in 0;2."""
+    """Make one column of an array. A row of 0 and 1 becomes the positions of its ones: "0;2"."""
     if array.ndim == 1 or array.shape[1] == 1:
         return pd.Series(array.ravel())
     if not np.isin(array, (0, 1)).all():
@@ -124,6 +124,7 @@ def _opened(path: Path, key: str) -> Iterator[IO[bytes]]:
 
 
 def _header(path: Path, key: str) -> tuple[tuple[int, ...], np.dtype]:
+    """Read an array's shape and type without loading it."""
     with _opened(path, key) as file:
         old = np.lib.format.read_magic(file) == (1, 0)
         read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
@@ -131,15 +132,15 @@ def _header(path: Path, key: str) -> tuple[tuple[int, ...], np.dtype]:
     return shape, dtype
 
 
-def _first_of(names: Sequence[str], shapes: Shapes) -> str | None:
+def _first_key(names: Sequence[str], shapes: Shapes) -> str | None:
     keys = list(shapes)
-    return next((keys[place] for name in names for place in places_of(keys, name)), None)
+    return next((keys[place] for name in names for place in column_positions(keys, name)), None)
 
 
 def _features_key(shapes: Shapes, path: Path) -> str:
     """Choose the array that is named as features are, or else the only one that could be them."""
     fitting = [key for key, shape in shapes.items() if len(shape) == 2] or list(shapes)
-    key = _first_of(FEATURES, shapes) or (fitting[0] if len(fitting) == 1 else None)
+    key = _first_key(FEATURES, shapes) or (fitting[0] if len(fitting) == 1 else None)
     if key is None:
         found = listed(f"{key} {shape}" for key, shape in shapes.items()) or "no features"
         raise UserError(f"{path} holds {found}. Name the features X, as in np.savez(X=X, y=y).")

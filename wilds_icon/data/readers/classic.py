@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def find_domain(root: Path, dataset: str, domain: str) -> list[Sample]:
-    """The images of a domain's list if it has one, and else those of its folder."""
+    """List a domain's images: those of its list file if it has one, or else its folder's."""
     names = DOMAINS[dataset][domain]
     folders, lists = _look_for({_plain(name) for name in names}, root)
     if len(folders) > 1:
@@ -35,7 +35,7 @@ def _plain(name: str) -> str:
 
 
 def missing_domain(root: Path, dataset: str, domain: str) -> UserError:
-    """The error for a domain that cannot be found, which says where it should be."""
+    """Make the error for a domain that cannot be found, which says where it should be."""
     name = DOMAINS[dataset][domain][0]
     return UserError(
         f"{dataset}'s domain {domain} is not in or just below {root.resolve()}. It is not "
@@ -46,7 +46,7 @@ def missing_domain(root: Path, dataset: str, domain: str) -> UserError:
 
 
 def _look_for(names: set[str], root: Path) -> tuple[list[Path], list[Path]]:
-    """The domain's folders and lists, from the first level of folders that has either."""
+    """Find the domain's folders and list files, at the first level that has either."""
     level = [root] if root.is_dir() else []
     for _ in range(DEPTH):
         found = [path for folder in level for path in entries(folder)]
@@ -98,6 +98,7 @@ def _read_list(path: Path, folder: Path | None, root: Path) -> list[Sample]:
 
 
 def _tail(path: Path | PurePosixPath) -> tuple[str, str]:
+    """Return an image's class and file name, which are the same on any machine."""
     return class_key(path.parent.name), path.name
 
 

@@ -1,15 +1,19 @@
-"""Finds the images in a folder, and the classes that its subfolders stand for."""
+"""Finds the images in a folder and the level of its class folders, and tells paths apart.
+
+Where the level is unclear, the folder is refused with the flag to give. This loads no pandas.
+"""
 
 import logging
 import os
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+import re
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from wilds_icon.data.readers.class_folders import find_class_depth
-from wilds_icon.data.samples import Sample
+from wilds_icon.data.samples import Sample, class_key
 from wilds_icon.errors import UserError, listed
 
 # Formats that Pillow cannot read are listed too, so that such files are reported, not skipped.
@@ -18,11 +22,53 @@ IMAGE_SUFFIXES = frozenset({
     ".jp2", ".ppm", ".pgm", ".heic", ".heif", ".dcm",
 })  # fmt: skip
 CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin")
+Folders = tuple[str, ...]  # the folders on the way to an image
+SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+FILLER = r"(?:data)?sets?|data|images?|imgs?|splits?|folder|files"
+SPLIT_WORD = re.compile(
+    rf"({'|'.join(sorted(SPLITS))}|trainval|validate|evaluation|holdout|heldout|tests"
+    rf"|pred|predict|prediction|unlabell?ed)(?:{FILLER})?"
+)
 logger = logging.getLogger(__name__)
 
 
+def is_path(data: Any) -> bool:
+    """Say whether this is text or a path, and not data in memory."""
+    return isinstance(data, str | PathLike)
+
+
+def names_an_image(item: Any) -> bool:
+    """Say whether this is a path with the suffix of an image."""
+    return is_path(item) and Path(item).suffix.lower() in IMAGE_SUFFIXES
+
+
+def suffix_of(path: Path) -> str:
+    """Return the suffix that names a file's format: `.csv` for `a.CSV.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def are_paths(data: Any) -> bool:
+    """Say whether this is a list of folders or tables, and not one of samples."""
+    return (
+        isinstance(data, list | tuple)
+        and len(data) > 0
+        and all(is_path(each) and _is_folder_or_table(each) for each in data)
+    )
+
+
+def _is_folder_or_table(place: Any) -> bool:
+    return not names_an_image(place) and (isinstance(place, PathLike) or _exists(place))
+
+
+def _exists(text: str) -> bool:
+    try:
+        return bool(text.strip(". ")) and Path(text).exists()
+    except (OSError, ValueError):  # too long for a path, so a text
+        return False
+
+
 def entries(folder: Path) -> list[Path]:
-    """A folder's content, without hidden files and what systems leave behind."""
+    """List a folder's content, without hidden files and what operating systems leave behind."""
     names = (name for name in os.listdir(folder) if not name.startswith("."))  # noqa: PTH208
     return [folder / name for name in sorted(names) if name.lower() not in CLUTTER]
 
@@ -93,10 +139,10 @@ def find_labelled_images(
     `known` has the names of the new data's folders, which can settle that.
     """
     samples = find_images(folder, without)
-    trails = [sample.names for sample in samples]
-    depth = find_class_depth(folder, trails, known) if level is None else level - 1
+    parents = [sample.names for sample in samples]
+    depth = _class_depth(folder, parents, known) if level is None else level - 1
     if loose := [sample.id for sample in samples if len(sample.names) <= depth]:
-        example = folder.joinpath(*(depth * ["site"] if level else trails[0][:depth]), "cat/1.jpg")
+        example = folder.joinpath(*(depth * ["site"] if level else parents[0][:depth]), "cat/1.jpg")
         flag = f"With --class_level {level}, the" if level else "The"
         raise UserError(
             f"{flag} labelled data needs a folder for each class, as in {example}. These images "
@@ -105,30 +151,113 @@ def find_labelled_images(
     return [sample._replace(names=(sample.names[depth],)) for sample in samples]
 
 
-def is_path(data: Any) -> bool:
-    return isinstance(data, str | PathLike)
+def _class_depth(folder: Path, parents: list[Folders], known: Collection[str]) -> int:
+    """Count the folders above the class folders. Refuse splits or sites that pass for classes.
+
+    `parents` has the folders above each image. `known` has the names of the new data's folders.
+    """
+    depth = _wrapper_depth(parents)
+    below: dict[str, list[Folders]] = defaultdict(list)
+    for folders in parents:
+        if len(folders) > depth:
+            below[folders[depth]].append(folders[depth + 1 :])
+    below = dict(sorted(below.items()))
+    base = folder.joinpath(*parents[0][:depth])
+    _refuse_splits(base, depth, below)
+    _refuse_sites(base, depth, below, known)
+    return depth
 
 
-def are_paths(data: Any) -> bool:
-    """Say whether this is a list of folders or tables, and not one of samples."""
-    return (
-        isinstance(data, list | tuple)
-        and len(data) > 0
-        and all(is_path(each) and _is_folder_or_table(each) for each in data)
+def _wrapper_depth(parents: list[Folders]) -> int:
+    """Count the folders, such as `images/`, that hold all the images and have only subfolders."""
+    depth, shortest = 0, min(map(len, parents))
+    while depth + 1 < shortest and len({folders[depth] for folders in parents}) == 1:
+        depth += 1
+    return depth
+
+
+def _subfolders(parents: list[Folders]) -> set[str]:
+    """Name the subfolders below any wrappers, or none if over a tenth of the images have none."""
+    nested = [folders for folders in parents if folders]
+    if len(nested) < 0.9 * len(parents):
+        return set()
+    depth = _wrapper_depth(nested)
+    return {folders[depth] for folders in nested}
+
+
+def _inner_level(depth: int, below: dict[str, list[Folders]]) -> int | None:
+    """Give the --class_level of the folders one step further down, if all have the same."""
+    if not all(map(_subfolders, below.values())):
+        return None
+    wrappers = {
+        _wrapper_depth([folders for folders in parents if folders]) for parents in below.values()
+    }
+    return depth + 2 + wrappers.pop() if len(wrappers) == 1 else None
+
+
+def _splits_among(names: Collection[str]) -> list[str]:
+    """Pick the names of splits: those that differ in a word such as train, and in little else.
+
+    So seg_train and seg_test are splits, but train_station and test_tube are not.
+    """
+    if {name.lower() for name in names} <= SPLITS:
+        return sorted(names)
+    alike: dict[Folders, dict[str, Folders]] = defaultdict(dict)
+    for name in names:
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+        words = re.findall(r"[^\W\d_]+", re.sub(r"(hold|held)[\W_]out", r"\1out", spaced))
+        roles = tuple(match[1] for word in words if (match := SPLIT_WORD.fullmatch(word)))
+        rest = (word for word in words if not re.fullmatch(f"{SPLIT_WORD.pattern}|{FILLER}", word))
+        if roles:
+            alike[tuple(rest)][name] = roles
+    return sorted(name for group in alike.values() if len({*group.values()}) > 1 for name in group)
+
+
+def _refuse_splits(base: Path, depth: int, below: dict[str, list[Folders]]) -> None:
+    """Refuse folders such as train and test. `below` has the paths within each folder."""
+    splits = _splits_among(below)
+    with_classes = [name for name in splits if len(_subfolders(below[name])) > 1]
+    if not splits or (len(splits) < len(below) and not with_classes):
+        return
+    message = f"{base} holds the splits {listed(splits)}, which are no classes. "
+    if with_classes:
+        message += f"Name those to learn from, one or more of: {_sources(base, with_classes)}. "
+        if level := _inner_level(depth, below):
+            message += f"To learn from them all, give --class_level {level}. "
+    else:
+        message += "Name a folder that has a folder for each class. "
+    raise UserError(f"{message}If they really are classes, give --class_level {depth + 1}.")
+
+
+def _refuse_sites(
+    base: Path, depth: int, below: dict[str, list[Folders]], known: Collection[str]
+) -> None:
+    """Refuse folders that all have the same subfolders, since either may be the classes."""
+    inner = [_subfolders(parents) for parents in below.values()]
+    counts = Counter(key for names in inner for key in set(map(class_key, names)))
+    recurring = {key for key, count in counts.items() if count > 1}
+    largely = sum(counts[key] for key in recurring) > counts.total() / 2
+    if not (all(inner) and len(recurring) > 1 and largely):
+        return
+    spellings = {class_key(name): name for name in sorted(set().union(*inner), reverse=True)}
+    if len(_splits_among([spellings[key] for key in recurring])) == len(recurring):
+        return
+    seen = set(map(class_key, known))
+    if len(seen & set(map(class_key, below))) > 1 and not seen & recurring:
+        logger.info(
+            "Note: the classes in %s are taken to be %s, as in the new data, and not the folders "
+            "below those. --class_level chooses.",
+            base,
+            listed(below),
+        )
+        return
+    level = _inner_level(depth, below)
+    raise UserError(
+        f"{base} can be read in two ways. If the classes are {listed(below)}, give --class_level "
+        f"{depth + 1}. If those are sites and the classes are {listed(sorted(spellings.values()))}"
+        f", give {f'--class_level {level}' if level else _sources(base, below)}."
     )
 
 
-def _is_folder_or_table(place: Any) -> bool:
-    return not names_an_image(place) and (isinstance(place, PathLike) or _exists(place))
-
-
-def _exists(text: str) -> bool:
-    try:
-        return bool(text.strip(". ")) and Path(text).exists()
-    except (OSError, ValueError):  # too long for a path, so a text
-        return False
-
-
-def names_an_image(item: Any) -> bool:
-    """Say whether this is a path with the suffix of an image."""
-    return is_path(item) and Path(item).suffix.lower() in IMAGE_SUFFIXES
+def _sources(base: Path, names: Iterable[str]) -> str:
+    return " ".join(f"--source {shlex.quote(str(base / name))}" for name in names)

@@ -7,18 +7,27 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
-from unittest.mock import patch
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image
 
-from wilds_icon.data.readers.decoding import Deep, Source, decode
-from wilds_icon.data.readers.misreadings import file_of, require_nothing_lost, require_one_picture
-from wilds_icon.data.readers.raised_limits import MAX_PIXELS, large_images
-from wilds_icon.data.readers.tiffs import tiff_header
+from wilds_icon.data.readers.decoding import (
+    DARK,
+    Deep,
+    Source,
+    as_opacity,
+    count_pages,
+    decode,
+    is_deep,
+    read_bands,
+    tiff_header,
+)
+from wilds_icon.data.readers.limits import MAX_PIXELS, complete_images_only, large_images
 from wilds_icon.errors import UserError, listed
 
 THREADS, CHUNK = 4, 1024
+SAVE_BANDS = "save the one or three bands that matter as a grey or an RGB image"
+NO_ALPHA = f"does not look like transparency; {SAVE_BANDS}"
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
@@ -108,8 +117,7 @@ def check_images(pictures: Sequence[Picture]) -> list[str]:
         raise UserError(f"The limit is {MAX_PIXELS:,} pixels. Shrink: {'; '.join(too_large)}.")
     if animated := [name for name, picture in named.items() if _is_animated(source_of(picture))]:
         logger.info("Note: only the first frame of an animation is read: %s.", listed(animated))
-    # Opening globalwheat, or importing WILDS' loop, makes Pillow lenient for the whole process.
-    with patch.object(ImageFile, "LOAD_TRUNCATED_IMAGES", False):
+    with complete_images_only:
         faults = zip(named, in_threads(_decoding_fault, list(named.values())), strict=True)
         return [f"{name} ({fault})" for name, fault in faults if fault]
 
@@ -180,3 +188,62 @@ def _decoding_fault(picture: Picture) -> str | None:
     except Exception as error:  # a decoder raises whatever the bytes lead it to
         return getattr(error, "strerror", None) or str(error) or type(error).__name__
     return None
+
+
+def file_of(source: Source) -> Path | None:
+    """Return an image's file. One in memory has a file if it is as `Image.open` gave it."""
+    if not isinstance(source, Image.Image):
+        return source
+    name = getattr(source, "filename", "")
+    return Path(name) if name and isinstance(name, str) and Path(name).is_file() else None
+
+
+def require_one_picture(source: Source) -> None:
+    """Raise ValueError for a TIFF with several pages or with bands that would be dropped."""
+    path = file_of(source)
+    if path is None or not (header := tiff_header(path)):
+        return
+    if (pages := count_pages(path)) > 1:
+        raise ValueError(
+            f"it is a stack of {pages} pages; save one page, a projection, or three pages as the "
+            f"channels of an RGB image"
+        )
+    extra = header.bands - header.colours
+    if extra > 1 or (extra == 1 and not header.has_alpha and not _last_band_is_spare(path)):
+        raise ValueError(f"it has {header.bands} bands; {SAVE_BANDS}")
+
+
+def require_nothing_lost(source: Source, decoded: Image.Image | Deep) -> None:
+    """Raise ValueError if data was taken for transparency, or the low bits were dropped."""
+    path, alpha = file_of(source), _alpha_of(decoded)
+    if alpha is not None and not _is_transparency(alpha):
+        if path and (header := tiff_header(path)):
+            raise ValueError(f"it has {header.bands} bands, and the last {NO_ALPHA}")
+        if alpha.max() < 128:  # other formats rarely hold bands, and often soft transparency
+            raise ValueError(f"its alpha band {NO_ALPHA}")
+    is_cut = path and isinstance(decoded, Image.Image) and is_deep(path)
+    if is_cut and np.atleast_3d(np.asarray(decoded))[..., :3].max() < DARK:
+        raise ValueError("Pillow cut its 16-bit colour to nearly black; give its path instead")
+
+
+def _alpha_of(decoded: Image.Image | Deep) -> np.ndarray | None:
+    if isinstance(decoded, Deep):
+        return decoded.alpha
+    has_alpha = decoded.mode in ("RGBA", "LA", "PA")
+    return np.asarray(decoded.getchannel("A")) if has_alpha else None
+
+
+def _last_band_is_spare(path: Path) -> bool:
+    """Whether a band that would be dropped is only padding or a mask."""
+    try:
+        return _is_transparency(as_opacity(read_bands(path)[..., -1]))
+    except Exception:  # such as a compression that tifffile lacks
+        return False
+
+
+def _is_transparency(band: np.ndarray) -> bool:
+    """Whether a band is even, or mostly clear or opaque with some of what shows being opaque."""
+    if band.min() == band.max():
+        return True
+    shown, opaque = np.count_nonzero(band), np.count_nonzero(band == 255)
+    return bool(shown - opaque < band.size / 2 and opaque >= shown / 20)

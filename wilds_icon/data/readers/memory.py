@@ -1,9 +1,10 @@
-"""Lists samples that are in memory: arrays, DataFrames, lists, and data sets.
+"""Reads samples and labels that are in memory: arrays, DataFrames, lists, and data sets.
 
-Torch's and Hugging Face's data sets are told by what they offer, so neither library is imported.
-Any other library's data frame becomes pandas' first.
+Torch's and Hugging Face's data sets are recognised by their attributes, so neither library is
+imported. narwhals converts any other library's data frame to pandas.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, NamedTuple
@@ -14,17 +15,25 @@ import pandas as pd
 from PIL import Image
 
 from wilds_icon.config.reading import ReadOptions
+from wilds_icon.data.labels import FEW_CLASSES
 from wilds_icon.data.readers.arrays import is_series, table_of
-from wilds_icon.data.readers.cells import places_of, texts_of
+from wilds_icon.data.readers.cells import column_positions, texts_of
 from wilds_icon.data.readers.folders import is_path, names_an_image
 from wilds_icon.data.readers.tables import plain_frame
-from wilds_icon.errors import UserError, as_user_error
+from wilds_icon.errors import DataWarning, UserError, as_user_error
 
 ACCEPTED = (
     "an array, a DataFrame, a list of texts, of images or of their paths, or a torch or Hugging "
     "Face data set"
 )
-SURE_SIDE = 16  # pixels, from which a sample that has an image's values is taken for one
+LEAST_IMAGE_SIDE = 16  # a sample with an image's values and sides of this length is an image
+
+
+MASKS = (-1, "-1")
+MASK_ADVICE = (
+    "If those rows are the new data, give sample_domain=np.where(y == -1, -1, 0), or move them to "
+    "X_target. If -1 is a label, give sample_domain=0."
+)
 
 
 def as_pandas(data: Any) -> Any:
@@ -68,15 +77,15 @@ def split_pair(data: Any) -> tuple[Any, Any]:
     return as_pandas(data), None
 
 
-def labels_as_text(labels: Any, reading: ReadOptions) -> list[tuple[str, ...]]:
+def labels_as_text(labels: Any, options: ReadOptions) -> list[tuple[str, ...]]:
     """Turn labels into text, as a table would hold them."""
     labels = labels.toarray() if hasattr(labels, "toarray") else labels
     if isinstance(labels, pd.DataFrame) or getattr(labels, "ndim", 1) == 2:
         table = labels if isinstance(labels, pd.DataFrame) else pd.DataFrame(np.asarray(labels))
         rows = list(zip(*(texts_of(column) for _, column in table.items()), strict=True))
-        if reading.label_columns or table.shape[1] == 1:
+        if options.label_columns or table.shape[1] == 1:
             return rows
-        if reading.task != "multilabel":
+        if options.task != "multilabel":
             raise UserError(f'The labels have {table.shape[1]} columns. Give task="multilabel".')
         return [(";".join(cell or "nan" for cell in row),) for row in rows]
     labels = labels.tolist() if hasattr(labels, "tolist") else labels
@@ -85,63 +94,61 @@ def labels_as_text(labels: Any, reading: ReadOptions) -> list[tuple[str, ...]]:
 
 
 class Unpacked(NamedTuple):
-    """A DataFrame or a list of texts or pictures, any labels, and any `ids` and `groups`."""
+    """Data in memory, taken apart. `inputs` is a DataFrame, or a list of texts or pictures."""
 
     inputs: Any
-    labels: Any
-    columns: dict[str, Any]
+    labels: Any = None
+    ids: list[str] | None = None
+    groups: list[str] | None = None
 
 
 def unpack(
-    data: Any, reading: ReadOptions, name: str, series: bool | None, *, peek: bool = False
+    data: Any, options: ReadOptions, name: str, series: bool | None, *, peek: bool = False
 ) -> Unpacked:
-    """Take apart data in memory. `series` says what samples of two axes are, if that is known."""
-    return Unpacked(*_parts(data, reading, name, series, peek=peek))
+    """Split data in memory into its inputs and any labels, ids and groups.
 
-
-def _parts(
-    data: Any, reading: ReadOptions, name: str, series: bool | None, *, peek: bool
-) -> tuple[Any, Any, dict[str, Any]]:
+    `series` says whether samples of two axes are series or images, if that is known.
+    """
     if isinstance(data, pd.DataFrame):
-        return _from_frame(data, reading)
+        return _from_frame(data, options)
     if hasattr(data, "column_names") and hasattr(data, "features"):
-        return _from_hugging_face(data.select(range(1)) if peek else data, reading)
+        return _from_hugging_face(data.select(range(1)) if peek else data, options)
     if hasattr(data, "samples") and hasattr(data, "classes"):  # torchvision's ImageFolder
         paths, numbers = zip(*data.samples, strict=True)
-        return list(paths), [data.classes[number] for number in numbers], {}
+        return Unpacked(list(paths), [data.classes[number] for number in numbers])
     if hasattr(data, "shape") or isinstance(data, Sequence):
-        return _inputs(data, name, series), None, {}
+        return Unpacked(_inputs(data, name, series))
     if not (hasattr(data, "__getitem__") and hasattr(data, "__len__")) or isinstance(data, Mapping):
         raise UserError(f"Cannot read {name}, a {type(data).__name__}. Give {ACCEPTED}.")
     return _from_torch(data, name, series, 1 if peek else len(data))
 
 
-def _from_frame(table: pd.DataFrame, reading: ReadOptions) -> tuple[Any, Any, dict[str, Any]]:
+def _from_frame(table: pd.DataFrame, options: ReadOptions) -> Unpacked:
     """Leave a DataFrame as it is, unless a column holds PIL images."""
     first = table.iloc[0].items() if len(table) else ()
     pictured = [name for name, cell in first if isinstance(cell, Image.Image)]
     if not pictured:
-        return table, None, {}
-    names = list(reading.label_columns or [reading.label_column])
+        return Unpacked(table)
+    names = list(options.label_columns or [options.label_column])
     labels = table[names] if set(names) <= set(table.columns) else None
-    wanted = {"ids": reading.id_column or "id" * reading.find_ids, "groups": reading.group_column}
+    wanted = {"ids": options.id_column or "id" * options.find_ids, "groups": options.group_column}
     plain = plain_frame(table, [name for name in wanted.values() if name], "the DataFrame")
     columns = {
         key: texts_of(plain.iloc[:, places[0]])
         for key, name in wanted.items()
-        if name and (places := places_of(plain.columns.tolist(), name))
+        if name and (places := column_positions(plain.columns.tolist(), name))
     }
-    labels = labels if labels is None or reading.label_columns else labels.iloc[:, 0]
-    return table[reading.image_column or pictured[0]].tolist(), labels, columns
+    labels = labels if labels is None or options.label_columns else labels.iloc[:, 0]
+    return Unpacked(table[options.image_column or pictured[0]].tolist(), labels, **columns)
 
 
-def _from_hugging_face(data: Any, reading: ReadOptions) -> tuple[Any, Any, dict[str, Any]]:
-    """Read the columns, with class numbers as their names. There, -1 means that there is none."""
+def _from_hugging_face(data: Any, options: ReadOptions) -> Unpacked:
+    """Read a Hugging Face data set, with classes by name. Its class -1 means no label."""
     columns = data.with_format(None)[:]
     for name, feature in data.features.items():
         if classes := getattr(getattr(feature, "feature", feature), "names", None):
             columns[name] = [_class_name(cell, classes) for cell in columns[name]]
-    return _from_frame(pd.DataFrame({k: pd.Series(x) for k, x in columns.items()}), reading)
+    return _from_frame(pd.DataFrame({k: pd.Series(x) for k, x in columns.items()}), options)
 
 
 def _class_name(cell: Any, classes: Sequence[str]) -> Any:
@@ -150,20 +157,18 @@ def _class_name(cell: Any, classes: Sequence[str]) -> Any:
     return None if cell is None or cell < 0 else classes[cell]
 
 
-def _from_torch(
-    data: Any, name: str, series: bool | None, count: int
-) -> tuple[Any, Any, dict[str, Any]]:
+def _from_torch(data: Any, name: str, series: bool | None, count: int) -> Unpacked:
     """Read a data set whose items are inputs, or tuples that begin with an input and a label."""
     items = [data[row] for row in range(count)]
     if not items or not isinstance(items[0], tuple):
-        return _inputs(items, name, series), None, {}
+        return Unpacked(_inputs(items, name, series))
     inputs = _inputs([item[0] for item in items], name, series)
     if len(items[0]) < 2:
-        return inputs, None, {}
+        return Unpacked(inputs)
     labels = np.array([np.asarray(item[1]) for item in items])
     if labels.ndim == 1 and labels.dtype.kind == "i" and hasattr(data, "classes"):
-        return inputs, [_class_name(number, data.classes) for number in labels], {}
-    return inputs, labels, {}
+        return Unpacked(inputs, [_class_name(number, data.classes) for number in labels])
+    return Unpacked(inputs, labels)
 
 
 def _inputs(data: Any, name: str, series: bool | None) -> Any:
@@ -203,7 +208,11 @@ def _is_series(sample: np.ndarray, name: str) -> bool:
         return True
     has_pixels = sample.dtype.kind == "u" or 0 <= sample.min() <= sample.max() <= 1
     is_square = sample.shape[0] == sample.shape[1]
-    if is_square or sample.dtype == np.uint8 or (has_pixels and min(sample.shape) >= SURE_SIDE):
+    if (
+        is_square
+        or sample.dtype == np.uint8
+        or (has_pixels and min(sample.shape) >= LEAST_IMAGE_SIDE)
+    ):
         return False
     raise UserError(
         f"The samples of {name} have the shape {sample.shape}, and may be series or grey images. "
@@ -227,3 +236,61 @@ def _picture(pixels: np.ndarray, name: str) -> Image.Image:
             f"images as uint8, or as floats from 0 to 1, with no normalisation."
         )
     return Image.fromarray((pixels * (255 / white)).round().astype(np.uint8))
+
+
+def label_array(y: Any) -> np.ndarray:
+    """Return labels as an array. Nullable booleans and integers do not become floats."""
+    y = y.to_list() if hasattr(y, "to_list") and not isinstance(y, pd.Series) else as_pandas(y)
+    if isinstance(y, pd.Series | pd.DataFrame):
+        is_plain = all(isinstance(kind, np.dtype) for kind in pd.DataFrame(y).dtypes)
+        y = y.to_numpy() if is_plain else y.astype(object).where(y.notna(), None).to_numpy()
+    return narrowed(np.asarray(y))
+
+
+def narrowed(y: np.ndarray) -> np.ndarray:
+    """Convert an array of Python objects to numbers or booleans, unless it holds text."""
+    if y.dtype == object and not any(isinstance(label, str) for label in y.flat):
+        return np.array(y.tolist())
+    return y
+
+
+def is_minus_one(y: np.ndarray) -> np.ndarray:
+    """Mark the labels that are -1, as a number or as text."""
+    return pd.Series(y.ravel(), dtype=object).isin(MASKS).to_numpy()
+
+
+def masked_rows(y: np.ndarray, task: str, *, has_target: bool) -> np.ndarray:
+    """Mark the rows of an estimator's `y` in which -1 stands for new data, not for a label.
+
+    -1 is a label beside a single other class, or beside other negative numbers. Where it could be
+    either, raise ValueError.
+    """
+    marked = is_minus_one(y)
+    none = np.zeros(len(y), bool)
+    if y.size != len(y) or not marked.any():
+        return none
+    others = pd.Series(y.ravel()[~marked], dtype=object).dropna().drop_duplicates()
+    numbers = pd.to_numeric(others, errors="coerce")
+    if len(others) < 2 or (numbers < 0).any():
+        return none
+    if task == "regression":
+        if len(others) > FEW_CLASSES and marked.mean() > 0.1:
+            raise ValueError(
+                f"y is -1 in {marked.sum():,} rows, and never else below 0. {MASK_ADVICE}"
+            )
+        return none
+    if set(numbers) == {0, 1}:
+        if has_target:
+            return none
+        raise ValueError(
+            f"y holds -1, 0 and 1: either three classes, or two classes and a mask. {MASK_ADVICE}"
+        )
+    if has_target:
+        raise ValueError(f"y holds -1, which may mask new data, beside an X_target. {MASK_ADVICE}")
+    warnings.warn(
+        f"The {marked.sum():,} rows whose y is -1 are taken as the new data. If -1 is a class, "
+        f"give sample_domain=0.",
+        DataWarning,
+        stacklevel=3,
+    )
+    return marked

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wilds_icon.data.readers.decoding import Deep, decode, is_deep
+from wilds_icon.data.readers.decoding import Deep, decode, is_deep, tiff_header
 from wilds_icon.data.readers.images import (
     Picture,
     Stretched,
     distinct,
+    file_of,
     in_threads,
+    require_one_picture,
     size_fault,
     source_of,
     top_of_type,
 )
-from wilds_icon.data.readers.misreadings import file_of, require_one_picture
-from wilds_icon.data.readers.tiffs import tiff_header
 from wilds_icon.errors import UserError
 
 PIXELS_READ = 250_000  # of each image, on an even grid

@@ -81,14 +81,14 @@ class UserData:
 
         if self.path is not None:
             return list_table(self.path, contents, self.options, labelled=labelled)
-        inputs, own_labels, columns = self.unpacked
+        inputs, own_labels, own_ids, groups = self.unpacked
         labels = own_labels if self.pair[1] is None else self.pair[1]
         if self.is_table:
             in_columns = labelled and labels is None
             found = list_table(inputs, contents, self.options, labelled=in_columns, name=self.name)
             return self.with_labels(found, labels, labelled=False)
         ids: list[str | int] = [str(x) if names_an_image(x) else i for i, x in enumerate(inputs)]
-        found = Listing(columns.get("ids", ids), inputs, [()] * len(ids), columns.get("groups"))
+        found = Listing(list(own_ids or ids), inputs, [()] * len(ids), groups)
         return self.with_labels(found, labels, labelled=labelled)
 
     def with_labels(self, listing: Listing, labels: Any, *, labelled: bool) -> Listing:

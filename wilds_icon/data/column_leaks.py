@@ -1,11 +1,16 @@
-"""Finds the columns of a table that only number its rows. A model would learn their order."""
+"""Finds the columns of a table that would leak the labels: copies of them, and row numbers.
+
+Row numbers leak because tables are often sorted by their label.
+"""
 
 import re
 
 import numpy as np
 import pandas as pd
 
-from wilds_icon.data.readers.numbers import is_numeric
+from wilds_icon.data.labels import LabelEncoder, has_label
+from wilds_icon.data.readers.cells import is_numeric, texts_of
+from wilds_icon.data.samples import class_key
 
 LEAST_ROWS = 20  # in fewer, a real feature may run from 1 to n by chance
 MOST_PARTS = 10  # of a table that was joined from several, each with its own numbers
@@ -18,14 +23,32 @@ QUANTITY = re.compile(
 )
 
 
-def row_counters(source: pd.DataFrame, target: pd.DataFrame) -> list[str]:
+def label_copies(features: pd.DataFrame, labels: np.ndarray, encoder: LabelEncoder) -> list[str]:
+    """Name the columns that only repeat these labels."""
+
+    def repeats(column: pd.Series, rows: np.ndarray) -> bool:
+        cells = texts_of(column.iloc[rows])
+        if encoder.task == "classification":
+            pairs = zip(cells, labels[rows], strict=True)
+            return all(class_key(cell) == class_key(encoder.classes[x]) for cell, x in pairs)
+        try:
+            numbers = np.array(cells, labels.dtype)
+        except ValueError:
+            return False
+        return bool((numbers[:, None] == labels[rows].reshape(len(rows), -1)).all(0).any())
+
+    rows = np.flatnonzero(has_label(labels))
+    return [name for name, x in features.items() if repeats(x, rows[:5]) and repeats(x, rows)]
+
+
+def row_number_columns(labelled: pd.DataFrame, new_data: pd.DataFrame) -> list[str]:
     """Name the labelled data's columns that number its rows, unless no other would be left."""
-    found = [name for name, cells in source.items() if _counts_rows(cells, target.get(name))]
-    return found if len(found) < source.shape[1] else []
+    found = [name for name, cells in labelled.items() if _counts_rows(cells, new_data.get(name))]
+    return found if len(found) < labelled.shape[1] else []
 
 
-def _counts_rows(column: pd.Series, in_target: pd.Series | None) -> bool:
-    """A column that is named as an index or an id may have gaps. Any other must have none."""
+def _counts_rows(column: pd.Series, in_new_data: pd.Series | None) -> bool:
+    """Say whether a column numbers the rows. Only one named as an index or id may skip some."""
     numbers = _whole_numbers(column)
     if numbers is None or len(numbers) < LEAST_ROWS:
         return False
@@ -35,9 +58,9 @@ def _counts_rows(column: pd.Series, in_target: pd.Series | None) -> bool:
         return _are_distinct(numbers, 1 if is_id else 0.9) or (not is_id and _restarts(numbers))
     if QUANTITY.search(words) or not _are_distinct(numbers):
         return False
-    if in_target is None:
+    if in_new_data is None:
         return _is_count(numbers)
-    new = _whole_numbers(in_target)
+    new = _whole_numbers(in_new_data)
     if new is None or not _are_distinct(new):
         return False
     goes_on = np.ptp(new) == len(new) - 1 or (np.diff(new) > 0).all() or new.min() > numbers.max()
@@ -71,7 +94,7 @@ def _is_count(numbers: np.ndarray) -> bool:
 
 
 def _restarts(numbers: np.ndarray) -> bool:
-    """Say whether these are a few counts, one after another or shuffled together."""
+    """Say whether these are the row numbers of a few joined tables, in order or shuffled."""
     values, repeats = np.unique(numbers, return_counts=True)
     if len(values) < LEAST_ROWS:
         return False
