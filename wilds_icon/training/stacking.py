@@ -109,6 +109,8 @@ def _trees(
     rounds = min(int(WORK / work), MOST_ROUNDS)
     if len(x) < LEAST_ROWS or rounds < LEAST_ROUNDS or not splits:
         return None, 0.0
+    if _loss(linear, checked) < PRICE * SHARES[1]:  # even perfect trees would not earn a share
+        return None, 0.0
     settings = {
         "learning_rate": float(np.clip(10 / rounds, 0.1, 0.4)),
         "max_depth": DEPTH,
