@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import chdir, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ TRAIN = "train --algorithm ICON --precision fp32 --log_every 1"
 DIGITS = f"{TRAIN} --dataset digits --frac 0.1 --n_epochs 2"
 MINIATURE = f"{TRAIN} --loop builtin {QUICK} --n_epochs 2"
 ADAPT = "adapt --n_epochs 2 --steps_per_epoch 4 --batch_size 8 --log_every 1"
+measurements = partial(own_files.measurements, noise=0.5)
 IMAGES = f"{ADAPT} --source office/amazon --target office/dslr {own_files.TINY}"
 TEXTS = f"{ADAPT} --source S.csv --target T.csv --model text_model --precision fp32"
 TABLES = "adapt --source old.csv --target new.csv --log_every 1"
@@ -79,8 +81,8 @@ def write_inputs() -> None:
     own_files.write_table("S.csv", own_files.reviews("book"))
     own_files.write_table("T.csv", own_files.reviews("oven"))
     own_files.write_text_model("text_model")
-    own_files.measurements().to_csv("old.csv", index=False)
-    new = own_files.measurements(drift=5, seed=1)
+    measurements().to_csv("old.csv", index=False)
+    new = measurements(drift=5, seed=1)
     new.to_csv("new.csv", index=False)
     new["label"][:9].to_csv("given.csv", index_label="id")
     api.adapt("old.csv", "old.csv", "earlier", algorithm="ERM", n_epochs=1)
@@ -121,7 +123,7 @@ def result_of(command: str) -> dict[str, Any]:
 
 def result_of_estimators() -> dict[str, Any]:
     """Fit each estimator with new data, with some labels for it, and with none of it."""
-    old, new = own_files.measurements(), own_files.measurements(drift=5, seed=1)
+    old, new = measurements(), measurements(drift=5, seed=1)
     found = {}
     for kind, column in ((ICONClassifier, "label"), (ICONRegressor, "a")):
         X, X_new = (table.drop(columns=column) for table in (old, new))

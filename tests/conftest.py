@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -10,7 +11,15 @@ from typing import NamedTuple
 import pytest
 import torch
 from hypothesis import settings
-from own_files import WORDS, measurements, reviews, write_domain, write_table, write_text_model
+from own_files import (
+    WORDS,
+    contents,
+    measurements,
+    reviews,
+    write_domain,
+    write_table,
+    write_text_model,
+)
 from simulated_cuda import simulated_cuda
 
 from wilds_icon.cli.main import main
@@ -22,6 +31,12 @@ WILDS_DIR = os.environ.get("WILDS_DIR")
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and so have its children
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
     torch.set_num_threads(1)
+
+# pytest's workers inherit these. With them, glibc keeps freed memory for the next tensor.
+for name, size in {"TOP_PAD": 2**28, "MMAP_THRESHOLD": 2**30, "TRIM_THRESHOLD": 2**31}.items():
+    os.environ.setdefault(f"MALLOC_{name}_", str(size))
+# Each full collection walks the million objects that torch and transformers have imported.
+gc.set_threshold(50_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -157,6 +172,52 @@ def cli(capsys, tmp_path, monkeypatch):
     return run
 
 
+@pytest.fixture(scope="session")
+def finished_commands():
+    return {}
+
+
+@pytest.fixture
+def cli_once(cli, tmp_path, tmp_path_factory, finished_commands):
+    """Runs a command that must succeed, or copies its results if it has run on the same files.
+
+    This is for a run that a test only starts from. Call it before patching anything.
+    """
+
+    def run(*arguments):
+        files = {
+            (path.relative_to(tmp_path), hash(content))
+            for path, content in contents(tmp_path).items()
+        }
+        key = tuple(words_of(arguments)), frozenset(files)
+        if key in finished_commands:
+            shutil.copytree(finished_commands[key][1], tmp_path, dirs_exist_ok=True)
+        else:
+            outcome, kept = cli(*arguments).ok(), tmp_path_factory.mktemp("finished")
+            finished_commands[key] = outcome, shutil.copytree(tmp_path, kept, dirs_exist_ok=True)
+        return finished_commands[key][0]
+
+    return run
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """A report's charts are left blank, which saves seconds."""
+    monkeypatch.setattr("sklearn.manifold.TSNE.fit_transform", lambda _, points: points[:, :2])
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
+@pytest.fixture
+def adapting_hurts(monkeypatch):
+    """The verdict of `adapt` is that it hurt, which no small run gives reliably."""
+    from wilds_icon.adapting import review
+
+    def judge(*evidence, judge=review.judge):
+        return judge(*evidence)._replace(outcome="hurt", reason="It seems to have hurt.")
+
+    monkeypatch.setattr(review, "judge", judge)
+
+
 @pytest.fixture
 def script(tmp_path):
     """Runs run_expt_icon.py in a process of its own, in an empty folder."""
@@ -218,7 +279,7 @@ def joint_model(tmp_path, text_model):
     transformers.SiglipModel(config).save_pretrained(tmp_path / "joint")
     tokenizer = transformers.AutoTokenizer.from_pretrained(text_model, pad_token="[PAD]")
     tokenizer.save_pretrained(tmp_path / "joint")
-    return "--model joint --image_size 32 --n_epochs 1"
+    return "--model joint --image_size 32 --n_epochs 1 --steps_per_epoch 5"
 
 
 @pytest.fixture

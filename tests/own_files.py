@@ -11,6 +11,8 @@ CLASSES = ("Alarm_Clock", "Bike", "Desk_Lamp")
 # A network with random weights tells these stripes apart.
 TINY = "--model test_resnet --pretrained False --image_size 32 --precision fp32"
 FROZEN = f"{TINY} --freeze_backbone --n_epochs 2 --steps_per_epoch 10"
+# Fine-tuning, for tests of what a run does and not of what it learns.
+TUNED = f"{TINY} --n_epochs 2 --steps_per_epoch 3 --batch_size 4 --head_first_steps 3"
 WORDS = "[PAD] [UNK] good bad book oven the really today this was quite and so"
 
 
@@ -73,6 +75,10 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def parts(count, seed, faulty=0.5):
     """Ten noisy readings of parts, of which five tell the faulty ones. 87% right is the best."""
     rng = np.random.default_rng(seed)
@@ -81,10 +87,13 @@ def parts(count, seed, faulty=0.5):
     return pd.DataFrame(readings).add_prefix("x"), labels
 
 
-def measurements(count=150, drift=0.0, seed=0):
-    """A table of three classes, with four numbers and a category. `drift` shifts the numbers."""
+def measurements(count=150, drift=0.0, seed=0, noise=0.35):
+    """A table of three classes, with four numbers and a category. `drift` shifts the numbers.
+
+    By default the classes lie so far apart that no trees are tried, which saves a second a run.
+    """
     rng, labels = np.random.default_rng(seed), np.arange(count) % 3
-    numbers = 10 + 3 * np.eye(3, 4)[labels] + rng.normal(0, 0.5, (count, 4))
+    numbers = 10 + 3 * np.eye(3, 4)[labels] + rng.normal(0, noise, (count, 4))
     table = pd.DataFrame(numbers + drift * np.array([1, 0, -0.5, 0.5]), columns=list("abcd"))
     return table.round(3).assign(
         site=rng.choice(["north", "south"], count), label=np.array(["ash", "elm", "oak"])[labels]

@@ -1,17 +1,19 @@
 """Flags that fit each data set's recipe to its miniature, and readers of a run's files."""
 
+import itertools
 import json
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.ops import MultiScaleRoIAlign
 
-from wilds_icon.training.learner import Learner
+from wilds_icon.method.objective import Objective
 
 QUICK = (
     "--batch_size 8 --unlabeled_batch_size 8 --n_epochs 1 --teacher_n_epochs 1 "
@@ -50,18 +52,32 @@ def checkpoint(folder="logs", epoch="last"):
     return torch.load(path, weights_only=True)
 
 
-def stop_in_the_second_epoch(cli, *flags):
-    """Interrupts a run at its fourth batch of that epoch. A model of S alone finishes first."""
-    step = Learner.step
+def weights(folder="run"):
+    return load_file(Path(folder, "model.safetensors"))
 
-    def interrupted(learner, *batches):
-        if learner.icon.target_views and (learner.position.epoch, learner.position.done) == (1, 3):
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
+
+
+def interrupt(cli, *flags, epoch=1, after=3, adapting=True):
+    """Press Ctrl-C in a run, after so many losses of this epoch.
+
+    Unless `adapting` is off, a baseline or a teacher finishes first.
+    """
+    forward, counter = Objective.forward, itertools.count()
+
+    def interrupted(objective, heads, source, target=None, **when):
+        is_counted = when["epoch"] == epoch and (target is not None) == adapting
+        if is_counted and next(counter) == after:
             raise KeyboardInterrupt
-        return step(learner, *batches)
+        return forward(objective, heads, source, target, **when)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Learner, "step", interrupted)
-        assert cli(*flags, "--checkpoint_minutes 0").status == 130
+        patch.setattr(Objective, "forward", interrupted)
+        outcome = cli(*flags, "--checkpoint_minutes 0")
+    assert outcome.status == 130, outcome.err
+    return outcome
 
 
 def small_detector(n_outputs, **_):

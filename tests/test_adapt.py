@@ -10,9 +10,8 @@ import pandas as pd
 import pytest
 import torch
 from conftest import REPO
-from own_files import CLASSES, FROZEN, TINY, read_csv, reviews, write_domain, write_table
-from safetensors.torch import load_file
-from small import summary
+from own_files import CLASSES, FROZEN, TINY, TUNED, read_csv, reviews, write_domain, write_table
+from small import assert_same_weights, summary, weights
 from tensorboard.summary.writer.event_file_writer import _AsyncWriterThread
 
 from wilds_icon import api
@@ -20,16 +19,6 @@ from wilds_icon.adapting.epochs import SavedEpochHistory
 from wilds_icon.errors import UserError
 from wilds_icon.judging.scoring import chosen_epoch
 from wilds_icon.training import passes as frozen
-
-TUNED = f"{TINY} --n_epochs 2 --steps_per_epoch 3 --batch_size 8"
-
-
-def weights(folder="run"):
-    return load_file(Path(folder, "model.safetensors"))
-
-
-def assert_same_weights(first, second):
-    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("algorithm", ["ICON", "ICON --recipe paper", "ERM", "FixMatch"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from small import QUICK, SMALL, checkpoint, stop_in_the_second_epoch
+from small import QUICK, SMALL, checkpoint, interrupt
 
 from wilds_icon.data.sampling import MOST_REPEATS, balancing_weights
 from wilds_icon.training.learner import Learner
@@ -51,7 +51,7 @@ def test_each_epoch_draws_by_its_own_labels(cli, loop, monkeypatch):
 @pytest.mark.slow
 def test_a_run_that_stops_within_an_epoch_draws_the_same_batches_again(cli):
     cli(STUDENT, "--log_dir whole").ok()
-    stop_in_the_second_epoch(cli, STUDENT)
+    interrupt(cli, STUDENT)
     assert "Resuming from epoch 1, batch 3." in cli(STUDENT, "--resume").ok().err
     torch.testing.assert_close(
         checkpoint()["algorithm"], checkpoint("whole")["algorithm"], rtol=0, atol=0

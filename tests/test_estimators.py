@@ -20,6 +20,7 @@ OLD, NEW = measurements(), measurements(drift=5, seed=1)
 X, Y, X_NEW, Y_NEW = OLD.drop(columns="label"), OLD.label, NEW.drop(columns="label"), NEW.label
 BOTH, DOMAINS = pd.concat([X, X_NEW]).iloc[:, :4].to_numpy(), np.repeat([1, -2], 150)
 QUICK = {"n_epochs": 2}
+BRIEF = {"n_epochs": 1, "settings": {"steps_per_epoch": 5}}
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +64,10 @@ def test_columns_go_by_name_and_an_array_by_place(adapted):
 
 def test_skadas_convention_gives_the_same_model_and_never_reads_the_new_labels():
     labels = np.arange(300) % 3
-    expected = ICONClassifier(**QUICK).fit(BOTH[:150], labels[:150], X_target=BOTH[150:])
+    expected = ICONClassifier(**BRIEF).fit(BOTH[:150], labels[:150], X_target=BOTH[150:])
     for hidden in (-1, 2):
         y = np.where(DOMAINS < 0, hidden, labels)
-        found = ICONClassifier(**QUICK).fit(BOTH, y, sample_domain=DOMAINS)
+        found = ICONClassifier(**BRIEF).fit(BOTH, y, sample_domain=DOMAINS)
         assert found.classes_.tolist() == [0, 1, 2]
         np.testing.assert_array_equal(found.predict_proba(BOTH), expected.predict_proba(BOTH))
 

@@ -7,14 +7,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from own_files import FROZEN, measurements, read_csv, write_table
-from small import stop_in_the_second_epoch, summary
-from test_adapt import TUNED, assert_same_weights
+from own_files import FROZEN, TUNED, measurements, read_csv, write_table
+from small import assert_same_weights, interrupt, summary
 
 from wilds_icon import api
 from wilds_icon.judging.worth_labelling import worth_labelling
-
-QUICK = "--n_epochs 2"
 
 
 @pytest.fixture
@@ -34,7 +31,7 @@ def fill(path, truth):
 
 
 def test_suggested_labels_are_learnt_and_never_scored(cli, new_kind):
-    cli(new_kind, QUICK).ok()
+    cli(new_kind, "--n_epochs 2").ok()
     cli("suggest run --n 9 --out few.csv").ok()
     rows, truth = read_csv("few.csv"), pd.read_csv("T.csv").set_index("id").label
     assert [list(row.items())[1:] for row in rows] == [[("label", "")]] * 9
@@ -54,23 +51,26 @@ def test_suggested_labels_are_learnt_and_never_scored(cli, new_kind):
 
 def test_only_the_given_labels_reach_the_model(cli, new_kind):
     write_table("few.csv", [("=0", "oak"), ("=1", "ELM"), ("=2", "")], ("id", "label"))
-    cli(new_kind, QUICK, "--target_labels few.csv").ok()
+    cli(new_kind, "--n_epochs 2 --steps_per_epoch 5 --target_labels few.csv").ok()
     api.adapt(
         "S.csv",
         pd.read_csv("T.csv").assign(label="ash"),
         "other",
         target_labels={"=0": "oak", "=1": "elm"},
         n_epochs=2,
+        steps_per_epoch=5,
     )
     assert_same_weights("run", "other")
 
 
-@pytest.mark.parametrize("flags", [FROZEN, f"{TUNED} --steps_per_epoch 4 --algorithm FixMatch"])
+@pytest.mark.parametrize(
+    "flags", [FROZEN, f"{TUNED} --steps_per_epoch 4 --algorithm FixMatch --verdict False"]
+)
 def test_a_run_on_images_with_labels_resumes_to_the_same_end(cli, aligned_folders, flags):
     write_table("few.csv", [("Bike\\31000.png", "Bike")], ("id", "label"))
     flags = aligned_folders, flags, "--target_labels few.csv --select last"
     cli(*flags, "--log_dir whole").ok()
-    stop_in_the_second_epoch(cli, *flags)
+    interrupt(cli, *flags)
     write_table("few.csv", [("Bike/31001.png", "Bike")], ("id", "label"))
     cli(*flags, "--resume").refused("has changed")
     write_table("few.csv", [("Bike/31000.png", "Bike")], ("id", "label"))

@@ -9,7 +9,7 @@ import timm
 import torch
 from own_files import TINY, read_csv
 from safetensors.torch import load_file
-from small import QUICK, checkpoint, stop_in_the_second_epoch, summary
+from small import QUICK, checkpoint, interrupt, summary
 from test_train_models import image_model  # noqa: F401
 from torch import nn
 
@@ -181,7 +181,7 @@ def test_merged_adapters_give_the_same_features_under_the_backbones_own_keys(nam
 def test_adapt_resumes_bit_for_bit_and_predicts_as_it_scored(cli, aligned_folders, flags):
     run = aligned_folders, TINY, SHORT, "--n_epochs 2 --steps_per_epoch 5 --batch_size 8", flags
     cli(*run, "--log_dir whole").ok()
-    stop_in_the_second_epoch(cli, *run)
+    interrupt(cli, *run)
     cli(*run, "--resume").ok()
     whole, resumed = (load_file(f"{folder}/model.safetensors") for folder in ("whole", "run"))
     assert same(whole, resumed)
@@ -204,7 +204,7 @@ def test_a_run_killed_after_its_heads_does_not_train_them_again(cli, aligned_fol
 def test_train_with_lora_resumes_bit_for_bit_and_keeps_plain_checkpoints(cli, train, loop):
     run = train("fmow"), loop, "--lora_rank 2 --n_epochs 2"
     cli(*run, "--log_dir whole").ok()
-    stop_in_the_second_epoch(cli, *run)
+    interrupt(cli, *run)
     cli(*run, "--resume").ok()
     weights, teacher = checkpoint()["algorithm"], checkpoint("logs/teacher", "best")["algorithm"]
     assert same(checkpoint("whole")["algorithm"], weights)

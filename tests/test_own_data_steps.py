@@ -5,9 +5,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from own_files import CLASSES, FROZEN, read_csv
-from small import stop_in_the_second_epoch, summary
-from test_adapt import TUNED, assert_same_weights, weights
+from own_files import CLASSES, FROZEN, TUNED, read_csv
+from small import assert_same_weights, interrupt, summary, weights
 from test_classic import TINY as CLASSIC
 from test_classic import downloaded
 
@@ -47,7 +46,7 @@ def test_the_student_learns_the_classes_of_the_model_of_s_alone(cli, folders, fl
 )
 def test_a_student_that_accumulates_resumes_to_the_same_end(cli, aligned_folders, flags):
     cli(aligned_folders, flags, "--select last --log_dir whole").ok()
-    stop_in_the_second_epoch(cli, aligned_folders, flags, "--select last")
+    interrupt(cli, aligned_folders, flags, "--select last", after=5)
     assert "Resuming from epoch 1" in cli(aligned_folders, flags, "--select last --resume").ok().err
     assert_same_weights("run", "whole")
     assert Path("run/terms.csv").read_text() == Path("whole/terms.csv").read_text()

@@ -1,5 +1,7 @@
 """One model is right in the old place and in the new, and says when data is from neither."""
 
+from pathlib import Path
+
 import numpy as np
 import onnxruntime
 import pandas as pd
@@ -10,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from own_files import TINY, parts, read_csv, write_domain
 from PIL import Image
-from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 from small import summary
@@ -44,16 +46,12 @@ def test_each_row_gets_its_own_places_model_whatever_its_batch(model):
         )
 
 
-def test_cross_validation_and_a_search_score_the_old_places_model():
-    scores = cross_val_score(
-        ICONClassifier(**QUICK), X, Y, cv=2, scoring="accuracy", params={"X_target": NEW}
-    )
-    assert scores.min() > 0.8
+def test_a_search_cross_validates_the_old_places_model():
     search = GridSearchCV(
         ICONClassifier(**QUICK), {"algorithm": ["ICON", "ERM"]}, cv=2, refit=False
     )
-    found = search.fit(X, Y, X_target=NEW).cv_results_["mean_test_score"]
-    assert found[0] == pytest.approx(found[1], abs=0.02)
+    adapted, plain = search.fit(X, Y, X_target=NEW).cv_results_["mean_test_score"]
+    assert 0.8 < adapted == pytest.approx(plain, abs=0.02)
 
 
 def test_new_data_from_both_machines_is_aligned_only_in_part():
@@ -110,15 +108,15 @@ def test_data_from_a_third_place_is_pointed_out(model):
             model.predict(familiar)
 
 
-def test_one_onnx_file_serves_both_places(cli):
-    api.adapt((X, Y), NEW, "run")
-    cli("export run --out both.onnx").ok()
+def test_one_onnx_file_serves_both_places(cli, model):
+    model.model_.save(Path("model.safetensors"))
+    cli("export model.safetensors --out both.onnx").ok()
     (logits,) = onnxruntime.InferenceSession("both.onnx").run(None, {"rows": BOTH.to_numpy("f")})
     assert (logits.argmax(1) == Y_BOTH).mean() > 0.83
-    expected = api.outputs("run", BOTH).scores
+    expected = model.predict_proba(BOTH)
     np.testing.assert_allclose(torch.from_numpy(logits).softmax(1), expected, atol=1e-3)
     (OLD - 5).to_csv("third.csv", index=False)
-    assert "like no place" in cli("predict run third.csv --out third.out.csv").ok().err
+    assert "like no place" in cli("predict model.safetensors third.csv --out out.csv").ok().err
 
 
 @pytest.mark.parametrize("tuning", ["--freeze_backbone", "--freeze_backbone False"])
@@ -126,7 +124,9 @@ def test_one_model_serves_two_cameras(cli, tuning):
     write_domain("S", 0, per_class=12)
     for path in write_domain("T", 1, per_class=12).glob("*/*"):
         Image.eval(Image.open(path), lambda value: value // 3).save(path)
-    flags = "--n_epochs 1 --steps_per_epoch 10 --head_first_steps 20 --verdict False"
+    flags = (
+        "--n_epochs 1 --steps_per_epoch 10 --batch_size 12 --head_first_steps 20 --verdict False"
+    )
     cli("adapt --source S --target T --log_dir run", TINY, tuning, flags).ok()
     assert summary("run")["saved_model"]["source_val"] == summary("run")["metrics"]["source_val"]
     for folder, domain, other in (("S", "source", "target"), ("T", "target", "source")):

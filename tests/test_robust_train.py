@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from small import QUICK, SMALL, checkpoint, stop_in_the_second_epoch, summary
+from small import QUICK, SMALL, checkpoint, interrupt, summary
 from test_training import ICON
 
 from wilds_icon.data.batches import Split, TrainingData
@@ -116,7 +116,7 @@ def test_the_students_alignment_does_not_change_the_teachers_labels(cli):
 
 def test_an_aligned_run_resumes_to_the_same_end(cli, loop):
     cli(ROBUST, loop, "--log_dir whole").ok()
-    stop_in_the_second_epoch(cli, ROBUST, loop)
+    interrupt(cli, ROBUST, loop)
     cli(ROBUST, loop, "--resume").ok()
     torch.testing.assert_close(
         checkpoint()["algorithm"], checkpoint("whole")["algorithm"], rtol=0, atol=0

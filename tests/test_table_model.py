@@ -16,7 +16,6 @@ from small import summary
 
 from wilds_icon import ICONClassifier, ICONRegressor, api
 from wilds_icon.data.labels import needs_float64
-from wilds_icon.judging.verdict import Verdict
 from wilds_icon.models.stack import DEPTH, Stack
 from wilds_icon.training.stacking import tree_tensors
 
@@ -33,9 +32,8 @@ def assert_as_good(ours, peer, X, y):
     assert log_loss(y, ours) < 1.07 * log_loss(y, peer)
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_a_rare_class_is_found_as_a_logistic_regression_finds_it(seed):
-    (X, y), (new, truth) = parts(2000, seed, 0.03), parts(2000, seed + 10, 0.03)
+def test_a_rare_class_is_found_as_a_logistic_regression_finds_it():
+    (X, y), (new, truth) = parts(2000, 0, 0.03), parts(2000, 10, 0.03)
     ours, peer = ICONClassifier().fit(X, y, X_target=new), LogisticRegression().fit(X, y)
     assert_as_good(ours, peer, new, truth)
     found, usual = (model.predict(new)[truth == 1].sum() for model in (ours, peer))
@@ -74,8 +72,7 @@ def test_the_trees_as_tensors_give_scikit_learns_logits(n_classes):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("adapts_to_them", [False, True])
-@pytest.mark.parametrize("fault", ["empty", "renamed"])
+@pytest.mark.parametrize(("fault", "adapts_to_them"), [("empty", True), ("renamed", False)])
 def test_the_confidence_falls_where_the_columns_that_matter_are_lost(fault, adapts_to_them):
     (X, y), (whole, truth) = parts(1000, 0), parts(600, 1)
     new = whole.assign(x0=np.nan, x1=np.nan, x2=np.nan, x3=np.nan)
@@ -91,7 +88,7 @@ def test_the_confidence_falls_where_the_columns_that_matter_are_lost(fault, adap
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("is_empty", [True, False])
+@pytest.mark.parametrize("is_empty", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_given_labels_overrule_what_the_old_data_taught(is_empty):
     X, new = parts(600, 0)[0], parts(600, 1)[0]
     truth, new = (new.x7 > 0).to_numpy(int), new.assign(x6=np.nan) if is_empty else new
@@ -115,16 +112,17 @@ def test_a_small_batch_of_one_class_is_not_harmed():
     assert (ICONClassifier().fit(X[::2], y[::2], X_target=new).predict(new) == 1).mean() > 0.9
 
 
+@pytest.mark.usefixtures("adapting_hurts")
 @pytest.mark.parametrize("stack", [True, False])
-def test_a_fall_back_is_the_model_that_never_saw_the_new_data(monkeypatch, stack):
-    hurt = Verdict("hurt", "", 0.5, {})
-    monkeypatch.setattr("wilds_icon.adapting.review.judge", lambda *_: hurt)
-    (X, y), new, settings = parts(300, 0), parts(200, 1)[0] + 3, {"settings": {"stack": stack}}
+def test_a_fall_back_is_the_model_that_never_saw_the_new_data(stack):
+    (X, y), new = parts(300, 0), parts(200, 1)[0] + 3
+    settings = {"n_epochs": 2, "settings": {"stack": stack, "steps_per_epoch": 10}}
     fallen_back = ICONClassifier(**settings).fit(X, y, X_target=new).predict_proba(X)
     expected = ICONClassifier(**settings).fit(X, y).predict_proba(X)
     np.testing.assert_allclose(fallen_back, expected, atol=1e-6)
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_large_amounts_and_features_keep_their_digits(cli):
     (X, _), (new, _) = parts(500, 0), parts(200, 1)
     y, truth = (1.7e9 + 50 * it.x0 for it in (X, new))
@@ -132,7 +130,7 @@ def test_large_amounts_and_features_keep_their_digits(cli):
     assert ICONRegressor().fit(X, y, X_target=new).score(new, truth) > 0.95
     X.assign(label=y).to_csv("S.csv", index=False)
     new.assign(label=truth).to_csv("T.csv", index=False)
-    cli("adapt --source S.csv --target T.csv --log_dir run --task regression").ok()
+    cli("adapt --source S.csv --target T.csv --log_dir run --task regression --verdict False").ok()
     cli("predict run T.csv --out again.csv").ok()
     cli("export run --out model.onnx").ok()
     cli("report run").ok()

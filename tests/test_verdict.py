@@ -1,4 +1,4 @@
-"""The verdict on an adaptation, and the fall-back to the model of S alone."""
+"""The verdict on an adaptation, and the fall-back to the baseline."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,15 +8,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from own_files import FROZEN, TINY, read_csv, write_domain
+from own_files import FROZEN, TUNED, read_csv
 from safetensors.torch import load_file
-from small import summary
-from test_adapt import assert_same_weights, weights
+from small import assert_same_weights, interrupt, summary, weights
 from test_robust import blobs
 
-from wilds_icon.adapting.epochs import SavedEpochHistory
 from wilds_icon.config.adapt import AdaptConfig
-from wilds_icon.judging import verdict
 from wilds_icon.judging.verdict import StartingFeatures, judge
 from wilds_icon.method.alignment import sampled_rows
 from wilds_icon.method.config import IconConfig
@@ -27,6 +24,8 @@ def shift(counts=(240, 40, 20), seed=2):
     return StartingFeatures(source[0], labels, target[0], np.arange(len(truth))), truth
 
 
+# The baseline shares these settings with the run.
+SHARED = f"{FROZEN} --optimizer sgd --icon_dropout 0.5 --icon_source_weight 2"
 HARMS = {
     "a large class is split": lambda truth: truth.index_fill(0, torch.arange(80), 1),
     "all fall into one class": torch.zeros_like,
@@ -54,7 +53,7 @@ def test_little_change_or_few_samples_cannot_be_judged():
 
 
 @pytest.mark.parametrize("counts", [(100, 0, 100), (100, 100, 0)])
-def test_predictions_of_a_class_that_s_lacks_are_judged(counts):
+def test_predictions_of_a_class_that_the_labelled_data_lacks_are_judged(counts):
     (source, labels), (target, truth) = blobs(counts, 1), blobs((90, 90, 90), 2)
     start = StartingFeatures(source[0], labels, target[0], np.arange(len(truth)))
     found = judge(truth, 0 * truth, start)
@@ -69,18 +68,13 @@ def test_a_large_domain_is_sampled_and_keeps_every_class():
     assert set(labels[rows]) == {0, 1, 2}
 
 
-@pytest.fixture
-def larger(folders, tmp_path):
-    write_domain(tmp_path / "S", 0, 12)
-    write_domain(tmp_path / "T", 3, 12)
-    return folders
-
-
-@pytest.mark.parametrize("flags", [FROZEN, f"{TINY} --n_epochs 1 --steps_per_epoch 3"])
-def test_the_model_of_s_alone_is_erms_and_leaves_the_adapted_one_as_it_is(cli, larger, flags):
-    printed = cli(larger, flags, "--fall_back False").ok().out
-    cli(larger, flags, "--log_dir erm --algorithm ERM").ok()
-    cli(larger, flags, "--log_dir alone --verdict False").ok()
+@pytest.mark.parametrize("flags", [SHARED, f"{TUNED} --n_epochs 1"], ids=["frozen", "tuned"])
+def test_the_baseline_is_erms_model_and_leaves_the_adapted_one_as_it_is(
+    cli, aligned_folders, flags
+):
+    printed = cli(aligned_folders, flags, "--fall_back False").ok().out
+    cli(aligned_folders, flags, "--log_dir erm --algorithm ERM").ok()
+    cli(aligned_folders, flags, "--log_dir alone --verdict False").ok()
     assert_same_weights("run/source_only", "erm")
     assert_same_weights("run", "alone")
     assert summary("run")["source_only"]["metrics"] == summary("erm")["metrics"]
@@ -88,53 +82,35 @@ def test_the_model_of_s_alone_is_erms_and_leaves_the_adapted_one_as_it_is(cli, l
     assert "verdict" not in summary("erm").keys() | summary("alone").keys()
 
 
-SHARED = f"{FROZEN} --optimizer sgd --icon_dropout 0.5 --icon_source_weight 2"
-
-
-def test_the_model_of_s_alone_shares_the_runs_dropout_and_weight(cli, folders):
-    cli(folders, SHARED).ok()
-    cli(folders, SHARED, "--log_dir erm --algorithm ERM").ok()
-    assert_same_weights("run/source_only", "erm")
-
-
-def test_a_model_of_s_alone_that_began_without_dropout_resumes_without(cli, folders, monkeypatch):
-    source_only, evaluate = AdaptConfig.for_baseline, SavedEpochHistory.evaluate
+def test_a_baseline_that_began_without_dropout_resumes_without(cli, folders, monkeypatch):
+    for_baseline = AdaptConfig.for_baseline
 
     def as_released(config):
-        return replace(source_only(config), icon=IconConfig(weights={"source": 1}))
-
-    def interrupted(trainer, epoch):
-        if epoch == 1:
-            raise KeyboardInterrupt
-        return evaluate(trainer, epoch)
+        return replace(for_baseline(config), icon=IconConfig(weights={"source": 1}))
 
     with monkeypatch.context() as patch:
         patch.setattr(AdaptConfig, "for_baseline", as_released)
         cli(folders, SHARED, "--log_dir whole").ok()
-        patch.setattr(SavedEpochHistory, "evaluate", interrupted)
-        assert cli(folders, SHARED).status == 130
+        interrupt(cli, folders, SHARED, adapting=False)
     assert "has finished" in cli(folders, SHARED, "--log_dir whole --resume").ok().err
     cli(folders, SHARED, "--resume --icon_dropout 0").refused("--icon_dropout was 0.5")
     assert "Resuming from epoch 1" in cli(folders, SHARED, "--resume").ok().err
     assert_same_weights("run/source_only", "whole/source_only")
 
 
-def test_where_adapting_hurts_the_user_gets_the_model_of_s_alone(cli, larger, monkeypatch):
-    monkeypatch.setattr(
-        verdict, "withdraw_if_contradicted", lambda *_: ("hurt", "It seems to have hurt.")
-    )
-    assert "You get the model of your labelled data alone" in cli(larger, FROZEN).ok().out
-    cli(larger, FROZEN, "--fall_back False --log_dir kept").ok()
+@pytest.mark.usefixtures("adapting_hurts", "no_pictures")
+def test_where_adapting_hurts_the_user_gets_the_baseline(cli, aligned_folders):
+    assert "You get the model of your labelled data alone" in cli(aligned_folders, FROZEN).ok().out
+    cli(aligned_folders, FROZEN, "--fall_back False --log_dir kept").ok()
     assert_same_weights("run", "run/source_only")
     assert (summary("run")["algorithm"], summary("kept")["algorithm"]) == ("ERM", "ICON")
     torch.testing.assert_close(load_file("run/adapted.safetensors"), weights("kept"))
     cli("predict run T --out again.csv").ok()
     assert read_csv("again.csv") == read_csv("run/predictions.csv")
     assert read_csv("again.csv") == read_csv("run/source_only/predictions.csv")
-    monkeypatch.setattr("wilds_icon.outputs.report.figures.domain_map", lambda _: "")
     cli("report run").ok()
     page = Path("run/report.html").read_text(encoding="utf-8")
     assert all(words in page for words in ("adapting hurt", "and not the adapted one"))
-    cli(larger, FROZEN, "--overwrite --verdict False").ok()
+    cli(aligned_folders, FROZEN, "--overwrite --verdict False").ok()
     assert not Path("run/adapted.safetensors").exists()
     assert not Path("run/source_only/summary.json").exists()
