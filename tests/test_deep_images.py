@@ -12,10 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from wilds_icon.data.readers import decoding
+from wilds_icon.config.reading import ReadOptions
+from wilds_icon.data.readers import decoding, pixel_range
 from wilds_icon.data.readers.images import Stretched, check_images, open_image, picture_digest
-from wilds_icon.data.readers.pixel_range import find_range, stretched
+from wilds_icon.data.readers.pixel_range import find_range, measure, with_range
 from wilds_icon.errors import UserError
+from wilds_icon.modalities import MODALITIES
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (40, 50, 3))
 GREY = COLOUR[..., 0]
@@ -51,8 +53,12 @@ def png(path, values):
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
 
 
+def range_of(pictures):
+    return find_range(measure(pictures))
+
+
 def read(pictures):
-    ready = stretched(pictures, find_range(pictures))
+    ready = with_range(pictures, range_of(pictures))
     assert check_images(ready) == []
     return [np.asarray(open_image(picture), int) for picture in ready]
 
@@ -80,7 +86,7 @@ def test_any_usual_depth_gives_the_clean_pixels_even_if_dim(depth, seed, brighte
     if hot:
         values[:, 0, 0], clean[:, 0, 0] = 65535, 255
     pictures = [image(each, dtype) for each in values]
-    assert find_range(pictures) == find_range(pictures[::-1]) == (0, white)
+    assert range_of(pictures) == range_of(pictures[::-1]) == (0, white)
     assert max(map(distance, read(pictures), clean)) <= 1
 
 
@@ -101,7 +107,7 @@ def test_any_usual_depth_gives_the_clean_pixels_even_if_dim(depth, seed, brighte
     ],
 )
 def test_the_range_is_a_natural_one_or_else_the_datas_own(values, dtype, expected):
-    assert find_range([image(values, dtype)]) == pytest.approx(expected)
+    assert range_of([image(values, dtype)]) == pytest.approx(expected)
 
 
 def test_a_dark_image_stays_dark_and_a_blank_frame_sets_nothing(caplog):
@@ -163,7 +169,7 @@ def test_a_deep_tiff_is_turned_as_an_ordinary_one_is(tmp_path, orientation):
     assert np.array_equal(*read([tmp_path / "8.tif", tmp_path / "16.tif"]))
 
 
-def test_without_a_range_white_is_where_earlier_runs_had_it(tmp_path):
+def test_without_a_range_white_is_the_top_of_the_type(tmp_path):
     values = COLOUR * 16
     image(values[..., 0], "u2").save(tmp_path / "grey.tif")
     assert distance(open_image(tmp_path / "grey.tif"), (values[..., 0] / 257).round()) == 0
@@ -184,24 +190,24 @@ def test_only_deep_pictures_get_a_range_and_clipping_is_noted(tmp_path, caplog):
     plain, broken, deep = image(GREY, "u1"), tmp_path / "broken.tif", image(GREY * 16, "u2")
     broken.write_bytes(b"II*\0 and no more")
     others = [plain, broken, tmp_path / "gone.png"]
-    assert find_range(others) is None
-    assert find_range([*others, deep]) == (0, 4095)
-    assert stretched([*others, deep], (0, 4095)) == [*others, Stretched(deep, 0, 4095)]
+    assert range_of(others) is None
+    assert range_of([*others, deep]) == (0, 4095)
+    assert with_range([*others, deep], (0, 4095)) == [*others, Stretched(deep, 0, 4095)]
     assert "Note" not in caplog.text
-    stretched([deep, deep], (0, 1023))
+    with_range([deep, deep], (0, 1023))
     assert caplog.text.count(f"about {np.mean(GREY > 64):.0%} of the pixels") == 1
 
 
 @pytest.mark.parametrize("other", [image(GREY * 257, "u2"), image(GREY, "f4")])
-def test_a_domain_of_two_kinds_is_refused(other):
+def test_a_data_set_of_two_kinds_is_refused(other):
     with pytest.raises(UserError, match=r"index 1 holds floats.*index 0 holds.*--pixel_range"):
-        find_range([other, image(GREY / 255, "f4")])
+        range_of([other, image(GREY / 255, "f4")])
 
 
 def test_nan_is_named_but_leaves_the_range_alone():
     pictures = [image(GREY / 255, "f4"), image(np.where(CUT_OUT, GREY / 255, np.nan), "f4")]
-    assert find_range(pictures) == (0, 1)
-    (fault,) = check_images(stretched(pictures, (0, 1)))
+    assert range_of(pictures) == (0, 1)
+    (fault,) = check_images(with_range(pictures, (0, 1)))
     assert fault.startswith("the image at index 1 (some of its values are NaN")
 
 
@@ -289,3 +295,14 @@ def test_a_digest_covers_the_pixels_and_the_range(tmp_path):
     pictures += [image(GREY.reshape(50, 40), "u2")]
     pictures += [Stretched(source, 0, high) for source in (path, deep) for high in (255, 4095)]
     assert len(set(map(picture_digest, pictures))) == len(pictures)
+
+
+def test_the_survey_reads_a_deep_image_once_and_predict_finds_its_range(monkeypatch):
+    decoded = []
+    monkeypatch.setattr(pixel_range, "decode", lambda x: decoded.append(x) or decoding.decode(x))
+    labelled, new = image(GREY * 16, "u2"), image(GREY * 257, "u2")
+    images, options = MODALITIES["image"], ReadOptions()
+    about = images.survey([labelled] * 2, [new], options, "labelled", {})
+    assert decoded == [labelled, new]
+    found = images.convert_either([new, labelled], about, options, "both")
+    assert found == [Stretched(new, 0, 65535), Stretched(labelled, 0, 4095)]

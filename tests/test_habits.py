@@ -148,10 +148,7 @@ def test_a_sparse_matrix_is_read_as_the_dense_one(tmp_path):
 
 def test_an_index_named_id_names_texts_and_images(tmp_path):
     index = pd.Index([7, 3], name="id")
-    pd.DataFrame({"text": ["good", "bad"]}, index).to_parquet(tmp_path / "T.parquet")
-    assert listed(tmp_path / "T.parquet", "text").ids == [
-        "7",
-        "3",
-    ]
+    pd.DataFrame({"text": ["good", "bad"]}, index).to_parquet(tmp_path / "new.parquet")
+    assert listed(tmp_path / "new.parquet", "text").ids == ["7", "3"]
     pictures = pd.DataFrame({"image": [Image.new("L", (2, 2))] * 2}, index)
     assert listed(pictures, "image").ids == ["7", "3"]

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from own_files import CLASSES, image_datasets, write_domain
-from PIL import Image
+from PIL import Image, ImageFile
 
 from wilds_icon.data import samples as sample_module
 from wilds_icon.data.readers.folders import find_images, find_labelled_images
@@ -62,7 +62,7 @@ def test_a_phones_jpeg_is_upright_and_transparency_is_white(tmp_path):
 
 
 def test_clutter_is_passed_over_and_links_are_followed_but_not_in_circles(tmp_path):
-    folder = write_domain(tmp_path / "S", 0, 2)
+    folder = write_domain(tmp_path / "labelled", 0, 2)
     clean = find_labelled_images(folder)
     clutter = (
         ".DS_Store Thumbs.db Bike/._1.png __MACOSX/Bike/1.png .ipynb_checkpoints/1.png notes.txt"
@@ -78,24 +78,29 @@ def test_clutter_is_passed_over_and_links_are_followed_but_not_in_circles(tmp_pa
 
 
 def test_class_folders_may_lie_in_a_wrapper_and_have_subfolders(tmp_path):
-    write_domain(tmp_path / "S" / "images", 0, 1)
-    (tmp_path / "S/images/Bike/2019").mkdir()
-    (tmp_path / "S/images/Bike/01000.png").rename(tmp_path / "S/images/Bike/2019/1.png")
-    assert classes_in(tmp_path / "S") == list(CLASSES)
+    write_domain(tmp_path / "labelled" / "images", 0, 1)
+    (tmp_path / "labelled/images/Bike/2019").mkdir()
+    (tmp_path / "labelled/images/Bike/01000.png").rename(
+        tmp_path / "labelled/images/Bike/2019/1.png"
+    )
+    assert classes_in(tmp_path / "labelled") == list(CLASSES)
 
 
-def test_t_is_matched_by_name_at_any_depth_and_may_lack_or_add_classes(tmp_path):
-    source, target = write_domain(tmp_path / "S", 0, 2), write_domain(tmp_path / "T" / "cam", 1, 1)
+def test_new_data_is_matched_by_name_at_any_depth_and_may_lack_or_add_classes(tmp_path):
+    source, target = (
+        write_domain(tmp_path / "labelled", 0, 2),
+        write_domain(tmp_path / "new" / "cam", 1, 1),
+    )
     (target / "Alarm_Clock").rename(target / "zebra")
     (target / "Desk_Lamp").rename(target / "desk lamp")
-    _, new, hidden = image_datasets(find_labelled_images(source), find_images(tmp_path / "T"))
+    _, new, hidden = image_datasets(find_labelled_images(source), find_images(tmp_path / "new"))
     found = dict(zip(new.ids, hidden[new.rows], strict=True))
     assert found == {
         "cam/Bike/11000.png": 1,
         "cam/desk lamp/12000.png": 2,
         "cam/zebra/10000.png": -1,
     }
-    assert [new.contents[row] for row in new.rows] == [tmp_path / "T" / it for it in new.ids]
+    assert [new.contents[row] for row in new.rows] == [tmp_path / "new" / it for it in new.ids]
 
 
 @given(st.text("abÉßz9 _", min_size=1).filter(lambda name: name.strip(" _")))
@@ -109,8 +114,8 @@ def test_numbers_stay_apart_unless_they_differ_by_a_zero_fraction():
     assert class_key("1.10") != class_key("1.1")
 
 
-def test_every_unreadable_image_of_both_domains_is_named(tmp_path):
-    source, target = write_domain(tmp_path / "S", 0, 2), write_domain(tmp_path / "T", 1, 2)
+def test_every_unreadable_image_of_both_data_sets_is_named(tmp_path):
+    source, target = write_domain(tmp_path / "labelled", 0, 2), write_domain(tmp_path / "new", 1, 2)
     cut = source / "Bike" / "01000.png"
     cut.write_bytes(cut.read_bytes()[:400])
     (target / "empty.jpg").touch()
@@ -130,17 +135,21 @@ def test_an_image_whose_white_is_unknown_is_named(tmp_path, pixel):
 
 def test_a_jpeg_that_is_cut_short_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)  # as after a run on wheat
-    source, cut = write_domain(tmp_path / "S", 0, 1), tmp_path / "S" / "Bike" / "cut.jpg"
+    source, cut = (
+        write_domain(tmp_path / "labelled", 0, 1),
+        tmp_path / "labelled" / "Bike" / "cut.jpg",
+    )
     Image.fromarray(np.tile(GREY, (20, 20))).save(cut)
     cut.write_bytes(cut.read_bytes()[:2000])
     with pytest.raises(UserError, match=r"cut\.jpg"):
         image_datasets(find_labelled_images(source), find_images(source))
+    assert ImageFile.LOAD_TRUNCATED_IMAGES
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [16_000, 60_000])
 def test_an_image_past_the_limit_is_refused_by_its_header(tmp_path, side):
-    source = write_domain(tmp_path / "S", 0, 1)
+    source = write_domain(tmp_path / "labelled", 0, 1)
     png = bytearray((source / "Bike" / "01000.png").read_bytes())
     png[16:24] = struct.pack(">II", side, side)
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
@@ -161,7 +170,7 @@ def test_an_image_past_the_limit_is_refused_by_its_header(tmp_path, side):
         ([f"{n}/a.png" for n in range(4)], "4 classes, and the limit is 3"),
     ],
 )
-def test_a_folder_that_cannot_be_s_is_explained(tmp_path, monkeypatch, files, words):
+def test_a_folder_that_cannot_be_labelled_data_is_explained(tmp_path, monkeypatch, files, words):
     monkeypatch.setattr(sample_module, "MAX_CLASSES", 3)
     for name in files:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

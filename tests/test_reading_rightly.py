@@ -1,4 +1,4 @@
-"""Files that once gave a wrong answer with no error."""
+"""Files that could be misread without any error."""
 
 import csv
 import json
@@ -19,7 +19,7 @@ from wilds_icon import ICONClassifier, api
 from wilds_icon.config.reading import ReadOptions
 from wilds_icon.data.column_leaks import row_number_columns
 from wilds_icon.data.given_labels import encode_given, list_given
-from wilds_icon.data.labels import LabelEncoder
+from wilds_icon.data.labels import LabelEncoder, find_encoder
 from wilds_icon.data.readers.csv_files import encoding_of
 from wilds_icon.data.readers.images import check_images, open_image
 from wilds_icon.data.readers.tables import read_table
@@ -66,17 +66,17 @@ def test_row_numbers_are_not_learnt_unless_they_are_chosen():
         model = ICONClassifier(n_epochs=1).fit(old, old.label)
     assert_array_equal(model.predict_proba(new.reset_index()), model.predict_proba(new))
     for flags in ({"feature_columns": ("index", "a")}, {"find_ids": False}):
-        found = TABLES.survey(old[["index", "a"]], new, ReadOptions(**flags), "S", {})
+        found = TABLES.survey(old[["index", "a"]], new, ReadOptions(**flags), "labelled", {})
         assert [column["name"] for column in found["columns"]] == ["index", "a"]
 
 
 def test_an_array_keeps_its_width_when_its_last_column_counts_rows():
     table = pd.DataFrame({"0": RNG.normal(size=100), "1": COUNT})
     with pytest.warns(DataWarning):
-        found = TABLES.survey(table, table, ReadOptions(), "S", {})
-    assert np.shape(TABLES.convert(table, found, ReadOptions(), "target", "T")) == (100, 1)
+        found = TABLES.survey(table, table, ReadOptions(), "labelled", {})
+    assert np.shape(TABLES.convert(table, found, ReadOptions(), "target", "new")) == (100, 1)
     with pytest.raises(UserError, match="has 3 features, but the labelled data has 2"):
-        TABLES.convert(table.assign(**{"2": 0}), found, ReadOptions(), "target", "T")
+        TABLES.convert(table.assign(**{"2": 0}), found, ReadOptions(), "target", "new")
 
 
 def test_lost_columns_are_named_by_the_commands_the_api_and_the_estimators(cli, numbers):
@@ -96,12 +96,12 @@ def test_lost_columns_are_named_by_the_commands_the_api_and_the_estimators(cli, 
 
 def test_gaps_that_the_labelled_data_had_too_are_no_loss():
     old = pd.DataFrame({"a": np.where(COUNT % 2, COUNT, np.nan), "same": 1.5})
-    found = TABLES.survey(old, old, ReadOptions(), "S", {})
+    found = TABLES.survey(old, old, ReadOptions(), "labelled", {})
     with warnings.catch_warnings(action="error"):
         for new in (old, old[:1], old.assign(same=np.nan)):
-            TABLES.convert(new, found, ReadOptions(), "target", "T")
+            TABLES.convert(new, found, ReadOptions(), "target", "new")
     with pytest.warns(DataWarning, match=r"a \(100% empty"):
-        TABLES.convert(old.assign(a=np.nan), found, ReadOptions(), "target", "T")
+        TABLES.convert(old.assign(a=np.nan), found, ReadOptions(), "target", "new")
 
 
 def test_a_run_and_its_export_keep_their_reading_options(cli):
@@ -126,10 +126,10 @@ def test_a_run_and_its_export_keep_their_reading_options(cli):
 
 def test_a_decimal_comma_that_was_found_settles_a_later_doubt():
     old = pd.DataFrame({"a": ["1.234", "2,5"]})
-    about = TABLES.survey(old, old, ReadOptions(), "S", {}) | {
+    about = TABLES.survey(old, old, ReadOptions(), "labelled", {}) | {
         "reading": ReadOptions().recorded_flags()
     }
-    assert TABLES.convert(old[:1], about, reading_for(about, {}), "target", "T")[0] == [1234]
+    assert TABLES.convert(old[:1], about, reading_for(about, {}), "target", "new")[0] == [1234]
 
 
 def test_an_older_model_reads_as_it_did_and_takes_its_runs_decimal_mark():
@@ -142,7 +142,7 @@ def test_an_older_model_reads_as_it_did_and_takes_its_runs_decimal_mark():
 @pytest.mark.parametrize("usual", ["cp1252", "utf-16", "utf-16-le", "iso2022_jp"])
 @pytest.mark.parametrize("text", ["a,b\n", "a,§\n"])
 def test_a_file_is_in_the_runs_encoding_or_in_utf_8(tmp_path, usual, text):
-    path = tmp_path / "T.csv"
+    path = tmp_path / "new.csv"
     for encoding in (usual, "utf-8"):
         path.write_text(text, encoding)
         assert path.read_text(encoding_of(path, usual) or "utf-8") == text
@@ -157,12 +157,12 @@ def test_a_file_is_in_the_runs_encoding_or_in_utf_8(tmp_path, usual, text):
     ],
 )
 def test_our_own_quotes_are_read_back(tmp_path, task, flags, header, cells, expected):
-    path, reading = tmp_path / "few.csv", ReadOptions(task=task, **flags)
+    path, options = tmp_path / "few.csv", ReadOptions(task=task, **flags)
     write_csv(path, ["id", *header], [["=1", *cells]])
     assert "'-ve" in path.read_text()
     path.write_text(path.read_text().replace(",", ", "))
-    target, coding = Listing(["=1"], None, [()]), LabelEncoder(task, ["+ve", "-ve"], reading)
-    assert encode_given(list_given(path, reading), target, coding).tolist() == [expected]
+    target, encoder = Listing(["=1"], None, [()]), LabelEncoder(task, ["+ve", "-ve"], options)
+    assert encode_given(list_given(path, options), target, encoder).tolist() == [expected]
 
 
 def test_spellings_of_a_word_are_one_category_and_codes_are_not():
@@ -170,27 +170,27 @@ def test_spellings_of_a_word_are_one_category_and_codes_are_not():
         {"city": ["Oslo", "OSLO", "Oslo.", "Bonn"], "gene": ["AA", "Aa", "aa", "AA"]}
     )
     for merge, cities in ((True, [1, 1, 1, 0]), (False, [2, 1, 3, 0])):
-        reading = ReadOptions(merge_categories=merge)
-        about = TABLES.survey(table, table, reading, "S", {})
-        rows = np.array(TABLES.convert(table, about, reading, "source", "S"))
+        options = ReadOptions(merge_categories=merge)
+        about = TABLES.survey(table, table, options, "labelled", {})
+        rows = np.array(TABLES.convert(table, about, options, "source", "labelled"))
         assert rows.T.tolist() == [cities, [0, 1, 2, 0]]
 
 
 def test_a_code_fence_is_no_row(tmp_path):
-    (tmp_path / "T.csv").write_text("```csv\nid,text\n1,good\n```\n")
-    assert read_table(tmp_path / "T.csv", ["text"]).id.tolist() == ["1"]
+    (tmp_path / "new.csv").write_text("```csv\nid,text\n1,good\n```\n")
+    assert read_table(tmp_path / "new.csv", ["text"]).id.tolist() == ["1"]
 
 
 def test_an_id_beside_another_samples_text_is_refused(tmp_path):
-    path, coding = (
+    path, encoder = (
         tmp_path / "few.csv",
         LabelEncoder("classification", ["no", "yes"], ReadOptions()),
     )
     write_csv(path, ["id", "label", "text"], [[1, "yes", "=good"]])
     given, texts = list_given(path, ReadOptions()), ["bad", "=good"]
-    assert encode_given(given, Listing([0, 1], texts, []), coding).tolist() == [-1, 1]
+    assert encode_given(given, Listing([0, 1], texts, []), encoder).tolist() == [-1, 1]
     with pytest.raises(UserError, match="--find_ids False"):
-        encode_given(given, Listing(["1", "2"], texts, []), coding)
+        encode_given(given, Listing(["1", "2"], texts, []), encoder)
 
 
 @pytest.mark.parametrize(
@@ -209,10 +209,10 @@ def test_a_tiff_marked_white_is_zero_is_inverted(tmp_path, top, dtype, find, ope
     tifffile.imwrite(path, (ramp * top / 255).astype(dtype), photometric="miniswhite")
 
     def shown(**flags):
-        reading = ReadOptions(find_pixel_range=find, **flags)
+        options = ReadOptions(find_pixel_range=find, **flags)
         pictures = [Image.open(path) if opened else path]
-        about = IMAGES.survey(pictures, pictures, reading, "S", {})
-        (picture,) = IMAGES.convert(pictures, about, reading, "source", "S")
+        about = IMAGES.survey(pictures, pictures, options, "labelled", {})
+        (picture,) = IMAGES.convert(pictures, about, options, "source", "labelled")
         return np.asarray(open_image(picture))[..., 0]
 
     assert_allclose(shown(), 255 - ramp, atol=1)
@@ -227,8 +227,8 @@ def test_the_limits_of_csv_and_pillow_are_put_back(tmp_path, monkeypatch):
     with warnings.catch_warnings(action="error"):
         assert check_images(paths) == []
         assert open_image(paths[0]).size == (8, 8)
-    Path(tmp_path / "T.csv").write_text("text\n" + "a" * 200_000)
-    assert len(read_table(tmp_path / "T.csv", ["text"]).text[0]) == 200_000
+    Path(tmp_path / "new.csv").write_text("text\n" + "a" * 200_000)
+    assert len(read_table(tmp_path / "new.csv", ["text"]).text[0]) == 200_000
     assert (Image.MAX_IMAGE_PIXELS, csv.field_size_limit()) == (10, 131_072)
 
 
@@ -237,3 +237,16 @@ def test_importing_leaves_pillows_limit():
         "from PIL import Image as I; n = I.MAX_IMAGE_PIXELS; import wilds_icon.data.readers.images"
     )
     subprocess.run([sys.executable, "-c", f"{code}; assert I.MAX_IMAGE_PIXELS == n"], check=True)
+
+
+@pytest.mark.parametrize("form", ["{:.2f}", "{:,.2f}", "{:,.0f}"])
+@pytest.mark.parametrize("gap", ["NA", "#DIV/0!", "."])
+def test_amounts_are_not_learnt_as_classes_however_they_are_written(form, gap):
+    names = [(form.format(1000.5 + 77777 * number),) for number in range(30)] + [(gap,)]
+    with pytest.raises(UserError, match="--task regression"):
+        find_encoder(names, ReadOptions(), "labelled")
+
+
+def test_codes_made_of_digits_are_classes():
+    codes = [f"1_{number:03}" for number in range(30)]
+    assert find_encoder([(code,) for code in codes], ReadOptions(), "labelled").classes == codes

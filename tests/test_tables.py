@@ -111,7 +111,7 @@ def test_a_named_encoding_is_read(tmp_path, encoding):
         read_table(path, [], "klingon")
 
 
-def test_t_needs_no_labels_and_may_have_some(tmp_path):
+def test_new_data_needs_no_labels_and_may_have_some(tmp_path):
     only_text = saved(tmp_path / "a.csv", b'text\nfine; good\n"so, so"\n')
     assert read(only_text, labelled=False) == [(0, "fine; good", ()), (1, "so, so", ())]
     numbers = saved(tmp_path / "a.jsonl", b'{"text": "a", "label": 1}\n{"text": 2, "label": null}')
@@ -124,7 +124,7 @@ def test_with_one_column_a_comma_is_text(tmp_path, name):
     assert read(path, labelled=False) == [(0, "fine, really", ())]
 
 
-def test_an_empty_record_of_t_keeps_its_number(tmp_path):
+def test_an_empty_record_of_new_data_keeps_its_number(tmp_path):
     path = saved(tmp_path / "a.jsonl", b'{"text": ""}\n{"text": "b", "label": 0.3}')
     assert read(path, labelled=False) == [(0, "", ()), (1, "b", ("0.3",))]
 

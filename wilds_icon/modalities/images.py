@@ -72,15 +72,18 @@ class Images(Modality):
     def survey(
         self, source: Any, target: Any, reading: ReadOptions, where: str, stored: Description
     ) -> Description:
-        from wilds_icon.data.readers.pixel_range import fit_the_first
+        from wilds_icon.data.readers.pixel_range import measure, needs_labelled_range
 
-        if not (reading.find_pixel_range or reading.pixel_range):
+        if reading.pixel_range:
+            return {"pixel_range": {"source": reading.pixel_range, "target": reading.pixel_range}}
+        if not reading.find_pixel_range:
             return {}
-        domains = {"source": source, "target": target}
-        ranges = {name: _range_of(pictures, reading, name) for name, pictures in domains.items()}
+        extents = {"source": measure(source), "target": measure(target)}
+        ranges = {name: _range_of(each, name) for name, each in extents.items()}
         found: Description = {name: each for name, each in ranges.items() if each}
         old, new = ranges.values()
-        if old and old != new and not any(fit_the_first(target, old, new)):
+        differ = old != new
+        if old and differ and not any(needs_labelled_range(x, old, new) for x in extents["target"]):
             found["tells_the_place"] = True
         return {"pixel_range": found}
 
@@ -88,24 +91,25 @@ class Images(Modality):
         self, contents: Any, description: Description, reading: ReadOptions, domain: str, where: str
     ) -> Sequence[Any]:
         """Apply the range that the run found. An older model, which has none, reads by type."""
-        from wilds_icon.data.readers.pixel_range import right_way_round, stretched
+        from wilds_icon.data.readers.pixel_range import invert_white_is_zero, measure, with_range
 
         found = reading.pixel_range or description.get("pixel_range", {}).get(domain)
         if not found and "pixel_range" in description:
-            found = _range_of(contents, reading, domain)
-        pictures = stretched(contents, found)
-        return right_way_round(pictures) if reading.white_is_zero else pictures
+            found = _range_of(measure(contents), domain)
+        pictures = with_range(contents, found)
+        return invert_white_is_zero(pictures) if reading.white_is_zero else pictures
 
     def convert_either(
         self, contents: Any, description: Description, reading: ReadOptions, where: str
     ) -> Sequence[Any]:
         """Where an image's values tell its place, give it that place's range."""
-        from wilds_icon.data.readers.pixel_range import fit_the_first
+        from wilds_icon.data.readers.pixel_range import measure, needs_labelled_range
 
         ranges = description.get("pixel_range", {})
         if reading.pixel_range or not ranges.get("tells_the_place"):
             return self.convert(contents, description, reading, "target", where)
-        is_old = fit_the_first(contents, ranges["source"], ranges.get("target"))
+        old, new = ranges["source"], ranges.get("target")
+        is_old = [needs_labelled_range(extent, old, new) for extent in measure(contents)]
         converted = dict[int, Any]()
         for domain in ("source", "target"):
             rows = [row for row, each in enumerate(is_old) if each == (domain == "source")]
@@ -204,15 +208,11 @@ def _with_resize(parts: "Parts", config: ModelOptions) -> "Parts":
     return parts._replace(description=parts.description | {"resize": resize})
 
 
-def _range_of(
-    pictures: Sequence[Any], reading: ReadOptions, domain: str
-) -> tuple[float, ...] | None:
-    """Find and say the range of a domain's images of more than 8 bits, unless the user gave it."""
+def _range_of(extents: Sequence[Any], domain: str) -> tuple[float, ...] | None:
+    """Find and log the range of a data set's images of more than 8 bits."""
     from wilds_icon.data.readers.pixel_range import find_range
 
-    if reading.pixel_range:
-        return reading.pixel_range
-    if found := find_range(pictures):
+    if found := find_range(extents):
         logger.info(
             "Note: the %s data has images of more than 8 bits. Black is taken to be %g and white "
             "%g; --pixel_range sets them.",

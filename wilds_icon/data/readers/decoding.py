@@ -28,7 +28,7 @@ COLOUR_BANDS: dict[int, int] = {
 }
 
 
-class Deep(NamedTuple):
+class DeepImage(NamedTuple):
     """A deep image: its values, (height, width, 1 or 3), and any opacity, from 0 to 255."""
 
     values: np.ndarray
@@ -65,7 +65,7 @@ def is_deep(source: Source) -> bool:
 @large_images
 def decode(
     source: Source, least_side: int | None = None, *, low_bytes: bool = True
-) -> Image.Image | Deep:
+) -> Image.Image | DeepImage:
     """Decode an image, upright, into a copy. Without `low_bytes`, 16-bit colour may have 8 bits."""
     if isinstance(source, Image.Image):
         return _upright(source)
@@ -98,12 +98,12 @@ def _has_deep_mode(image: Image.Image) -> bool:
     return image.mode.startswith("I") or image.mode == "F"
 
 
-def _upright(image: Image.Image) -> Image.Image | Deep:
+def _upright(image: Image.Image) -> Image.Image | DeepImage:
     image = ImageOps.exif_transpose(image)
-    return Deep(np.atleast_3d(np.asarray(image))) if _has_deep_mode(image) else image
+    return DeepImage(np.atleast_3d(np.asarray(image))) if _has_deep_mode(image) else image
 
 
-def _decode_tiff(path: Path, header: TiffHeader) -> Image.Image | Deep:
+def _decode_tiff(path: Path, header: TiffHeader) -> Image.Image | DeepImage:
     bands = read_bands(path)
     if not header.deep:
         return Image.fromarray(bands)
@@ -111,16 +111,16 @@ def _decode_tiff(path: Path, header: TiffHeader) -> Image.Image | Deep:
     return _split_alpha(bands, premultiplied=header.premultiplied)
 
 
-def _split_alpha(bands: np.ndarray, *, premultiplied: bool) -> Deep:
+def _split_alpha(bands: np.ndarray, *, premultiplied: bool) -> DeepImage:
     if bands.shape[2] in (1, 3):
-        return Deep(bands)
+        return DeepImage(bands)
     values, alpha = bands[..., :-1], as_opacity(bands[..., -1])
     if premultiplied:
         straight = values * (np.float32(255) / alpha.clip(1)[..., None])
         if values.dtype.kind != "f":
             straight = straight.round().clip(max=np.iinfo(values.dtype).max)
         values = straight.astype(values.dtype)
-    return Deep(values, alpha)
+    return DeepImage(values, alpha)
 
 
 def _pillow_has_colours(path: Path, colours: int) -> bool:
@@ -140,12 +140,12 @@ def _has_deep_colour(file: ImageFile.ImageFile) -> bool:
     return file.format in ("PNG", "TIFF") and ";16" in _raw_mode(file)
 
 
-def _decode_deep_colour(path: Path, file: ImageFile.ImageFile) -> Deep:
+def _decode_deep_colour(path: Path, file: ImageFile.ImageFile) -> DeepImage:
     """Decode 16-bit colour. Pillow keeps one byte of two, so it is asked for each in turn."""
     if file.format == "PPM":
         shape = (file.height, file.width, 3)
         values = np.fromfile(path, ">u2", int(np.prod(shape)), offset=file.tile[0][2])
-        return Deep(values.reshape(shape).astype(np.uint16))
+        return DeepImage(values.reshape(shape).astype(np.uint16))
     layout, depth = _raw_mode(file).split(";")
     if layout == "LA":  # its four bytes can be had at once
         return _split_alpha(_bytes_as(path, "RGBA").view(">u2"), premultiplied=False)

@@ -1,4 +1,8 @@
-"""Opens images of any mode as upright RGB, and checks them all before a run starts."""
+"""Opens images of any mode as upright RGB, and checks them all before a run starts.
+
+The check also refuses images that decode without an error, but not into what their owner means:
+stacks, extra bands, and data that would pass for transparency.
+"""
 
 import hashlib
 import logging
@@ -13,7 +17,7 @@ from PIL import Image
 
 from wilds_icon.data.readers.decoding import (
     DARK,
-    Deep,
+    DeepImage,
     Source,
     as_opacity,
     count_pages,
@@ -34,9 +38,9 @@ logger = logging.getLogger(__name__)
 
 
 class Stretched(NamedTuple):
-    """An image of more than 8 bits, with the values that become black and white.
+    """An image of more than 8 bits, with the values that become black (`low`) and white.
 
-    Where white is zero, `low` is the larger.
+    In a TIFF that is marked white-is-zero, `low` is the larger.
     """
 
     source: Path | Image.Image
@@ -62,19 +66,19 @@ def open_image(picture: Picture, least_side: int | None = None) -> Image.Image:
     return _as_rgb(decode(source_of(picture), least_side, low_bytes=low_bytes), picture)
 
 
-def _as_rgb(decoded: Image.Image | Deep, picture: Picture) -> Image.Image:
-    image = _as_eight_bits(decoded, picture) if isinstance(decoded, Deep) else decoded
+def _as_rgb(decoded: Image.Image | DeepImage, picture: Picture) -> Image.Image:
+    image = _as_eight_bits(decoded, picture) if isinstance(decoded, DeepImage) else decoded
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def top_of_type(values: np.ndarray) -> int:
-    """Return the top of a deep image's range, where none was found or given."""
+def default_white(values: np.ndarray) -> int:
+    """Return the value that is white in a deep image, if no range was found or given."""
     return 65535 if values.dtype.kind != "f" else 1 if values.max() <= 1 else 255
 
 
-def _as_eight_bits(deep: Deep, picture: Picture) -> Image.Image:
+def _as_eight_bits(deep: DeepImage, picture: Picture) -> Image.Image:
     if np.isnan(deep.values).any():
         raise ValueError("some of its values are NaN; replace them, as numpy.nan_to_num does")
     if isinstance(picture, Stretched):
@@ -82,7 +86,7 @@ def _as_eight_bits(deep: Deep, picture: Picture) -> Image.Image:
         values = deep.values.astype(np.result_type(deep.values, np.float32))
     else:
         values = deep.values.astype(np.float32)
-        low, high = 0, top_of_type(deep.values)
+        low, high = 0, default_white(deep.values)
         if not low <= values.min() <= values.max() <= high:
             span = f"{values.min():g} to {values.max():g}"
             raise ValueError(f"its values run from {span}; give black and white in --pixel_range")
@@ -103,7 +107,9 @@ def picture_digest(picture: Picture) -> bytes:
         return hashlib.sha256(picture_digest(picture.source) + pixel_range).digest()
     if isinstance(picture, Image.Image):
         decoded = decode(picture)
-        pixels = decoded.values if isinstance(decoded, Deep) else np.asarray(open_image(picture))
+        pixels = (
+            decoded.values if isinstance(decoded, DeepImage) else np.asarray(open_image(picture))
+        )
         return hashlib.sha256(f"{pixels.dtype}{pixels.shape}".encode() + pixels.tobytes()).digest()
     with picture.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
@@ -111,8 +117,8 @@ def picture_digest(picture: Picture) -> bytes:
 
 def check_images(pictures: Sequence[Picture]) -> list[str]:
     """Say what is wrong with each bad picture. Sizes come first, since they need no decoding."""
-    named = distinct(pictures)
-    sizes = zip(named, in_threads(size_fault, list(named.values())), strict=True)
+    named = dict(zip(names_of(pictures), pictures, strict=True))
+    sizes = zip(named, in_threads(oversize, list(named.values())), strict=True)
     if too_large := [f"{name} ({fault})" for name, fault in sizes if fault]:
         raise UserError(f"The limit is {MAX_PIXELS:,} pixels. Shrink: {'; '.join(too_large)}.")
     if animated := [name for name, picture in named.items() if _is_animated(source_of(picture))]:
@@ -122,19 +128,17 @@ def check_images(pictures: Sequence[Picture]) -> list[str]:
         return [f"{name} ({fault})" for name, fault in faults if fault]
 
 
-def distinct(pictures: Sequence[Picture]) -> dict[str, Picture]:
-    """Name each picture once: a file by its path, an image in memory by its first index."""
-    names: dict[int, str] = {}
-    named: dict[str, Picture] = {}
-    for index, picture in enumerate(pictures):
-        source = source_of(picture)
+def names_of(pictures: Sequence[Picture]) -> list[str]:
+    """Name each picture for messages: a file by its path, one in memory by its first index."""
+    in_memory: dict[int, str] = {}
+    names = []
+    for index, source in enumerate(map(source_of, pictures)):
         if isinstance(source, Image.Image):
             origin = f", from {path}" if (path := file_of(source)) else ""
-            name = names.setdefault(id(source), f"the image at index {index}{origin}")
+            names.append(in_memory.setdefault(id(source), f"the image at index {index}{origin}"))
         else:
-            name = str(source)
-        named.setdefault(name, picture)
-    return named
+            names.append(str(source))
+    return names
 
 
 def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
@@ -145,7 +149,7 @@ def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> Ite
 
 
 @large_images
-def size_fault(picture: Picture) -> str | None:
+def oversize(picture: Picture) -> str | None:
     """Describe a picture's size if that is past the limit. Only the header is read."""
     source = source_of(picture)
     try:
@@ -165,7 +169,7 @@ def size_fault(picture: Picture) -> str | None:
 
 @large_images
 def _is_animated(source: Source) -> bool:
-    """Whether a file is an animation. Its first frame, unlike a stack's, stands for the whole."""
+    """Say whether a file is an animation, whose first frame can stand for the whole."""
     if isinstance(source, Image.Image) or source.suffix.lower() not in (".gif", ".webp", ".png"):
         return False
     try:
@@ -176,11 +180,12 @@ def _is_animated(source: Source) -> bool:
 
 
 def _decoding_fault(picture: Picture) -> str | None:
+    """Decode a picture, and say what is wrong with it, if anything."""
     source = source_of(picture)
     try:
-        require_one_picture(source)
+        require_single_image(source)
         decoded = decode(source)
-        require_nothing_lost(source, decoded)
+        _require_nothing_lost(source, decoded)
         if 0 in _as_rgb(decoded, picture).size:
             return "it has no pixels"
     except Image.UnidentifiedImageError:
@@ -191,14 +196,14 @@ def _decoding_fault(picture: Picture) -> str | None:
 
 
 def file_of(source: Source) -> Path | None:
-    """Return an image's file. One in memory has a file if it is as `Image.open` gave it."""
+    """Return an image's file. One in memory has a file only as `Image.open` returned it."""
     if not isinstance(source, Image.Image):
         return source
     name = getattr(source, "filename", "")
     return Path(name) if name and isinstance(name, str) and Path(name).is_file() else None
 
 
-def require_one_picture(source: Source) -> None:
+def require_single_image(source: Source) -> None:
     """Raise ValueError for a TIFF with several pages or with bands that would be dropped."""
     path = file_of(source)
     if path is None or not (header := tiff_header(path)):
@@ -213,7 +218,7 @@ def require_one_picture(source: Source) -> None:
         raise ValueError(f"it has {header.bands} bands; {SAVE_BANDS}")
 
 
-def require_nothing_lost(source: Source, decoded: Image.Image | Deep) -> None:
+def _require_nothing_lost(source: Source, decoded: Image.Image | DeepImage) -> None:
     """Raise ValueError if data was taken for transparency, or the low bits were dropped."""
     path, alpha = file_of(source), _alpha_of(decoded)
     if alpha is not None and not _is_transparency(alpha):
@@ -226,23 +231,23 @@ def require_nothing_lost(source: Source, decoded: Image.Image | Deep) -> None:
         raise ValueError("Pillow cut its 16-bit colour to nearly black; give its path instead")
 
 
-def _alpha_of(decoded: Image.Image | Deep) -> np.ndarray | None:
-    if isinstance(decoded, Deep):
+def _alpha_of(decoded: Image.Image | DeepImage) -> np.ndarray | None:
+    if isinstance(decoded, DeepImage):
         return decoded.alpha
     has_alpha = decoded.mode in ("RGBA", "LA", "PA")
     return np.asarray(decoded.getchannel("A")) if has_alpha else None
 
 
 def _last_band_is_spare(path: Path) -> bool:
-    """Whether a band that would be dropped is only padding or a mask."""
+    """Say whether a band that would be dropped is only padding or a mask."""
     try:
         return _is_transparency(as_opacity(read_bands(path)[..., -1]))
-    except Exception:  # such as a compression that tifffile lacks
+    except Exception:  # the caller refuses the file
         return False
 
 
 def _is_transparency(band: np.ndarray) -> bool:
-    """Whether a band is even, or mostly clear or opaque with some of what shows being opaque."""
+    """Say whether a band looks like transparency: constant, or mostly clear or opaque."""
     if band.min() == band.max():
         return True
     shown, opaque = np.count_nonzero(band), np.count_nonzero(band == 255)

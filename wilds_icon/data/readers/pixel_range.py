@@ -1,4 +1,4 @@
-"""Finds the values that are black and white in a domain's images of more than 8 bits."""
+"""Finds the values that are black and white in a data set's images of more than 8 bits."""
 
 import logging
 import math
@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wilds_icon.data.readers.decoding import Deep, decode, is_deep, tiff_header
+from wilds_icon.data.readers.decoding import DeepImage, decode, is_deep, tiff_header
 from wilds_icon.data.readers.images import (
     Picture,
     Stretched,
-    distinct,
+    default_white,
     file_of,
     in_threads,
-    require_one_picture,
-    size_fault,
+    names_of,
+    oversize,
+    require_single_image,
     source_of,
-    top_of_type,
 )
 from wilds_icon.errors import UserError
 
@@ -31,8 +31,9 @@ logger = logging.getLogger(__name__)
 
 
 class Extent(NamedTuple):
-    """What one image's values are like, without a few stray ones at each end."""
+    """The range and the kind of a deep image's values, without a few stray ones at each end."""
 
+    name: str
     low: float
     high: float
     floats: bool
@@ -40,31 +41,35 @@ class Extent(NamedTuple):
     widened: bool  # from 8 bits to 16, so that all are multiples of 257
 
 
-def find_range(pictures: Sequence[Picture]) -> tuple[float, float] | None:
-    """Find one black and one white for all of a domain's deep images, or None if it has none.
+def measure(pictures: Sequence[Picture]) -> list[Extent | None]:
+    """Read each deep picture once, and return its extent. Other or unreadable ones have None."""
+    names = names_of(pictures)
+    named = dict(zip(names, pictures, strict=True))
+    found = in_threads(lambda name: _extent_of(name, named[name]), list(named))
+    extents = dict(zip(named, found, strict=True))
+    return [extents[name] for name in names]
 
-    Every deep image is read, so their order changes nothing. Unreadable ones are skipped.
-    """
-    named = distinct(pictures)
-    found = zip(named, in_threads(_extent_of, list(named.values())), strict=True)
-    extents = {name: extent for name, extent in found if extent}
+
+def find_range(measured: Sequence[Extent | None]) -> tuple[float, float] | None:
+    """Choose one black and one white for a data set's images, or None if none of them is deep."""
+    extents = list(dict.fromkeys(filter(None, measured)))
     # A blank frame says nothing of the range.
-    extents = {name: each for name, each in extents.items() if each.low < each.high} or extents
+    extents = [each for each in extents if each.low < each.high] or extents
     if not extents:
         return None
     _require_one_kind(extents)
-    low, high = _natural_range(list(extents.values())) or _own_range(list(extents.values()))
-    dark = [name for name, extent in extents.items() if extent.high < low + (high - low) / 16]
+    low, high = _natural_range(extents) or _own_range(extents)
+    dark = [each.name for each in extents if each.high < low + (high - low) / 16]
     if len(dark) > len(extents) / 10:
         logger.info(
             "Note: with white at %g, %d of %d images are nearly black, such as %s. If they have "
             "fewer bits than the others, save them all alike; or give --pixel_range.",
-            *(high, len(dark), len(extents), dark[0]),
-        )
+            high, len(dark), len(extents), dark[0],
+        )  # fmt: skip
     return float(low), float(high)
 
 
-def stretched(pictures: Sequence[Picture], pixel_range: Sequence[float] | None) -> list[Picture]:
+def with_range(pictures: Sequence[Picture], pixel_range: Sequence[float] | None) -> list[Picture]:
     """Give each deep picture the range, and leave the others as they are.
 
     A note says so if the range clips a noticeable share of the pixels.
@@ -89,20 +94,20 @@ def stretched(pictures: Sequence[Picture], pixel_range: Sequence[float] | None) 
         logger.info(
             "Note: about %.0f%% of the pixels in images such as %s lie outside %g to %g, and "
             "become black or white. --pixel_range sets another range.",
-            *(100 * np.mean(shares), next(iter(distinct(sample))), low, high),
-        )
+            100 * np.mean(shares), names_of(sample)[0], low, high,
+        )  # fmt: skip
     return result
 
 
-def right_way_round(pictures: Sequence[Picture]) -> list[Picture]:
+def invert_white_is_zero(pictures: Sequence[Picture]) -> list[Picture]:
     """Swap black and white in each deep TIFF that is marked white-is-zero.
 
     Pillow does that itself only up to 8 bits.
     """
-    return list(in_threads(_right_way_round, pictures))
+    return list(in_threads(_invert_if_marked, pictures))
 
 
-def _right_way_round(picture: Picture) -> Picture:
+def _invert_if_marked(picture: Picture) -> Picture:
     source = source_of(picture)
     try:
         header = (path := file_of(source)) and tiff_header(path)
@@ -113,42 +118,42 @@ def _right_way_round(picture: Picture) -> Picture:
     if isinstance(picture, Stretched):
         return Stretched(source, picture.high, picture.low)
     values = _some_values(source)
-    fits = values.size and 0 <= values.min() <= values.max() <= top_of_type(values)
-    return Stretched(source, top_of_type(values), 0) if fits else picture
+    fits = values.size and 0 <= values.min() <= values.max() <= default_white(values)
+    return Stretched(source, default_white(values), 0) if fits else picture
 
 
-def fit_the_first(
-    pictures: Sequence[Picture], first: Sequence[float], second: Sequence[float] | None
-) -> list[bool]:
-    """Say of each picture whether it lies within the first range, and fits the second badly."""
+def needs_labelled_range(
+    extent: Extent | None, labelled: Sequence[float], new: Sequence[float] | None
+) -> bool:
+    """Say whether an image fits the labelled data's range, and would be spoilt by the new data's.
 
-    def holds(pixel_range: Sequence[float], extent: Extent) -> bool:
-        low, high = pixel_range
-        slack = OVERSHOOT * (high - low)
-        return low - slack <= extent.low and extent.high <= high + slack
+    It would be if it lies outside that range, or comes out nearly black in it.
+    """
+    if extent is None or not _lies_within(extent, labelled):
+        return False
+    if new is None or not _lies_within(extent, new):
+        return True
+    width = new[1] - new[0]
+    return labelled[1] - labelled[0] < width and extent.high - new[0] < LEAST_USED * width
 
-    def fits(extent: Extent | None) -> bool:
-        if extent is None or not holds(first, extent):
-            return False
-        if second is None or not holds(second, extent):
-            return True
-        width = second[1] - second[0]
-        return first[1] - first[0] < width and extent.high - second[0] < LEAST_USED * width
 
-    return [fits(extent) for extent in in_threads(_extent_of, list(pictures))]
+def _lies_within(extent: Extent, pixel_range: Sequence[float]) -> bool:
+    low, high = pixel_range
+    slack = OVERSHOOT * (high - low)
+    return low - slack <= extent.low and extent.high <= high + slack
 
 
 def _some_values(picture: Picture) -> np.ndarray:
     """Read an even sample of a deep image's finite values. Any other image has none."""
     source = source_of(picture)
-    if not is_deep(source) or size_fault(source):
+    if not is_deep(source) or oversize(source):
         return np.empty(0)
     try:
-        require_one_picture(source)
+        require_single_image(source)
         deep = decode(source)
     except Exception:  # check_images names it
         return np.empty(0)
-    if not isinstance(deep, Deep):
+    if not isinstance(deep, DeepImage):
         return np.empty(0)
     step = max(math.ceil(math.sqrt(math.prod(deep.values.shape[:2]) / PIXELS_READ)), 1)
     values = deep.values[::step, ::step]
@@ -157,7 +162,7 @@ def _some_values(picture: Picture) -> np.ndarray:
     return values[np.isfinite(values)]
 
 
-def _extent_of(picture: Picture) -> Extent | None:
+def _extent_of(name: str, picture: Picture) -> Extent | None:
     values = _some_values(picture)
     if not values.size:
         return None
@@ -166,7 +171,7 @@ def _extent_of(picture: Picture) -> Extent | None:
     stray = min(math.ceil(values.size * STRAY_SHARE) + 1, (values.size - 1) // 4)
     values = values[stray : values.size - stray]
     whole = bool((values == values.round()).all())
-    return Extent(values[0], values[-1], floats, whole, whole and not (values % 257).any())
+    return Extent(name, values[0], values[-1], floats, whole, whole and not (values % 257).any())
 
 
 def _without_fill(ordered: np.ndarray) -> np.ndarray:
@@ -176,21 +181,20 @@ def _without_fill(ordered: np.ndarray) -> np.ndarray:
     return rest if is_fill else ordered
 
 
-def _require_one_kind(extents: dict[str, Extent]) -> None:
+def _require_one_kind(extents: list[Extent]) -> None:
     """Refuse floats from 0 to 1 beside integers, or beside floats that are all far larger."""
-    larger = {name: extent for name, extent in extents.items() if extent.high > 1 + OVERSHOOT}
+    top = 1 + OVERSHOOT
+    larger = [each for each in extents if each.high > top]
     fractions = [
-        name
-        for name, extent in extents.items()
-        if name not in larger and not extent.whole and extent.low >= -1 - OVERSHOOT
+        each for each in extents if -top <= each.low <= each.high <= top and not each.whole
     ]
-    integers = [name for name, extent in larger.items() if not extent.floats]
-    far_apart = larger and min(extent.high for extent in larger.values()) > 16
+    integers = [each for each in larger if not each.floats]
+    far_apart = larger and min(each.high for each in larger) > 16
     if fractions and (integers or far_apart):
-        other = (integers or list(larger))[0]
+        other = (integers or larger)[0]
         raise UserError(
-            f"No one range fits these images: {fractions[0]} holds floats up to 1, but {other} "
-            f"holds values up to {extents[other].high:g}. Save them all alike, or, if they do "
+            f"No one range fits these images: {fractions[0].name} holds floats up to 1, but "
+            f"{other.name} holds values up to {other.high:g}. Save them all alike, or, if they do "
             f"share a scale, give its black and white in --pixel_range."
         )
 
