@@ -41,14 +41,14 @@ def tiff(path, values, dtype="u2", **options):
     tifffile.imwrite(path, values, **{"photometric": photometric, **options})
 
 
-def png(path, values):
+def png(path, values, *more_chunks):
     """Write a 16-bit PNG of two to four channels, which Pillow cannot."""
     height, width, channels = values.shape
     header = struct.pack(">IIBBBBB", width, height, 16, {2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
     rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
     chunks = (
         struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
-        for chunk in (b"IHDR" + header, b"IDAT" + rows, b"IEND")
+        for chunk in (b"IHDR" + header, *more_chunks, b"IDAT" + rows, b"IEND")
     )
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
 
@@ -121,6 +121,12 @@ COLOUR_AS = {
     "a.png": png,
     "alpha.png": lambda path, values: png(path, np.dstack([values, OPAQUE])),
     "a.ppm": lambda path, v: path.write_bytes(b"P6 50 40 65535\n" + v.astype(">u2").tobytes()),
+    "gimp.ppm": lambda path, values: path.write_bytes(
+        b"P6\n# by GIMP 2\n50 40\n65535\n" + values.astype(">u2").tobytes()
+    ),
+    "keyed.png": lambda path, values: png(
+        path, values, b"tRNS" + struct.pack(">3H", *values[0, 0])
+    ),
     "a.tif": tiff,
     "big_endian.tif": lambda path, values: tiff(path, values, byteorder=">"),
     "deflated.tif": lambda path, values: tiff(path, values, compression="zlib"),
@@ -138,18 +144,14 @@ def test_twelve_bit_colour_keeps_its_low_bits(tmp_path, name):
 
 
 @pytest.mark.parametrize("byteorder", "<>")
-def test_pillow_stands_in_where_tifffile_lacks_a_compression(tmp_path, monkeypatch, byteorder):
-    def lacking(_):
-        raise ValueError("requires the 'imagecodecs' package")
-
-    monkeypatch.setattr(decoding, "read_bands", lacking)
-    path, options = tmp_path / "a.tif", {"byteorder": byteorder, "compression": "zlib"}
+def test_a_deep_tiff_is_read_through_lzw(tmp_path, byteorder):
+    path, options = tmp_path / "a.tif", {"byteorder": byteorder, "compression": "lzw"}
     for clean, dtype in [(COLOUR, "u2"), (GREY, "u2"), (GREY, "i2"), (GREY, "f4")]:
         tiff(path, clean * 16, dtype, **options)
         assert distance(read([path])[0], clean) <= 1
     for photometric in ("rgb", "minisblack"):
         tiff(path, COLOUR * 16, planarconfig="separate", photometric=photometric, **options)
-        assert "imagecodecs" in check_images([path])[0]
+        assert distance(read([path])[0], COLOUR) <= 1
 
 
 def test_deep_transparency_is_white(tmp_path):
@@ -162,11 +164,15 @@ def test_deep_transparency_is_white(tmp_path):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_deep_tiff_is_turned_as_an_ordinary_one_is(tmp_path, orientation):
+def test_a_deep_image_is_turned_as_an_ordinary_one_is(tmp_path, orientation):
     tags = {"extratags": [(274, "H", 1, orientation)], "compression": "zlib"}
     tiff(tmp_path / "8.tif", COLOUR, "u1", **tags)
     tiff(tmp_path / "16.tif", COLOUR * 257, **tags)
-    assert np.array_equal(*read([tmp_path / "8.tif", tmp_path / "16.tif"]))
+    exif = Image.Exif()
+    exif[274] = orientation
+    png(tmp_path / "16.png", COLOUR * 257, b"eXIf" + exif.tobytes().removeprefix(b"Exif\0\0"))
+    for name in ("16.tif", "16.png"):
+        assert np.array_equal(*read([tmp_path / "8.tif", tmp_path / name]))
 
 
 def test_without_a_range_white_is_the_top_of_the_type(tmp_path):

@@ -1,24 +1,23 @@
-"""Decodes an image without losing its depth. A deep image has more than 8 bits a channel."""
+"""Decodes an image without losing its depth. A deep image has more than 8 bits a channel.
 
-import sys
+Pillow decodes ordinary images. It cuts 16-bit colour to 8 bits and hides a TIFF's pages and bands,
+so tifffile reads such TIFFs, and imagecodecs such PNGs.
+"""
+
+import logging
+import re
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TiffFile, TiffPage
 
 from wilds_icon.data.readers.limits import large_images
 
 Source = Path | Image.Image
-# High bytes that all lie below this may be those of 14 bits or fewer.
-DARK = 64
-# libtiff hands over the machine's byte order, whatever the file's.
-NATIVE_ORDER = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
-
-
-SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
 COLOUR_BANDS: dict[int, int] = {
     PHOTOMETRIC.RGB: 3,
@@ -26,6 +25,14 @@ COLOUR_BANDS: dict[int, int] = {
     PHOTOMETRIC.CIELAB: 3,
     PHOTOMETRIC.SEPARATED: 4,
 }
+# The headers of files with 16-bit colour. In a PNG's, the depth is followed by the colour type.
+DEEP_PNG = re.compile(rb"\x89PNG.{8}IHDR.{8}\x10([\x02\x04\x06])", re.DOTALL)
+PPM_GAP = rb"(?:\s|#[^\r\n]*[\r\n])+"  # spaces and comments
+DEEP_PPM = re.compile(PPM_GAP.join([b"P6", rb"\d+", rb"\d+", rb"65535\s"]))
+PNG_BANDS = {b"\x02": 3, b"\x04": 2, b"\x06": 4}  # by the colour type
+HEADER_BYTES = 4096
+# libpng warns of harmless things, such as interlacing, each time that it decodes a file.
+logging.getLogger("imagecodecs").addFilter(lambda x: not x.getMessage().startswith("PNG warning"))
 
 
 class DeepImage(NamedTuple):
@@ -44,7 +51,7 @@ class TiffHeader(NamedTuple):
     has_alpha: bool
     premultiplied: bool
     deep: bool
-    pillow_reads: bool  # rightly, though of 16-bit colour only the high bytes
+    pillow_reads: bool  # whether Pillow decodes it rightly, apart from the low bytes of colour
     white_is_zero: bool
 
 
@@ -57,7 +64,7 @@ def is_deep(source: Source) -> bool:
         if header := tiff_header(source):
             return header.deep
         with Image.open(source) as file:
-            return _has_deep_mode(file) or _has_deep_colour(file)
+            return _has_deep_mode(file) or bool(_deep_colour_header(source))
     except Exception:  # check_images names it
         return False
 
@@ -71,18 +78,12 @@ def decode(
         return _upright(source)
     header = tiff_header(source)
     if header and (not header.pillow_reads or (header.deep and low_bytes)):
-        try:
-            return _decode_tiff(source, header)
-        except Exception:  # tifffile alone lacks some compressions, such as LZW
-            if not _pillow_has_colours(source, header.colours):
-                raise
+        return _decode_tiff(source, header)
     with Image.open(source) as file:
-        if low_bytes and _has_deep_colour(file):
-            return _decode_deep_colour(source, file)
+        if low_bytes and (start := _deep_colour_header(source)):
+            return _decode_deep_colour(source, start, file)
         if least_side is not None:
             file.draft(None, (least_side, least_side))
-        if file.tile and file.tile[0][0] == "libtiff" and _raw_mode(file) in NATIVE_ORDER:
-            _set_raw_mode(file, NATIVE_ORDER[_raw_mode(file)])
         return _upright(file)
 
 
@@ -112,6 +113,7 @@ def _decode_tiff(path: Path, header: TiffHeader) -> Image.Image | DeepImage:
 
 
 def _split_alpha(bands: np.ndarray, *, premultiplied: bool) -> DeepImage:
+    """Take any last band of two or four as the opacity, and undo its premultiplication."""
     if bands.shape[2] in (1, 3):
         return DeepImage(bands)
     values, alpha = bands[..., :-1], as_opacity(bands[..., -1])
@@ -123,76 +125,38 @@ def _split_alpha(bands: np.ndarray, *, premultiplied: bool) -> DeepImage:
     return DeepImage(values, alpha)
 
 
-def _pillow_has_colours(path: Path, colours: int) -> bool:
-    try:
-        with Image.open(path) as file:
-            return len(file.getbands()) >= colours
-    except Image.UnidentifiedImageError:
-        return False
+def _deep_colour_header(path: Path) -> re.Match[bytes] | None:
+    """Match the start of a PNG or PPM file whose 16-bit colour Pillow would cut to 8 bits."""
+    with path.open("rb") as file:
+        start = file.read(HEADER_BYTES)
+    return DEEP_PNG.match(start) or DEEP_PPM.match(start)
 
 
-def _has_deep_colour(file: ImageFile.ImageFile) -> bool:
-    """Whether a file that is not yet loaded has 16-bit channels that Pillow would cut to 8."""
-    if file.mode not in ("RGB", "RGBA"):
-        return False
-    if file.format == "PPM":
-        return file.tile[0][0] == "ppm" and file.tile[0][3] == ("RGB", 65535)
-    return file.format in ("PNG", "TIFF") and ";16" in _raw_mode(file)
+def _decode_deep_colour(path: Path, header: re.Match[bytes], file: Image.Image) -> DeepImage:
+    if header.re is DEEP_PPM:
+        values = np.fromfile(path, ">u2", file.height * file.width * 3, offset=header.end())
+        return DeepImage(values.reshape(file.height, file.width, 3).astype(np.uint16))
+    from imagecodecs import png_decode
 
-
-def _decode_deep_colour(path: Path, file: ImageFile.ImageFile) -> DeepImage:
-    """Decode 16-bit colour. Pillow keeps one byte of two, so it is asked for each in turn."""
-    if file.format == "PPM":
-        shape = (file.height, file.width, 3)
-        values = np.fromfile(path, ">u2", int(np.prod(shape)), offset=file.tile[0][2])
-        return DeepImage(values.reshape(shape).astype(np.uint16))
-    layout, depth = _raw_mode(file).split(";")
-    if layout == "LA":  # its four bytes can be had at once
-        return _split_alpha(_bytes_as(path, "RGBA").view(">u2"), premultiplied=False)
-    order = sys.byteorder[0].upper() if depth == "16N" else depth[-1]
-    straight = layout.replace("a", "A")
-    high = _bytes_as(path, f"{straight};16{order}")
-    # Where each colour has its own plane, this gives the high bytes again.
-    low = _bytes_as(path, f"{straight};16{'L' if order == 'B' else 'B'}")
-    in_planes = getattr(file, "tag_v2", {}).get(284) == 2
-    if in_planes and high[..., :3].max() < DARK:
-        raise ValueError("its compression hides its low bits; run `pip install imagecodecs`")
-    return _split_alpha(high.astype(np.uint16) << 8 | low, premultiplied=layout != straight)
-
-
-def _bytes_as(path: Path, raw_mode: str) -> np.ndarray:
-    with Image.open(path) as file:
-        _set_raw_mode(file, raw_mode)
-        return np.array(ImageOps.exif_transpose(file))
-
-
-def _raw_mode(file: ImageFile.ImageFile) -> str:
-    arguments: Any = file.tile[0][3]
-    return arguments if isinstance(arguments, str) else arguments[0]
-
-
-def _set_raw_mode(file: ImageFile.ImageFile, raw_mode: str) -> None:
-    file.tile = [
-        ImageFile._Tile(
-            codec, box, offset, (raw_mode, *old[1:]) if type(old) is tuple else raw_mode
-        )
-        for codec, box, offset, old in file.tile
-    ]
+    # The decoder adds a band for a colour that is marked as transparent, which we ignore.
+    bands = png_decode(path.read_bytes())[..., : PNG_BANDS[header[1]]]
+    orientation = file.getexif().get(ExifTags.Base.Orientation, 1)
+    return _split_alpha(_turned_upright(bands, orientation), premultiplied=False)
 
 
 def tiff_header(path: Path) -> TiffHeader | None:
     """Read a TIFF's header. Any other file, or a broken one, gives None."""
     with path.open("rb") as file:
-        if file.read(4) not in SIGNATURES:
+        if file.read(4) not in TIFF_SIGNATURES:
             return None
     try:
         with TiffFile(path) as tiff:
-            return _header_of(tiff.pages.first)
+            return _describe_page(tiff.pages.first)
     except Exception:  # Pillow may yet read it, and else says why not
         return None
 
 
-def _header_of(page: TiffPage) -> TiffHeader:
+def _describe_page(page: TiffPage) -> TiffHeader:
     bands, is_rgb = page.samplesperpixel, page.photometric == PHOTOMETRIC.RGB
     # GDAL calls three bands of more than 8 bits grey, with two extra.
     grey_triple = page.photometric in GREY and bands == 3
@@ -234,6 +198,11 @@ def read_bands(path: Path) -> np.ndarray:
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
         orientation = page.tags.valueof("Orientation", 1)
     bands = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, -1)
+    return _turned_upright(bands, orientation)
+
+
+def _turned_upright(bands: np.ndarray, orientation: int) -> np.ndarray:
+    """Turn and flip an array as an EXIF orientation, from 1 to 8, says."""
     if orientation in (5, 6, 7, 8):
         bands = bands.swapaxes(0, 1)
     down = -1 if orientation in (3, 4, 7, 8) else 1

@@ -16,7 +16,6 @@ import numpy as np
 from PIL import Image
 
 from wilds_icon.data.readers.decoding import (
-    DARK,
     DeepImage,
     Source,
     as_opacity,
@@ -30,6 +29,7 @@ from wilds_icon.data.readers.limits import MAX_PIXELS, complete_images_only, lar
 from wilds_icon.errors import UserError, listed
 
 THREADS, CHUNK = 4, 1024
+DARK = 64  # 16-bit values whose high bytes all lie below this may use only 14 bits or fewer
 SAVE_BANDS = "save the one or three bands that matter as a grey or an RGB image"
 NO_ALPHA = f"does not look like transparency; {SAVE_BANDS}"
 Item = TypeVar("Item")
