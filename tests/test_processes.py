@@ -81,9 +81,7 @@ def test_three_processes_train_a_teacher_and_a_student_and_predict_each_row_once
         "--icon_self_training noisy_student --teacher_n_epochs 2 --checkpoint_minutes 0.02"
     )
     done = several("-m wilds_icon", flags, count=3)
-    assert (
-        done.stdout.count("The run is in") == done.stderr.count("Labelling T with the teacher") == 1
-    )
+    assert done.stdout.count("The run is in") == done.stderr.count("data with the teacher") == 1
     assert [row["epoch"] for row in read_csv("logs/test_eval.csv")] == ["0", "1"]
     assert len(checkpoint()["icon"]["pseudo_labels"]) == 288
     assert summary()["metrics"]["id_val"]["acc_avg"] > 0.8

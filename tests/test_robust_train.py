@@ -48,7 +48,7 @@ def test_it_starts_from_a_model_of_s_alone_aligns_and_is_judged(cli, loop, monke
 
     monkeypatch.setattr(verdict, "weigh", lambda *_, **__: ("hurt", "It seems to have hurt."))
     again = cli(ROBUST, loop, "--log_dir again --teacher_model_path logs/teacher").ok()
-    assert "The model of S alone is logs/teacher" in again.out
+    assert "labelled data alone is logs/teacher" in again.out
     assert not Path("again/teacher").exists()
     assert summary("again")["verdict"]["checks"] == found["checks"]
 

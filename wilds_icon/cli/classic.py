@@ -162,6 +162,7 @@ def _run(config: AdaptConfig) -> dict[str, Any]:
 
 
 def _test(config: AdaptConfig) -> dict[str, Any]:
+    """Score a finished run's model on the target domain, print the result and return it."""
     from wilds_icon.runtime import processes
 
     result = evaluate_run(config, _finished_summary(config), _domain(config, config.target))
@@ -261,6 +262,7 @@ def _transfers(flags: dict[str, Any]) -> dict[str, AdaptConfig]:
 
 
 def _all_transfers(configs: dict[str, AdaptConfig], phase: str) -> None:
+    """Train or test every transfer, and print their table."""
     from wilds_icon.runtime import processes
 
     first = next(iter(configs.values()))
@@ -277,7 +279,7 @@ def _all_transfers(configs: dict[str, AdaptConfig], phase: str) -> None:
 
 
 def _table(summaries: dict[str, Any], config: AdaptConfig) -> str:
-    """The transfers and their mean, in percent, as Markdown."""
+    """Write each transfer's score and their mean, in percent, as a Markdown table."""
     rows = [["", *summaries, "Avg"], ["---"] * (len(summaries) + 2)]
     runs = list(summaries.values())
     parts = {"/".join(sorted({run["algorithm"] for run in runs})): runs}

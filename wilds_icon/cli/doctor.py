@@ -1,4 +1,4 @@
-"""`wilds-icon doctor`: what is installed, found and missing."""
+"""`wilds-icon doctor`: reports what is installed, found and missing."""
 
 import platform
 import subprocess
@@ -23,10 +23,10 @@ EXTRAS = {"lightly": "`pretrain`", "submitit": "`sweep --slurm`", "onnxscript": 
 def doctor(wilds_dir: str | None, root_dir: str) -> bool:
     """Print the report. Return whether the installation and any named checkout are usable."""
     _say("wilds-icon", f"{__version__}, on Python {platform.python_version()}")
-    healthy = all([_library(name) for name in LIBRARIES])  # noqa: C419, so that each is printed
+    healthy = all([_check_library(name) for name in LIBRARIES])  # noqa: C419, so that each is printed
     for name, use in EXTRAS.items():
         _say(name, version(name) if find_spec(name) else f"absent; only {use} needs it")
-    healthy = (healthy and _hardware()) & _checkout(wilds_dir)
+    healthy = (healthy and _check_hardware()) & _check_checkout(wilds_dir)
     root = Path(root_dir).resolve()
     for dataset, recipe in dataset_recipes().items():
         if missing := recipe.missing_folders(root):
@@ -40,7 +40,7 @@ def _say(subject: str, finding: str) -> None:
     print(f"{subject:22}{finding}")
 
 
-def _library(name: str) -> bool:
+def _check_library(name: str) -> bool:
     try:
         _say(name, version(name))
     except PackageNotFoundError:
@@ -49,7 +49,7 @@ def _library(name: str) -> bool:
     return True
 
 
-def _hardware() -> bool:
+def _check_hardware() -> bool:
     try:
         import torch
         import torchvision  # noqa: F401, since it fails on import beside the wrong torch
@@ -72,7 +72,7 @@ def _hardware() -> bool:
     return healthy
 
 
-def _checkout(wilds_dir: str | None) -> bool:
+def _check_checkout(wilds_dir: str | None) -> bool:
     try:
         checkout = find_checkout(wilds_dir)
     except UserError as error:

@@ -1,4 +1,8 @@
-"""The flags of `train`, made from the configs' fields. They are spelt as WILDS spells them."""
+"""The argument parser: flags made from a config's fields, their help, and their defaults.
+
+The flags are spelt as WILDS spells them. One that is not given stays out of the parsed result, so
+that a recipe can fill it in.
+"""
 
 import argparse
 import ast
@@ -13,7 +17,7 @@ from wilds_icon.method.config import IconConfig
 from wilds_icon.method.terms import known_terms
 from wilds_icon.options import options
 
-# Where "none" is a value like any other.
+# For these flags, "none" is a path like any other.
 PATHS = ("wilds_dir", "pretrained_model_path", "teacher_model_path", "target_labels")
 MAIN_GROUP = "the flags that most people need"
 # With more exceptions to its usual value than this, a default is said to depend on the data set.
@@ -21,6 +25,8 @@ MOST_EXCEPTIONS = 2
 
 
 class HelpAll(argparse.Action):
+    """Prints the help with every flag."""
+
     def __call__(self, parser: Any, *_: Any, **__: Any) -> None:
         print(parser.format_all_help(), end="")
         parser.exit()
@@ -37,7 +43,6 @@ class Parser(argparse.ArgumentParser):
     ) -> None:
         super().__init__(allow_abbrev=False, **kwargs)
         self.recipe_defaults = recipe_defaults
-
         self.main_actions: list[argparse.Action] = []
 
     def main_group(self) -> Any:
@@ -83,6 +88,8 @@ class Parser(argparse.ArgumentParser):
 
 
 class KeyValues(argparse.Action):
+    """Parses KEY=VALUE words into a dictionary."""
+
     def __call__(
         self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
     ) -> None:
@@ -93,7 +100,7 @@ class KeyValues(argparse.Action):
 
 
 def _literal(text: str) -> Any:
-    """A Python number, tuple, None or boolean where the text is one, and else the text."""
+    """Read a text as a Python number, tuple, None or boolean if it is one."""
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
     except (ValueError, SyntaxError):
@@ -115,6 +122,7 @@ def _or_none(convert: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def add_flag(group: Any, name: str, kind: Any, description: str) -> None:
+    """Add a flag that parses its words into this type."""
     optional = isinstance(kind, UnionType)
     if optional:
         (kind,) = (member for member in get_args(kind) if member is not NoneType)
@@ -161,6 +169,7 @@ def add_run_flags(
 
 
 def add_method_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the `--icon_*` flags, with those of any terms that a user has registered."""
     method = parser.add_argument_group("the method")
     for term in known_terms():
         add_flag(method, f"icon_{term}_weight", float, f"weight of `{term}`; 0 turns it off")
@@ -175,6 +184,7 @@ def add_output(parser: argparse.ArgumentParser, description: str, **how: Any) ->
 
 
 def claim_output(out: Path, overwrite: bool, flag: str = "--out") -> None:
+    """Refuse an output file that is a folder, or that exists and may not be replaced."""
     if out.is_dir():
         raise UserError(f"{flag} {out} is a folder. Name a file.")
     if out.exists() and not overwrite:
@@ -182,7 +192,7 @@ def claim_output(out: Path, overwrite: bool, flag: str = "--out") -> None:
 
 
 def describe_defaults(cases: Mapping[str, Mapping[str, Any]], *required: str) -> dict[str, str]:
-    """Say each flag's default, from the resolved flags of each data set or kind of input."""
+    """Describe each flag's default, from the resolved flags of each data set or kind of input."""
     described = {}
     for name in {name for flags in cases.values() for name in flags} - set(required):
         by_value: dict[str, list[str]] = {}
@@ -196,7 +206,7 @@ def describe_defaults(cases: Mapping[str, Mapping[str, Any]], *required: str) ->
 
 
 def as_typed(value: Any) -> str:
-    """A value as one would give it to its flag."""
+    """Write a value as one would type it after its flag."""
     if isinstance(value, dict):
         value = [f"{key}={item}" for key, item in value.items()]
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""The `wilds-icon` command."""
+"""The `wilds-icon` command: lists the subcommands, runs one, and turns errors into one message."""
 
 import logging
 import os
@@ -135,8 +135,9 @@ def _dispatch(argv: Sequence[str] | None) -> int:
 
 @contextmanager
 def _logging_to_stderr() -> Iterator[None]:
+    """Show the package's log, and its warnings about data, as plain lines on standard error."""
     console = logging.StreamHandler()
-    # Of several processes, the main one speaks for all.
+    # Of several processes, only the main one prints notes.
     console.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
     show_others = warnings.showwarning
 

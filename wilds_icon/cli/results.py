@@ -1,4 +1,4 @@
-"""The commands that read a finished run: `predict`, `suggest`, `export` and `report`."""
+"""`predict`, `suggest`, `export` and `report`, which read a finished run, and `demo`."""
 
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction
@@ -171,4 +171,4 @@ def demo(out: Path, overwrite: bool, seed: int) -> None:
 
     out.parent.mkdir(parents=True, exist_ok=True)
     scores = ", ".join(f"{name} {accuracy:.1%}" for name, accuracy in draw(out, seed).items())
-    print(f"Accuracy on T: {scores}. The picture is {out}.")
+    print(f"Accuracy on the new data: {scores}. The picture is {out}.")

@@ -1,4 +1,7 @@
-"""`wilds-icon train`: choose a loop and resolve the flags. Heavy imports wait until needed."""
+"""The commands for WILDS' data sets: `train`, `sweep`, `submit`, `pretrain` and `recipes`.
+
+Torch is imported only once the flags have been resolved, so help and mistakes come at once.
+"""
 
 import gc
 import json
@@ -40,12 +43,9 @@ from wilds_icon.wilds.settings.resolve import (
 )
 from wilds_icon.wilds.settings.swav import SHARED, SwavConfig, published_settings
 from wilds_icon.wilds.settings.train import ALIASES, TrainConfig, uses_objective
-from wilds_icon.wilds.sweep import (
-    Sweep,
-    check_sweep,
-)
+from wilds_icon.wilds.sweep import Sweep, check_sweep
 
-# WILDS flags that we read but have no field for. In the WILDS loop they pass on.
+# WILDS' flags that we read but have no field for. WILDS' loop passes them on to the checkout.
 WILDS_FLAGS: dict[str, Any] = {
     "loss_function": str,
     "loss_kwargs": dict[str, Any],
@@ -66,7 +66,7 @@ MAIN_TRAIN_FLAGS = (
     "pretrained_model_path", "teacher_model_path", "n_epochs", "batch_size", "lr", "seed", "device",
     "wilds_dir", "trial", "eval_only", "resume", "overwrite", "dry_run",
 )  # fmt: skip
-LEGEND = (
+RECIPE_LEGEND = (
     "Sources: paper (the ICON paper), released (its authors' commands and code), wilds (WILDS "
     "2.0's defaults), published (later papers, which the manual names), ours.\nA term "
     "with no weight here is off. A flag beats any of these values."
@@ -76,7 +76,7 @@ logger = logging.getLogger(__name__)
 
 
 def add_train_flags(parser: Parser) -> None:
-    """Add every flag. One that is not given stays out of the result, so a recipe can fill it."""
+    """Add `train`'s own flags, the method's, and those that only WILDS reads."""
     add_run_flags(parser, TrainConfig, MAIN_TRAIN_FLAGS)
     add_method_flags(parser)
     kinds: dict[str, Any] = {f"icon_{item.name}": item.type for item in options(IconConfig)}
@@ -107,7 +107,7 @@ def train_defaults() -> dict[str, str]:
 
 
 def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
-    """`given` are the flags that we parsed, and `extras` the words that we did not."""
+    """Run `train`. `given` are the flags that we parsed, and `extras` the words that we did not."""
     host = _host(given, extras)
     if missing := [f"--{name}" for name in ("algorithm", "dataset") if name not in given]:
         raise UserError(f"Give {' and '.join(missing)}, as in: --algorithm ICON --dataset digits")
@@ -134,7 +134,7 @@ def train(given: Mapping[str, Any], extras: Sequence[str]) -> None:
         return
 
     _require_weights(config)
-    with _importing():
+    with _fast_imports():
         loop = host.loop
         from wilds_icon.wilds.train.stages import run_stages
         from wilds_icon.wilds.train.trial import run_trial
@@ -166,8 +166,8 @@ def _require_weights(config: TrainConfig) -> None:
 
 
 @contextmanager
-def _importing() -> Iterator[None]:
-    """Spare the first heavy imports the garbage collector, which would scan them many times."""
+def _fast_imports() -> Iterator[None]:
+    """Pause the garbage collector during the first heavy imports, which it would slow down."""
     is_first = "torch" not in sys.modules and gc.isenabled()
     if is_first:
         gc.disable()
@@ -264,29 +264,32 @@ def pretrain(**flags: Any) -> None:
 
 
 def print_recipes(dataset: str | None, algorithm: str) -> None:
-    sections = [_section(name, algorithm) for name in ([dataset] if dataset else dataset_recipes())]
-    print("\n\n".join([LEGEND, *sections]))
+    sections = [
+        _describe_recipe(name, algorithm) for name in ([dataset] if dataset else dataset_recipes())
+    ]
+    print("\n\n".join([RECIPE_LEGEND, *sections]))
 
 
-def _section(dataset: str, algorithm: str) -> str:
-    """The default recipe in full, and then what each other case changes."""
+def _describe_recipe(dataset: str, algorithm: str) -> str:
+    """Describe a data set's default recipe in full, and then what each other recipe changes."""
     flags = {"dataset": dataset, "algorithm": algorithm}
-    default = _rows(flags)
+    default = _recipe_rows(flags)
     recipe = dataset_recipes()[dataset]
     lines = [f"{dataset}: {recipe.about}", f"{algorithm}, by default:", *default]
     names = recipe.choices.get("recipe", ["paper", "released"])
     for name, weights in product(names, (None, "SWAV")):
         chosen = flags | {"recipe": name, "pretrained_model_path": weights}
-        if changed := [row for row in _rows(chosen) if row not in default]:
+        if changed := [row for row in _recipe_rows(chosen) if row not in default]:
             case = f"--recipe {name}" + f" --pretrained_model_path {weights}" * bool(weights)
             lines += [f"With {case}:", *changed]
     if dataset in command_recipe("modern").choices["dataset"]:
-        changed = [row for row in _rows(flags | {"recipe": "modern"}) if row not in default]
+        changed = [row for row in _recipe_rows(flags | {"recipe": "modern"}) if row not in default]
         lines += ["With --recipe modern:", *changed]
     return "\n".join(lines)
 
 
-def _rows(flags: Mapping[str, Any]) -> list[str]:
+def _recipe_rows(flags: Mapping[str, Any]) -> list[str]:
+    """List the recipe's values for these flags, each with its source."""
     layers = recipe_layers(flags)
     if errors := [f"  An error: {layer.error}" for layer in layers if layer.error]:
         return errors

@@ -1,4 +1,8 @@
-"""A `TrainingData` is all the data that training sees, whether it came from WILDS or from files."""
+"""The data that training sees, from WILDS or from a user's files, and its loaders.
+
+A `TrainingData` holds a `Split` for each domain. A sampler sends a split a `BatchRequest`, and gets
+back a `Batch`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,9 +40,10 @@ class BatchRequest(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The inputs in each view, and their rows in the split. T has no labels and no metadata.
+    """Holds the inputs in each view, and the numbers of their rows in the split.
 
-    In training on several processes, `views` has only this one's shard of the rows.
+    A batch of the new data has no labels and no metadata. In training on several processes, `views`
+    has only this process's shard of the rows.
     """
 
     views: dict[View | int, Any]
@@ -49,7 +54,7 @@ class Batch(NamedTuple):
 
 @runtime_checkable
 class TwoStageInputs(Protocol):
-    """Inputs of which a loader only `load`s a batch. Its views are made where they are used."""
+    """Inputs that a loader's worker only `load`s. The main process then `finish`es their views."""
 
     def load(self, rows: np.ndarray, views: Sequence[View], seeds: np.ndarray) -> Any: ...
 
@@ -57,6 +62,8 @@ class TwoStageInputs(Protocol):
 
 
 class _FinishingLoader(DataLoader[Batch]):
+    """Makes the views of `TwoStageInputs` as each batch arrives from a worker."""
+
     finish: Callable[[Any], list[Tensor]]
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
@@ -65,7 +72,7 @@ class _FinishingLoader(DataLoader[Batch]):
 
 
 def _named(views: Sequence[View], made: Sequence[Any]) -> dict[View | int, Any]:
-    """Frozen features have several strong views, of which the later ones go by their places."""
+    """Key each view by its name. A repeated view, as of frozen features, is keyed by its index."""
     names = [i if view in views[:i] else view for i, view in enumerate(views)]
     return dict(zip(names, made, strict=True))
 
@@ -97,7 +104,7 @@ class Split(Dataset[Batch]):
         return Batch(views, torch.from_numpy(request.rows), labels_to_send(labels), metadata)
 
     def loader(self, requests: Iterable[BatchRequest]) -> DataLoader[Batch]:
-        """Make a loader that has these batches ready ahead of their use."""
+        """Make a loader that prepares the requested batches ahead of their use."""
         kwargs = dict(self.loader_kwargs)
         if not torch.cuda.is_available():
             kwargs["pin_memory"] = False
@@ -119,9 +126,10 @@ class Split(Dataset[Batch]):
         views: Sequence[View] = ("plain",),
         stage: Sequence[int] = (),
     ) -> DataLoader[Batch]:
-        """Load this process's block of a pass that has these rows, or all, once and in order.
+        """Load these rows, or all, once and in order. Each process gets one block of the batches.
 
-        Views are seeded by `stage`, which starts with a run's seed, or else by each row's number.
+        The views are seeded by `stage`, which starts with the run's seed, or else by each row's
+        number.
         """
         rows = np.arange(len(self)) if rows is None else rows
         batches, requests = np.split(rows, range(self.pass_size, len(rows), self.pass_size)), []
@@ -140,7 +148,7 @@ def split_of(
     *,
     random_crop: bool = False,
 ) -> Split:
-    """Load a user's samples as the described model takes them."""
+    """Make a split of a user's samples, in the form that the described model takes."""
     inputs = modality.inputs(contents, description, random_crop=random_crop)
     has_gpu = torch.cuda.is_available()
     if workers is None:  # on a CPU, they would only take the model's cores
@@ -154,9 +162,9 @@ def _unchanged(batch: Any) -> Any:
 
 
 class GivenLabels(NamedTuple):
-    """The rows of T that the user labelled so that training may read them, and those labels.
+    """The rows of the new data that the user labelled for training, and their labels.
 
-    With a `weight` of 1, they count together as much as S does.
+    With a `weight` of 1, they count together as much as all the labelled data does.
     """
 
     rows: np.ndarray
@@ -169,9 +177,10 @@ class GivenLabels(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainingData:
-    """Labelled S, unlabelled T if the run has one, and the labelled `splits` that are evaluated.
+    """Holds the labelled data, the new data if the run has any, and the `splits` to evaluate.
 
-    `held_out` are rows of S that training leaves alone. T's hidden labels are never in here.
+    `held_out` are labelled rows that are not trained on. The new data's hidden labels are never in
+    here.
     """
 
     task: Task
@@ -193,7 +202,7 @@ class TrainingData:
         return np.setdiff1d(np.arange(len(self.source)), self.held_out)
 
     def domain(self, number: int) -> Split:
-        """Return S for `SOURCE`, and T for `TARGET`."""
+        """Return the labelled data for `SOURCE`, and the new data for `TARGET`."""
         split = (self.source, self.target)[number]
         assert split is not None
         return split

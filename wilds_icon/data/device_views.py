@@ -1,7 +1,9 @@
-"""Augmentations of a whole batch at once, on any device, in which each image has its own draws.
+"""Makes the views of images on the training device, for `--device_views`.
 
-Images are floats between 0 and 1, (batch, 3, side, side). `draws` are uniform between 0 and 1,
-(batch, any), and stay on the CPU, so that choosing what to do never waits for a GPU.
+A loader sends each image once, as uint8. The augmentations here change a whole batch at once, with
+separate random numbers for each image. Their `images` are floats between 0 and 1, (batch, 3, side,
+side). Their `draws` are uniform between 0 and 1, (batch, any), and stay on the CPU, so that
+choosing what to do never waits for a GPU.
 """
 
 import math
@@ -21,26 +23,37 @@ from torchvision.transforms.v2.functional import center_crop
 from wilds_icon.data.image_views import N_DRAWS, Stains
 from wilds_icon.data.inputs import RawInputs
 from wilds_icon.method.config import View
-from wilds_icon.runtime.devices import to_device
+from wilds_icon.runtime.devices import images_at_once, to_device
 from wilds_icon.runtime.seeds import seed_cpu
 
 CUTOUT_COLOUR = (125, 123, 114)
 Operation = Callable[[Tensor, Tensor], Tensor]  # from images and a strength for each
 CUTOUT_DRAWS, CROP_DRAWS, JITTER_DRAWS = 3, 4, 3
+# How many draws the flip, the crop, the stains and the jitter take. RandAugment takes the rest.
+DRAWS = (1, CROP_DRAWS, N_DRAWS, JITTER_DRAWS)
+# A CPU is fastest on a few images at a time, which stay in its cache.
+CPU_PIXELS = 16 * 224 * 224
 
 
 def _each(values: Tensor, images: Tensor) -> Tensor:
+    """Shape one value for each image so that it broadcasts over the batch."""
     return values.to(images.device, non_blocking=images.is_cuda).view(-1, 1, 1, 1)
 
 
 def _blend(adjust: Callable[[Tensor, float], Tensor], images: Tensor, factors: Tensor) -> Tensor:
-    """Apply one of torchvision's adjustments, which is linear in its factor, with one for each."""
+    """Apply one of torchvision's linear adjustments, with another factor for each image."""
     return adjust(images, 0.0).lerp(images, _each(factors, images)).clamp_(0, 1)
 
 
 brightness = partial(_blend, functional.adjust_brightness)
+
+
 contrast = partial(_blend, functional.adjust_contrast)
+
+
 saturation = partial(_blend, functional.adjust_saturation)
+
+
 sharpness = partial(_blend, functional.adjust_sharpness)
 
 
@@ -65,7 +78,7 @@ def _warp(rows: Callable[[Tensor], list[list[Tensor | float]]]) -> Operation:
     return lambda images, x: _resampled(images, rows(x), images.shape[-1], "zeros")
 
 
-# The operations of randaugment.py, in its order, each with the range of its strength.
+# FixMatch's operations, each with the range of its strength. wilds/data/views.py has them for PIL.
 OPERATIONS: list[tuple[Operation, float, float]] = [
     (lambda images, _: functional.autocontrast(images), 0, 0),
     (brightness, 0.05, 0.95),
@@ -85,7 +98,7 @@ OPERATIONS: list[tuple[Operation, float, float]] = [
 
 
 def randaugment(images: Tensor, draws: Tensor) -> Tensor:
-    """Apply an operation for each two draws, and then a cut-out by the last `CUTOUT_DRAWS`."""
+    """Apply one operation for each pair of draws, and then a cut-out by the last `CUTOUT_DRAWS`."""
     images = images.clone()
     for choices, strengths in draws[:, :-CUTOUT_DRAWS].T.reshape(-1, 2, len(draws)):
         chosen = (choices * len(OPERATIONS)).long()
@@ -126,12 +139,6 @@ def colour_jitter(images: Tensor, draws: Tensor) -> Tensor:
     ):
         images = adjust(images, factors)
     return images
-
-
-# How many of an image's draws each step takes. RandAugment has the rest.
-DRAWS = (1, CROP_DRAWS, N_DRAWS, JITTER_DRAWS)
-# A CPU is fastest on a few images at a time, which stay in its cache.
-CPU_PIXELS = 16 * 224 * 224
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,10 +184,10 @@ class BatchViews:
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceInputs(RawInputs):
-    """Images whose loader calls `load`. The process that trains then calls `finish`.
+    """Images that a loader's worker `load`s, and that the training process then `finish`es.
 
-    `square` opens a content as an RGB square. Unless asked to be `exact`, it may have a large JPEG
-    decoded at a fraction of its size.
+    `square` opens a content as an RGB square. Unless it is asked to be `exact`, it may decode a
+    large JPEG at a fraction of its size.
     """
 
     square: Callable[..., Image.Image]
@@ -191,7 +198,7 @@ class DeviceInputs(RawInputs):
         return self.finish(self.load(rows, views, seeds))
 
     def load(self, rows: np.ndarray, views: Sequence[View], seeds: np.ndarray) -> dict[str, Any]:
-        """Return the squares and their draws. An augmentation of PIL images adds its own copies."""
+        """Return the squares and their random numbers, and any copies that PIL has augmented."""
         contents = [self.contents[row] for row in rows]
         squares = [self.square(content, exact="plain" in views) for content in contents]
         shape = len(views), 1 if self.one_by_one else len(rows), self.batch_views.n_draws
@@ -209,7 +216,7 @@ class DeviceInputs(RawInputs):
         """Return each view of what `load` gave, on the device."""
         squares, copies = to_device([loaded["squares"], loaded["copies"]], self.device)
         stains = self.augment if isinstance(self.augment, Stains) else None
-        size = max(CPU_PIXELS // squares[0, 0].numel(), 1) if squares.is_cpu else len(squares)
+        size = images_at_once(squares, CPU_PIXELS)
         made = []
         for i, (view, draws) in enumerate(zip(loaded["views"], loaded["draws"], strict=True)):
             parts = zip(copies.get(i, squares).split(size), draws.split(size), strict=True)

@@ -1,4 +1,8 @@
-"""The views of people's own images. They stay uint8 until they reach the model."""
+"""Makes the plain, weak and strong views of a user's images, and the extra `--augment`.
+
+The views stay uint8 until they reach the model. `--augment` adds an augmentation that imitates the
+shift: one of the two for stained tissue here, or a function of the user's.
+"""
 
 import hashlib
 import inspect
@@ -34,12 +38,13 @@ Augment = Callable[[Any, Image.Image], Image.Image]
 
 
 def open_square(side: int, path: Path, *, exact: bool = True) -> Image.Image:
+    """Open an image as a square. Unless `exact`, a large JPEG may be decoded at a smaller size."""
     image = open_image(path, None if exact else side)
     return image.resize((side, side), Image.Resampling.BILINEAR)
 
 
 class PhotoViews:
-    """The paper's views: a crop and a flip, and for the strong one jitter and RandAugment too."""
+    """Makes the paper's views: a crop and a flip, plus jitter and RandAugment in the strong one."""
 
     def __init__(self, size: int, *, random_crop: bool = False) -> None:
         self.size, self.random_crop = size, random_crop
@@ -63,7 +68,7 @@ class PhotoViews:
 
 @dataclass(frozen=True)
 class StainJitter:
-    """Stain jitter (Tellez et al., 2018), with the values of Gao et al. (2023) for camelyon17."""
+    """Jitters the stains (Tellez et al., 2018), with Gao et al.'s (2023) values for camelyon17."""
 
     sigma: float = 0.1
     probability: float = 0.568
@@ -132,7 +137,10 @@ Stains = StainJitter | TissueJitter
 
 @dataclass(frozen=True)
 class UsersFunction:
-    """A function from one PIL image to another. It is kept by name, so workers can be sent it."""
+    """Calls a user's function from one PIL image to another.
+
+    Only its name is kept, so that it can be sent to loader workers.
+    """
 
     name: str
     kwargs: Mapping[str, Any]
@@ -156,7 +164,7 @@ class UsersFunction:
 def build_augmentation(
     name: str | None, kwargs: Mapping[str, Any], **more: Callable[..., Augment]
 ) -> Augment | None:
-    """Build the named augmentation, or refuse it now. `more` adds others to the built-in ones."""
+    """Build the named augmentation, and refuse a broken one at once. `more` adds other names."""
     if name is None:
         return None
     if ":" in name:

@@ -1,4 +1,4 @@
-"""A split's inputs, as the network takes them: samples that are read, or features that are kept."""
+"""The inputs of a split, as the network takes them: raw samples, or features computed once."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -19,6 +19,8 @@ Views = Callable[[Sequence[Any], View], Any]
 
 
 class Inputs(Protocol):
+    """Anything that turns row numbers into a batch in each view."""
+
     def __len__(self) -> int: ...
 
     def batch(self, rows: np.ndarray, views: Sequence[View], seeds: np.ndarray) -> list[Any]:
@@ -70,7 +72,10 @@ class RawInputs:
 
 @dataclass(frozen=True)
 class FrozenInputs:
-    """Features, (views, rows, width). The first view is the plain one, which serves as the weak."""
+    """Features of a frozen backbone, (views, rows, width).
+
+    The first view is the plain one, which also serves as the weak one. The others are strong.
+    """
 
     features: Tensor
 
@@ -83,7 +88,10 @@ class FrozenInputs:
 
 
 class TokenViews:
-    """`tokenizer` is the JSON of one that cuts texts itself. A batch is padded to its longest."""
+    """Tokenises texts, alike in every view: (batch, tokens, 2), each token's id and its mask.
+
+    `tokenizer` is the JSON of a tokeniser that truncates. A batch is padded to its longest text.
+    """
 
     def __init__(self, tokenizer: str) -> None:
         from tokenizers import Tokenizer
@@ -100,7 +108,7 @@ class TokenViews:
 
 
 def stack(samples: Sequence[Any]) -> Any:
-    """Make a batch of single inputs. The labels that OGB's graphs carry are left behind."""
+    """Make a batch of single inputs. The labels that OGB's graphs carry are dropped."""
     if not hasattr(samples[0], "edge_index"):
         return default_collate(list(samples))
     graphs = [copy(graph) for graph in samples]
@@ -123,7 +131,7 @@ def join(batches: Sequence[Any]) -> Any:
 
 
 def take(table: Any, rows: Any) -> Any:
-    """Return some rows of a tensor or of a list, or None where there is no table."""
+    """Return some rows of a tensor or of a list, or None if `table` is None."""
     if table is None:
         return None
     return [table[row] for row in rows] if isinstance(table, list) else table[rows]

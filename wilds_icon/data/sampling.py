@@ -1,7 +1,7 @@
-"""Decides which rows of S and T make up each batch of a run, and in which views.
+"""Chooses rows: those of each training batch, and those that are held out.
 
-A batch is a function of the run's seed and of its place in the run. So it is the same in any
-loop and any loader worker, and a run resumes at any batch with no random state.
+A batch depends only on the run's seed and on its place in the run. So it is the same in any loop
+and any loader worker, and a run can resume at any batch without a stored random state.
 """
 
 import logging
@@ -17,31 +17,36 @@ from wilds_icon.data.batches import SOURCE, Batch, BatchRequest, TrainingData
 from wilds_icon.method.config import IconConfig, View
 from wilds_icon.runtime import processes
 
-# Beside SOURCE and TARGET, these stages of an epoch have seeds of their own.
+# These parts of an epoch have seeds of their own, as SOURCE and TARGET do.
 IN_ORDER, STEP, GIVEN = 2, 3, 4
 GIVEN_IN_BATCH = 16
-# A class that has a handful of samples would otherwise fill every batch with them.
+# Balancing draws a row at most about this often in a pass, or a tiny class would fill every batch.
 MOST_REPEATS = 25
 
 logger = logging.getLogger(__name__)
 
 
 class BatchSampler(Protocol):
+    """Decides which rows make up each batch, and in which views."""
+
     @property
     def n_batches(self) -> int:
         """The number of batches in an epoch."""
 
     @property
     def n_given(self) -> int:
-        """How many rows at the end of each batch of T are among those that the user labelled."""
+        """The number of rows at the end of each batch of new data that the user labelled."""
 
     def requests(
-        self, domain: int, epoch: int, first: int, by: Tensor | None
+        self, domain: int, epoch: int, first: int, balance_by: Tensor | None
     ) -> Iterator[BatchRequest]:
-        """Request an epoch's batches, from `first` on. The classes in `by` come equally often."""
+        """Request an epoch's batches, from number `first` on.
+
+        `balance_by` has a class for each row. If it is given, each class is drawn equally often.
+        """
 
     def stage(self, epoch: int, number: int) -> tuple[int, ...]:
-        """Name the stage whose seed the dropout of this batch draws from."""
+        """Return the numbers from which this batch's seed for dropout is derived."""
 
     def in_order(self, domain: int, epoch: int, rows: np.ndarray | None) -> Iterable[Batch]:
         """Load a domain once, in the view that is relabelled and embedded."""
@@ -49,7 +54,7 @@ class BatchSampler(Protocol):
 
 @dataclass(frozen=True)
 class CyclingSampler:
-    """An epoch has a set number of batches, as in the paper's experiments outside WILDS.
+    """Draws a set number of batches in each epoch, as the paper does outside WILDS.
 
     Each domain is reshuffled when too few of its rows are left for a batch.
     """
@@ -65,16 +70,16 @@ class CyclingSampler:
         return 0 if self.data.given is None else min(len(self.data.given.rows), GIVEN_IN_BATCH)
 
     def requests(
-        self, domain: int, epoch: int, first: int, by: Tensor | None
+        self, domain: int, epoch: int, first: int, balance_by: Tensor | None
     ) -> Iterator[BatchRequest]:
         count = len(self.data.domain(domain))
         pool = self.data.training_rows if domain == SOURCE else np.arange(count)
         size = min(self.batch_size, len(pool))
-        chances = None if by is None else balancing_weights(by).numpy()
+        chances = None if balance_by is None else balancing_weights(balance_by).numpy()
         for number in range(epoch * self.n_batches + first, (epoch + 1) * self.n_batches):
             if chances is None:
-                lap, place = divmod(number, len(pool) // size)
-                rows = pool[_shuffled(len(pool), self.seed, domain, lap)[place * size :][:size]]
+                cycle, place = divmod(number, len(pool) // size)
+                rows = pool[_shuffled(len(pool), self.seed, domain, cycle)[place * size :][:size]]
             else:
                 rows = np.random.default_rng([self.seed, number]).choice(pool, size, p=chances)
             if domain != SOURCE and self.data.given is not None:
@@ -86,7 +91,7 @@ class CyclingSampler:
             yield BatchRequest(rows, self._views(domain, number), rows[own], seeds[own])
 
     def _views(self, domain: int, number: int) -> tuple[View, ...]:
-        """Choose a batch's views. A baseline's S alternates, so that it sees what ICON sees."""
+        """Choose a batch's views. A baseline alternates between ICON's weak and strong one."""
         icon, target = self.icon, self.data.target
         if domain != SOURCE and not icon.target_views:  # ERM, on the rows that the user labelled
             return self._views(SOURCE, number)
@@ -95,7 +100,7 @@ class CyclingSampler:
         if domain != SOURCE:
             return ("strong",) if icon.needs_teacher else icon.target_views
         if icon.target_views and target is not None and len(target) == 1:
-            return "weak", "strong"  # BatchNorm cannot take T's one sample alone in a view
+            return "weak", "strong"  # BatchNorm cannot take a lone new sample in a view
         return ("strong" if number % 2 else "weak",)
 
     def stage(self, epoch: int, number: int) -> tuple[int, ...]:
@@ -111,7 +116,10 @@ def _shuffled(size: int, *key: int) -> np.ndarray:
 
 
 def balancing_weights(labels: Tensor) -> Tensor:
-    """Each row's chance of being drawn. `labels` are classes, or a row of probabilities each."""
+    """Return each row's chance of being drawn, such that every class is equally likely.
+
+    `labels` has a class, or a row of probabilities, for each row.
+    """
     classes = labels.argmax(1) if labels.dim() == 2 else labels
     _, place, counts = classes.unique(return_inverse=True, return_counts=True)
     least = len(classes) / (len(counts) * MOST_REPEATS)
@@ -141,7 +149,10 @@ def hold_out(
 def _whole_groups(
     classes: np.ndarray, groups: np.ndarray, wanted: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Take groups at random while each brings the count nearer. If none does, take the smallest."""
+    """Hold out whole groups at random, each only if it brings the count nearer to `wanted`.
+
+    If no group does, the smallest is held out. Every class keeps a row for training.
+    """
     members = np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])
     left, taken = np.bincount(classes), list[int]()
 

@@ -1,8 +1,8 @@
-"""What passes between a run and its loader workers.
+"""Sends data sets to loader workers, and labels back, however the workers were started.
 
-Torch sends a tensor to another process as shared memory, which holds a file open on both sides
-for as long as the tensor lives. Detection has two small tensors for each image, and they live as
-long as the data set does. So small tensors are sent as copies.
+Torch sends a tensor to another process as shared memory, which holds a file open on both sides for
+as long as the tensor lives. Detection has two small tensors for each image, and would run out of
+file handles. So small tensors are sent as copies.
 """
 
 import io
@@ -26,16 +26,14 @@ from wilds_icon.runtime import processes
 
 SHARED_FROM_BYTES = 2**20
 MOST_WORKERS = 8
-# Makes the block within which a new worker imports the modules that its data set needs.
+# Returns the context in which a new worker imports the modules that its data set needs.
 Importing = Callable[[], AbstractContextManager[Any]]
-
-
 # Functions that have changed this process, and so must run in a worker that is not forked.
 WORKER_SET_UP: set[Callable[[], None]] = set()
 
 
 def default_workers() -> int:
-    """Choose the number of workers of a loader that feeds a GPU. Those of S and T share the cores.
+    """Choose how many workers feed a GPU. The loaders of the two domains share the cores.
 
     A worker of joblib's or of a `multiprocessing.Pool` gets none, since it cannot start any.
     """
@@ -47,6 +45,8 @@ def default_workers() -> int:
 
 
 class _CopyingPickler(ForkingPickler):
+    """Pickles small tensors as copies, and all else as multiprocessing does."""
+
     def reducer_override(self, value: Any) -> Any:
         is_small = type(value) is Tensor and value.nbytes < SHARED_FROM_BYTES
         if is_small and value.dtype != torch.bfloat16:  # which NumPy lacks
@@ -72,7 +72,7 @@ class _CopiedList(list[Any]):
 
 
 def labels_to_send(labels: Any) -> Any:
-    """A batch's labels, in a form that a worker can send without opening a file for each image."""
+    """Wrap a batch's labels so that a worker can send them without opening a file for each."""
     in_worker = get_worker_info() is not None
     return _CopiedList(labels) if in_worker and isinstance(labels, list) else labels
 
@@ -120,7 +120,7 @@ def _receive(
 def dataset_to_send(
     dataset: Any, loader_kwargs: Mapping[str, Any], importing: Importing = nullcontext
 ) -> Any:
-    """The data set for a DataLoader with these arguments, however its workers are started."""
+    """Return the data set, wrapped for sending if the loader's workers will not be forked."""
     if not loader_kwargs.get("num_workers"):
         return dataset
     context = loader_kwargs.get("multiprocessing_context") or multiprocessing

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from wilds_icon.method.heads import Heads
+from wilds_icon.runtime.devices import images_at_once
 
 # A CPU is fastest on a few images at a time: larger activations are mapped anew for each layer.
 CPU_PIXELS = 8 * 224 * 224
@@ -14,7 +15,7 @@ CPU_PIXELS = 8 * 224 * 224
 def _in_parts(inputs: Any) -> list[Any]:
     """Split a batch of images on a CPU into parts of `CPU_PIXELS`. Any other stays whole."""
     if isinstance(inputs, Tensor) and inputs.dim() == 4 and inputs.is_cpu:
-        return list(inputs.split(max(CPU_PIXELS // inputs[0, 0].numel(), 1)))
+        return list(inputs.split(images_at_once(inputs, CPU_PIXELS)))
     return [inputs]
 
 

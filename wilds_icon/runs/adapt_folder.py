@@ -17,7 +17,6 @@ from wilds_icon.runtime.files import (
     files_of_model,
     refuse_to_overwrite_inputs,
     rewind_table,
-    write_json,
 )
 
 CHECKPOINT_FILE = "checkpoint.pth"
@@ -149,13 +148,9 @@ class AdaptFolder(RunFolder):
             "class_names": self._class_names_digest(),
             "own_preprocessing": self.config.own_preprocessing,
         }
-        if not self.resumes:
-            self.note_fresh_start()
-            self._clear()
-        elif self.terms.exists():
+        if self.resumes and self.terms.exists():
             rewind_table(self.terms, 0, read_checkpoint(self.checkpoint)["training"]["steps_done"])
-        self.path.mkdir(parents=True, exist_ok=True)
-        write_json(self.settings, record)
+        self.start(record, self._files(), resumes=self.resumes)
 
 
 def stored_target(run: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Writes checkpoints so that a crash or a full disk always leaves a usable one."""
+"""Writes and reads checkpoints. A crash or a full disk always leaves a usable one."""
 
 import logging
 import os
@@ -17,12 +17,13 @@ logger = logging.getLogger(__name__)
 
 
 def previous_checkpoint(path: Path) -> Path:
-    """Where the checkpoint before this one is kept until the run has finished."""
+    """Return where the checkpoint before this one is kept until the run has finished."""
     return path.with_name(f"{path.name}.previous")
 
 
 @timed("saving")
 def save_checkpoint(path: Path, content: dict[str, Any], *, keep_previous: bool = False) -> None:
+    """Write any command's checkpoint. With `keep_previous`, the one it replaces is kept too."""
     try:
         with replacing(path) as aside:
             with aside.open("wb") as file:
@@ -61,7 +62,7 @@ def recover_checkpoint(path: Path) -> None:
 
 
 def numpy_scalars_allowed() -> AbstractContextManager[Any]:
-    """Since torch 2.6: WILDS' and SwAV's checkpoints keep metrics and rates as NumPy numbers.
+    """Let `torch.load` read NumPy numbers, which WILDS' and SwAV's checkpoints hold.
 
     Leaving the block withdraws the permission, so these blocks must not nest.
     """
@@ -92,6 +93,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
 
 
 def weights_in(checkpoint: dict[str, Any]) -> Any:
+    """Return a checkpoint's weights, whether it is WILDS', SwAV's or a bare state dict."""
     return checkpoint.get("algorithm", checkpoint.get("state_dict", checkpoint))
 
 

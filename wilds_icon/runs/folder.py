@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import platform
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from wilds_icon.runtime.files import (
     read_json,
     read_rows,
     require_known_format,
+    write_json,
 )
 
 # Settings that may differ between two launches of the same run.
@@ -88,9 +89,15 @@ class RunFolder:
             f"{'continue that run with --resume, ' * can_resume}or add --overwrite."
         )
 
-    def note_fresh_start(self) -> None:
-        if self.flags["resume"]:
-            logger.info("There is nothing to resume in %s, so the run starts.", self.path)
+    def start(self, config: Mapping[str, Any], earlier: Iterable[Path], *, resumes: bool) -> None:
+        """Write config.json. Unless the run `resumes`, first remove an `earlier` run's files."""
+        if not resumes:
+            if self.flags["resume"]:
+                logger.info("There is nothing to resume in %s, so the run starts.", self.path)
+            for path in earlier:
+                path.unlink(missing_ok=True)
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_json(self.settings, config)
 
     def new_config(self, ignored: Collection[str] = ()) -> dict[str, Any]:
         """Return the content of config.json. A run that goes on keeps its first `given` flags."""

@@ -33,12 +33,13 @@ def locked(folder: Path) -> Iterator[None]:
         yield
         if processes.rank() == 0:
             for leftover in [*folder.glob(".*.partial"), folder / ".lock"]:  # a killed run's
-                _tidy(leftover.unlink)
+                _try_to_remove(leftover.unlink)
 
 
 def _lock(folder: Path, stack: ExitStack) -> None:
+    """Make the folder and take both locks. Closing `stack` releases them."""
     for new in [path for path in (*reversed(folder.parents), folder) if not path.exists()]:
-        stack.callback(_tidy, new.rmdir)
+        stack.callback(_try_to_remove, new.rmdir)
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / ".lock"
     is_new = not path.exists()
@@ -50,10 +51,11 @@ def _lock(folder: Path, stack: ExitStack) -> None:
             f"Another run is using {folder}. Wait for it, stop it, or choose another folder."
         ) from None
     if is_new:
-        stack.callback(_tidy, path.unlink)
+        stack.callback(_try_to_remove, path.unlink)
 
 
 def _take_system_lock(path: Path, stack: ExitStack) -> None:
+    """Take the system's lock, unless the file system has none."""
     # filelock's own fallback is a marker that never expires.
     lock = FileLock(path, timeout=0, fallback_to_soft=False, preserve_lock_file=True)
     try:
@@ -64,7 +66,7 @@ def _take_system_lock(path: Path, stack: ExitStack) -> None:
 
 
 def _take_lease(folder: Path, stack: ExitStack) -> None:
-    """Take the lease: at once if its process is gone from this machine, else once it is stale."""
+    """Take the lease: at once if its owner has died on this machine, and else once it expires."""
     lease = SoftFileLease(
         folder / ".lease",
         lease_duration=LEASE_SECONDS,
@@ -80,6 +82,6 @@ def _take_lease(folder: Path, stack: ExitStack) -> None:
     stack.callback(lease.release)
 
 
-def _tidy(remove: Callable[[], None]) -> None:
+def _try_to_remove(remove: Callable[[], None]) -> None:
     with suppress(OSError):
         remove()

@@ -1,4 +1,4 @@
-"""Moves batches between devices."""
+"""Chooses a device and a precision, checks that a GPU works, and moves batches between devices."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,8 +28,8 @@ def default_device() -> torch.device:
 def require_usable(device: torch.device) -> torch.device:
     """Return the device, or refuse a GPU on which this torch cannot compute.
 
-    Torch calls a GPU available even if it has no code for it, and cuDNN and cuBLAS each have
-    their own list. So this tries all three.
+    Torch calls a GPU available even if it has no code for it, and cuDNN and cuBLAS each support
+    their own list of GPUs. So this tries all three.
     """
     if device.type == "cuda":
         try:
@@ -61,7 +61,7 @@ def _why_unusable(device: torch.device, error: Exception) -> str:
 
 @contextmanager
 def default_torch_settings() -> Iterator[None]:
-    """Have gradients and float32 within the block, whatever the calling program has set."""
+    """Compute with gradients and in float32 within the block, whatever the caller has set."""
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
@@ -72,6 +72,7 @@ def default_torch_settings() -> Iterator[None]:
 
 
 def native_bfloat16(device: torch.device) -> bool:
+    """Say whether the device computes in bfloat16 without emulating it."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
@@ -79,3 +80,8 @@ def native_bfloat16(device: torch.device) -> bool:
 
 def uses_bfloat16(precision: str, device: torch.device) -> bool:
     return precision == "bf16" or (precision == "auto" and native_bfloat16(device))
+
+
+def images_at_once(images: torch.Tensor, cpu_pixels: int) -> int:
+    """Say how many of a batch's images to process together: all on a GPU, and a few on a CPU."""
+    return max(cpu_pixels // images[0, 0].numel(), 1) if images.is_cpu else len(images)

@@ -1,4 +1,7 @@
-"""Writes files so that a partial one never replaces a whole one, nor any a command's input."""
+"""Reads and writes a run's JSON and CSV files, and guards the files that a command reads.
+
+A file is written beside its place and then moved there, so a crash never leaves half of one.
+"""
 
 import csv
 import json
@@ -10,7 +13,7 @@ from typing import Any, TextIO
 from wilds_icon.errors import UserError, as_user_error, writing
 
 FORMAT = 1
-# In a run's folder.
+# Names in a run's folder.
 TERMS_FILE, TENSORBOARD, MODEL_FILE = "terms.csv", "tensorboard", "model.safetensors"
 # What `predict`, `export` and `suggest` may read in a run's folder, and `--model` in a model's.
 MODEL_PATTERNS = ("*.safetensors", "*.pth", "*.bin", "*.json")
@@ -29,6 +32,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write a JSON file that records the version of its format."""
     with replacing(path) as aside:
         text = json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False, default=str)
         aside.write_text(text + "\n", encoding="utf-8")
@@ -68,7 +72,7 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def rewind_table(path: Path, epoch: int, steps: int) -> None:
-    """Drop what a run logged after its checkpoint, in this epoch and after so many steps."""
+    """Drop the rows that were logged after a checkpoint, which is in `epoch` after `steps`."""
     *whole_lines, _ = path.read_text(encoding="utf-8").split("\n")  # a crash may cut the last short
     write_rows(
         path,
@@ -86,7 +90,7 @@ def read_rows(path: Path) -> list[dict[str, str]]:
 
 
 def files_of_model(path: Path) -> list[Path]:
-    """List the files of a run's or a library's folder that hold its model, or else the one file."""
+    """List the files that hold the model in a run's or a library's folder, or else the one file."""
     if not path.is_dir():
         return [path]
     return [file for pattern in MODEL_PATTERNS for file in path.glob(pattern)]

@@ -1,4 +1,7 @@
-"""Changes a logger for a while. The program that calls us keeps its own settings."""
+"""Overrides what a whole process shares, for one block: attributes, log levels and signals.
+
+Each is put back afterwards, so a program that calls us keeps its own settings.
+"""
 
 import logging
 import os
@@ -8,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
-WORKERS_GRACE = 120
+WORKERS_GRACE = 120  # the seconds for which a loader worker outlives SIGTERM
 
 
 @contextmanager
@@ -49,6 +52,8 @@ def quiet_transformers() -> Iterator[None]:
 
 
 class Interrupted(KeyboardInterrupt):
+    """Raised for Ctrl-C, or for the SIGTERM with which a scheduler takes a machine back."""
+
     def __init__(self, number: int) -> None:
         self.status = 128 + number
 
@@ -59,7 +64,7 @@ def stop(number: int) -> NoReturn:
 
 @contextmanager
 def handling(handler: Callable[[int], None]) -> Iterator[None]:
-    """Give both signals to the handler. Only the main thread ever gets one."""
+    """Send SIGINT and SIGTERM to the handler within the block, if this is the main thread."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -69,7 +74,7 @@ def handling(handler: Callable[[int], None]) -> Iterator[None]:
 
 
 def delay_worker_signals(_: int) -> None:
-    """A loader worker gets the run's signals too, and must outlive the step in progress."""
+    """Keep a loader worker alive after a signal, so that the run can finish its step and save."""
     leaving = threading.Timer(WORKERS_GRACE, os._exit, [0])
     leaving.daemon = True
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""What the processes of one run do together. In a single process, none of it costs anything.
+"""Coordinates the processes of one run. With a single process, every function here is trivial.
 
 Each process runs the backbone on its shard of a batch, and the objective on the whole batch.
 """
@@ -37,7 +37,7 @@ def launched_as_several() -> bool:
 
 
 def connect() -> torch.device:
-    """Meet the processes that torchrun or accelerate launched, and return this one's device."""
+    """Join the processes that torchrun or accelerate launched, and return this one's device."""
     if not launched_as_several():
         return require_usable(PartialState().device)
     if not _connected():
@@ -58,10 +58,10 @@ def accelerator(**arguments: Any) -> Accelerator:
 
 
 def network_interface() -> str | None:
-    """The interface on which the run's other processes can reach this one, if that can be told.
+    """Find the interface on which the other processes can reach this one, if possible.
 
     Left alone, gloo takes the address of the host's name, which on many clusters is a loopback
-    address. This takes NCCL's interface if one is named, and else the way to the main process.
+    address. This takes NCCL's interface if one is named, and else the route to the main process.
     """
     running = {name for name, state in psutil.net_if_stats().items() if state.isup}
     names = {
@@ -90,15 +90,15 @@ def _matches(name: str, wanted: str) -> bool:
 
 
 def _own_address_towards(host: str) -> str:
-    """Connecting a UDP socket looks up the route, and sends nothing."""
+    """Find our address on the route to a host. Connecting a UDP socket sends nothing."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))
         return probe.getsockname()[0]
 
 
 def _disconnect() -> None:
-    """A group whose threads outlive the interpreter aborts the process."""
-    _hosts.cache_clear()
+    """Close the process group, whose threads would otherwise abort the process at exit."""
+    _cpu_group.cache_clear()
     if _connected():
         distributed.destroy_process_group()
 
@@ -116,40 +116,40 @@ def _connected() -> bool:
 
 
 @cache
-def _hosts() -> Any:
-    """The group for all that is not on the device. Using it never waits for a GPU."""
+def _cpu_group() -> Any:
+    """Return the process group for values on the CPU. Using it never waits for a GPU."""
     with as_user_error(UNREACHABLE, RuntimeError):
         return distributed.new_group(backend="gloo", timeout=PATIENCE)
 
 
 def collect(value: T) -> list[T]:
-    """Every process's value, in their order."""
+    """Return every process's value, in the order of their ranks."""
     if count() == 1:
         return [value]
     values: list[Any] = [None] * count()
-    distributed.all_gather_object(values, value, _hosts())
+    distributed.all_gather_object(values, value, _cpu_group())
     return values
 
 
-def greatest(numbers: Sequence[int]) -> list[int]:
-    """The greatest value that any process has for each number."""
+def maximum(numbers: Sequence[int]) -> list[int]:
+    """Return the maximum of each number over all processes."""
     if count() == 1:
         return list(numbers)
     tensor = torch.tensor(numbers)
-    distributed.all_reduce(tensor, distributed.ReduceOp.MAX, _hosts())
+    distributed.all_reduce(tensor, distributed.ReduceOp.MAX, _cpu_group())
     return tensor.tolist()
 
 
 def on_main(function: Callable[[], T]) -> T:
-    """Once all have come this far, the main process calls it. All get its result or its error."""
+    """Wait for all processes, call the function in the main one, and share its result or error."""
     if count() == 1:
         return function()
-    distributed.barrier(_hosts())
+    distributed.barrier(_cpu_group())
     result: list[Any] = [None]
     with _failing_together():
         if rank() == 0:
             result[0] = function()
-    distributed.broadcast_object_list(result, 0, _hosts())
+    distributed.broadcast_object_list(result, 0, _cpu_group())
     return result[0]
 
 
@@ -182,38 +182,38 @@ def main_first() -> Iterator[None]:
 
 
 def block(length: int) -> range:
-    """This process's part of a pass over so many batches. In order, the parts make the whole."""
+    """Return the numbers of this process's batches, in a pass over `length` batches."""
     return range(length * rank() // count(), length * (rank() + 1) // count())
 
 
 def shard(length: int) -> np.ndarray:
-    """This process's places in a batch.
+    """Return the indices of this process's rows in a batch.
 
-    Shards are of one size, and at least two for BatchNorm's sake. The last are filled up from the
-    batch's start, and `gather` drops that filling.
+    All shards have the same size, which is at least two for BatchNorm's sake. The last are padded
+    with rows from the batch's start, and `gather` drops that padding.
     """
     number, total = rank(), count()
     size = length if total == 1 else max(-(-length // total), 2)
     return np.arange(number * size, (number + 1) * size) % length
 
 
-def weighted(local: Tensor) -> Tensor:
-    """Return the same values, with a gradient whose mean over the processes is the shards' sum."""
+def scale_gradient(local: Tensor) -> Tensor:
+    """Scale the gradient by the number of processes, to undo DDP's averaging."""
     return local if count() == 1 else local.detach() + count() * (local - local.detach())
 
 
 def gather(local: Tensor, length: int) -> Tensor:
-    """A batch's rows from each process's `shard` of them. Gradients reach this one's own."""
+    """Join every process's `shard` into the whole batch. Gradients reach only this one's shard."""
     if count() == 1:
         return local
     shards = [local.new_empty(local.shape) for _ in range(count())]
     distributed.all_gather(shards, local.detach().contiguous())
-    shards[rank()] = weighted(local)
+    shards[rank()] = scale_gradient(local)
     return torch.cat(shards)[:length]
 
 
 def share_buffers(module: nn.Module) -> None:
-    """Give all the main process's BatchNorm statistics, so that one model predicts every row."""
+    """Copy the main process's BatchNorm statistics to all, so that they predict alike."""
     if count() > 1:
         for buffer in module.buffers():
             if buffer.is_contiguous():  # the others are constant views, such as position numbers
@@ -222,7 +222,7 @@ def share_buffers(module: nn.Module) -> None:
 
 @contextmanager
 def own_randomness() -> Iterator[None]:
-    """Within the block each process draws its own numbers, and after it all draw the same."""
+    """Give each process its own random numbers within the block, and the same ones after it."""
     if count() == 1:
         yield
         return

@@ -1,4 +1,4 @@
-"""Random numbers. Each stage of a run has a seed of its own, so none depends on those before."""
+"""Seeds the random generators. Each stage of a run has its own seed, independent of the others."""
 
 import random
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 
 
 def stage_seeds(count: int, seed: int, *stage: int) -> np.ndarray:
-    """Derive so many seeds for one stage of a run. The first is the same for any count."""
+    """Derive `count` seeds for one stage of a run. The first is the same for any count."""
     return np.random.SeedSequence(seed, spawn_key=stage).generate_state(count)
 
 
@@ -54,7 +54,7 @@ def keeping_random_state() -> Iterator[None]:
 
 
 def random_states() -> dict[str, Any]:
-    """Every generator's state, for code that is seeded only once, such as WILDS' own."""
+    """Return every generator's state, to resume code that is seeded only once, such as WILDS'."""
     kind, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),

@@ -10,7 +10,7 @@ import torch
 
 @dataclass
 class Timing:
-    """One block of work, without the time of the timed blocks within it.
+    """The time of one block of work, without that of the timed blocks within it.
 
     `rows` names the data that the work grows with, if any. `laps` has the seconds of each batch.
     """
@@ -22,13 +22,15 @@ class Timing:
 
 
 class Stopwatch:
+    """Records a `Timing` for each block. Blocks may be nested."""
+
     def __init__(self) -> None:
         self.timings: list[Timing] = []
         self._open: list[Timing] = []
         self._read_at = time.perf_counter()
 
     def _advance(self) -> float:
-        """Give the time since the last reading to the innermost block."""
+        """Add the time since the last reading to the innermost block, and return it."""
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         now = time.perf_counter()
@@ -38,7 +40,7 @@ class Stopwatch:
         return seconds
 
     def start(self, stage: str, rows: str | None) -> None:
-        """Within the teacher's block, every stage is named as the teacher's."""
+        """Open a block. A stage within the teacher's is named as the teacher's."""
         self._advance()
         if any(timing.stage == "teacher" for timing in self._open):
             stage = f"teacher: {stage}"

@@ -1,4 +1,8 @@
-"""The built-in loop. `train`, `adapt` and `classic` all run it, each with a store of its own."""
+"""The built-in training loop, which `train`, `adapt` and `classic` all run.
+
+`fit` takes the steps and decides when to save. Each command gives it a `Store`, which evaluates the
+network and writes the files.
+"""
 
 import logging
 import time
@@ -25,13 +29,13 @@ logger = logging.getLogger(__name__)
 
 
 class Store(Protocol):
-    """What a command evaluates after each epoch, and the files that it keeps."""
+    """Evaluates the network after each epoch, and keeps a command's files."""
 
     def restore(self) -> int:
         """Load the checkpoint if the run resumes, and return the number of whole epochs."""
 
     def note(self, rows: Any, outputs: Any) -> None:
-        """Take note of the outputs on a batch of S."""
+        """Remember the outputs on one batch of labelled rows."""
 
     def evaluate(self, epoch: int) -> Any:
         """Evaluate the network, and change nothing."""
@@ -44,7 +48,10 @@ class Store(Protocol):
 
 
 class Checkpointer:
-    """Calls `save`, in the main process, only where the run's state is whole."""
+    """Saves every few minutes and on a signal, but only between two steps.
+
+    `save` is called in the main process.
+    """
 
     def __init__(self, minutes: float, save: Callable[[], None]) -> None:
         self._seconds, self._save = 60 * minutes, save
@@ -56,8 +63,11 @@ class Checkpointer:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Guard a block that changes the state: a signal waits for `between_steps`, or its end."""
-        with handling(self._note):
+        """Guard a block that changes the run's state.
+
+        A signal waits for the next `between_steps`, or for the end of the block.
+        """
+        with handling(self._defer):
             yield
         if self._signal:
             with self.reading():
@@ -65,31 +75,32 @@ class Checkpointer:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Guard a block that leaves the state alone: a signal ends it at once, after a save."""
+        """Guard a block that leaves the state alone. A signal saves, and ends it at once."""
         try:
             yield
         except KeyboardInterrupt:
             if processes.rank() == 0:
-                with handling(self._note):
+                with handling(self._defer):
                     self._save()
             raise
 
     def between_steps(self) -> None:
+        """Save if it is time to, or if any process has had a signal. A signal then ends the run."""
         overdue = time.monotonic() - self._saved_at >= self._seconds
-        signal, due = processes.greatest([self._signal, int(overdue)])
+        signal, due = processes.maximum([self._signal, int(overdue)])
         if signal or due:
             self.save()
         if signal:
             raise Interrupted(signal)
 
-    def _note(self, signal: int) -> None:
+    def _defer(self, signal: int) -> None:
         if signal == self._signal == SIGINT:  # a second Ctrl-C does not wait
             raise Interrupted(signal)
         self._signal = signal
 
 
-class _WholePass(nn.Module):
-    """DDP watches one call of `forward`, and a loss calls the network once for each view."""
+class _LossModule(nn.Module):
+    """Wraps a whole loss in one `forward`, since DDP expects one for each backward pass."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -100,10 +111,10 @@ class _WholePass(nn.Module):
 
 
 class Backward:
-    """Computes a loss, and adds its gradients to a network's."""
+    """Computes a loss and adds its gradients to the network's, in one process or in several."""
 
     def __init__(self, network: nn.Module) -> None:
-        self._module, self._accelerator = _WholePass(network), None
+        self._module, self._accelerator = _LossModule(network), None
         if processes.count() > 1:
             # A head has no gradient until its term starts, and each BatchNorm keeps its own
             # statistics until a pass shares them.
@@ -174,7 +185,7 @@ def train_step(
     store: Store,
     pairs: Iterable[tuple[Batch, Batch | None]],
 ) -> None:
-    """Take one optimiser step, on as many of the next batches of S and T as it accumulates."""
+    """Take one optimiser step, on as many pairs of batches as are accumulated."""
     first = learner.position.done
     count = min(learner.settings.accumulation, learner.n_batches - first)
     weight = 1 / count if optimization.averages else 1

@@ -1,4 +1,4 @@
-"""Trains the layers after the backbone on kept features: before the main loop, or after it."""
+"""Trains only the layers after the backbone, on stored features, before or after the main loop."""
 
 import logging
 
@@ -17,8 +17,8 @@ from wilds_icon.runtime.seeds import seed_stage
 from wilds_icon.training.passes import classify_all
 
 HEAD_FIRST_BATCH, HEAD_FIRST_RATE = 32, 1e-3
-# A head is weak if its loss is over this share of a constant's, and a new one's under that of its.
-OF_A_CONSTANT, OF_THE_KEPT = 0.5, 0.7
+# Refit a head if its loss is over half a constant predictor's, and refitting cuts it by 30%.
+WEAK_LOSS_SHARE, REFITTED_LOSS_SHARE = 0.5, 0.7
 LEAST_ROWS, ITERATIONS = 4, 100
 DISTIL_STEPS, DISTIL_RATE = 150, 4e-3
 TARGET_ROWS, SOURCE_ROWS, SOURCE_WEIGHT = 192, 64, 0.3
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 def fit_head(
     head: nn.Module, task: Task, features: Tensor, labels: Tensor, *, n_steps: int
 ) -> None:
-    """Train on features (views, rows, width). As in later steps, each view has its own pass."""
+    """Train a head on features (views, rows, width), with one pass for each view."""
     optimizer = AdamW(head.train().parameters(), lr=HEAD_FIRST_RATE, fused=True)
     for step in range(n_steps):
         optimizer.param_groups[0]["lr"] = HEAD_FIRST_RATE * (1 + 10 * step / n_steps) ** -0.75
@@ -44,7 +44,7 @@ def fit_head(
 
 @torch.no_grad()
 def refit_weak_head(network: Network, data: TrainingData) -> None:
-    """Replace the head's weights if new ones, fitted to half of S, do far better on the rest."""
+    """Refit the classifier if a fit to half of the labelled rows does far better on the rest."""
     rows, task, head = data.training_rows, data.task, network.heads.classifier
     rows = np.random.default_rng(0).permutation(rows[sampled_rows(data.classes[rows].numpy())])
     if len(rows) < LEAST_ROWS:
@@ -52,24 +52,29 @@ def refit_weak_head(network: Network, data: TrainingData) -> None:
     features, _ = classify_all(network, data.source, rows, aligned=False)
     labels = data.source.labels[rows]
 
-    def tested(weight: Tensor, bias: Tensor) -> float:
+    def test_loss(weight: Tensor, bias: Tensor) -> float:
         return float(task.loss(features[1::2] @ weight.T + bias, labels[1::2]).mean())
 
-    kept, width = tested(head.weight.cpu(), head.bias.cpu()), head.out_features
-    if kept <= OF_A_CONSTANT * tested(*_fitted(0 * features[::2], labels[::2], task, width)):
+    kept, width = test_loss(head.weight.cpu(), head.bias.cpu()), head.out_features
+    if kept <= WEAK_LOSS_SHARE * test_loss(
+        *_fit_linear(0 * features[::2], labels[::2], task, width)
+    ):
         return
-    if tested(*_fitted(features[::2], labels[::2], task, width)) < OF_THE_KEPT * kept:
+    if (
+        test_loss(*_fit_linear(features[::2], labels[::2], task, width))
+        < REFITTED_LOSS_SHARE * kept
+    ):
         logger.info(
             "Note: your model fits the labelled data badly, so its last layer is fitted anew. If "
             "it is trained, check the order of its classes, and that it gets the inputs it expects."
         )
-        weight, bias = _fitted(features, labels, task, width)
+        weight, bias = _fit_linear(features, labels, task, width)
         head.load_state_dict({"weight": weight, "bias": bias})
 
 
 @torch.enable_grad()
-def _fitted(features: Tensor, labels: Tensor, task: Task, width: int) -> tuple[Tensor, Tensor]:
-    """Return the weight and the bias of a linear model, with a penalty on standardised weights."""
+def _fit_linear(features: Tensor, labels: Tensor, task: Task, width: int) -> tuple[Tensor, Tensor]:
+    """Fit a linear model with a penalty on its standardised weights. Return weight and bias."""
     mean, spread = features.mean(0), features.std(0)
     spread = spread.where(spread > 1e-6, torch.inf)  # a constant feature is left out
     scaled = (features - mean) / spread
@@ -92,25 +97,22 @@ def _fitted(features: Tensor, labels: Tensor, task: Task, width: int) -> tuple[T
 def distil(
     network: Network, source: Tensor, labels: Tensor, target: Tensor, wanted: Tensor, seed: int
 ) -> None:
-    """Train on T's aligned features and the `wanted` probabilities, and a little on S.
+    """Train the head to give the `wanted` probabilities on the new data's aligned features.
 
-    BatchNorm keeps its statistics, so the model that learns is the one that predicts.
+    The labelled data takes part with a small weight. BatchNorm keeps its statistics, so the model
+    behaves the same in this training and in prediction.
     """
     seed_stage(seed, *DISTIL_STAGE)
     head = nn.Sequential(network.bottleneck, network.heads.classifier).eval()
     source, labels, target, wanted = to_device([source, labels, target, wanted], network.device)
     optimizer = AdamW([x for x in head.parameters() if x.requires_grad], DISTIL_RATE, fused=True)
     for step in range(DISTIL_STEPS):
-        optimizer.param_groups[0]["lr"] = DISTIL_RATE * min(
-            (step + 1) / 10, 1 - step / DISTIL_STEPS
-        )
-        new, old = (
-            torch.randperm(len(target))[:TARGET_ROWS],
-            torch.randperm(len(source))[:SOURCE_ROWS],
-        )
-        on_target, on_source = head(torch.cat([target[new], source[old]])).split(
-            [len(new), len(old)]
-        )
+        share = min((step + 1) / 10, 1 - step / DISTIL_STEPS)  # a short warm-up, then a decay
+        optimizer.param_groups[0]["lr"] = DISTIL_RATE * share
+        new = torch.randperm(len(target))[:TARGET_ROWS]
+        old = torch.randperm(len(source))[:SOURCE_ROWS]
+        logits = head(torch.cat([target[new], source[old]]))
+        on_target, on_source = logits.split([len(new), len(old)])
         loss = cross_entropy(on_target, wanted[new])
         (loss + SOURCE_WEIGHT * cross_entropy(on_source, labels[old])).backward()
         optimizer.step()

@@ -1,4 +1,4 @@
-"""The part of training that every command and both loops share: batches in, a loss out."""
+"""Turns batches into a loss: the part of training that every command and both loops share."""
 
 import logging
 import math
@@ -32,15 +32,16 @@ from wilds_icon.training.log import TrainingLog, require_finite
 from wilds_icon.training.passes import apply_to_all, label_all, visit_all
 
 HEAD_FIRST_STAGE = (0, 0, 0, 0)  # for the seed; no batch has it
-SETTLING_BATCHES = 16  # at BatchNorm's usual momentum, two views of these leave 3% of its start
-TERM = "target_labels"
+# At the usual momentum, so many batches in two views replace 97% of BatchNorm's statistics.
+SETTLING_BATCHES = 16
+GIVEN_TERM = "target_labels"  # the name of the loss on the labels given for the new data
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerSettings:
-    """The few settings of a run that a `Learner` needs. `name` is the algorithm's, for the log."""
+    """The settings of a run that a `Learner` reads. `name` is the algorithm's, for the log."""
 
     name: str
     icon: IconConfig
@@ -48,11 +49,11 @@ class LearnerSettings:
     n_epochs: int
     accumulation: int = 1  # batches in an optimiser step
     schedule_epochs: int | None = None  # the ramps are sized for at most so many
-    # From this step on, aligning takes T's class shares from the classifier, not from the features.
+    # From this step on, aligning takes the new data's class shares from the classifier.
     predicted_shares_from: float = math.inf
     align_gap: float = 0.0
     head_first_steps: int = 0
-    checks_head: bool = False  # it came with the user's model, and may not know S
+    checks_head: bool = False  # refit a head that came with the model, if it is weak
     log_every: int = 50
     progress_bar: bool = False
 
@@ -68,7 +69,7 @@ class Position:
 
 @dataclass(frozen=True)
 class _RestOfEpoch:
-    """A loader's sampler: one domain's batches, from wherever the learner stands."""
+    """A loader's sampler, which requests the batches that are left of the current epoch."""
 
     learner: "Learner"
     domain: int
@@ -87,7 +88,8 @@ class Learner:
     """Holds the network, the objective and the loaders. The loop around it owns the optimiser.
 
     For each epoch a loop calls `start_epoch`, then `step` for each batch of `source_loader`, and
-    then `end_epoch`. Noisy Student needs `teacher` to be set and, to go back, `load_best`.
+    then `end_epoch`. Noisy Student needs `teacher` to be set, and `load_best` if it relabels from
+    the best epoch.
     """
 
     teacher: Callable[[], Network]
@@ -121,7 +123,7 @@ class Learner:
 
     @property
     def steps_done(self) -> int:
-        """The optimiser steps since the run began. Ask between two of them."""
+        """The number of optimiser steps since the run began. It is valid between two steps."""
         epoch, done = self.position.epoch, self.position.done
         return epoch * self.steps_per_epoch + math.ceil(done / self.settings.accumulation)
 
@@ -130,7 +132,7 @@ class Learner:
         return words if self.settings.progress_bar else None
 
     def start_epoch(self, epoch: int) -> bool:
-        """Do what the recipe puts before this epoch's steps, and say whether that was long."""
+        """Relabel, embed or train the heads, if due. Return whether that work is worth saving."""
         icon, network = self.icon, self.network
         if epoch == 0:
             logger.info(
@@ -147,7 +149,7 @@ class Learner:
         due = epoch == 0 or (icon.relabel_every and epoch % icon.relabel_every == 0)
         labeller = self._labeller(epoch) if icon.needs_teacher and due else None
         embeds = bool(icon.umap_dim) and not icon.is_baseline
-        # T's labels and features come from one pass, unless the labels are the teacher's.
+        # One pass gives the pseudo-labels and the features, unless the teacher labels.
         if labeller is not None and not (embeds and labeller is network):
             self._relabel(labeller)
         if embeds:
@@ -170,7 +172,7 @@ class Learner:
         return loss
 
     def loss(self, source: Batch, target: Batch | None, number: int) -> Loss:
-        """Compute the loss on the epoch's batches with this number."""
+        """Compute the loss on a pair of batches. `number` is their place in the epoch."""
         epoch = self.position.epoch
         seed_stage(self.settings.seed, *self.sampler.stage(epoch, number))  # for dropout
         domains, detections = self.domains(source, target)
@@ -182,7 +184,7 @@ class Learner:
         else:
             rest, given = split_given(domains[TARGET], self.data.given, self.sampler.n_given)
             loss = objective(domains[SOURCE], rest)
-            loss = with_given(
+            loss = add_given_loss(
                 loss, self.network.heads, self.data.task, given, self.data.given.weight
             )
         return loss if detections is None else loss._replace(source_outputs=detections)
@@ -201,16 +203,16 @@ class Learner:
         return {"batches": done, "steps": steps, "embeddings": embeddings, "monitor": log}
 
     def continue_epoch(self, epoch: int, progress: Mapping[str, Any]) -> None:
-        """Go on from `progress`, in place of `start_epoch`."""
+        """Resume within an epoch from a checkpoint's `progress`, in place of `start_epoch`."""
         self.position = Position(epoch, progress["batches"], under_way=True)
         self.embeddings = [table for table in progress["embeddings"] if table is not None]
         self.log.load_state_dict(progress["monitor"], self.device)
 
     def domains(self, source: Batch, target: Batch | None) -> tuple[list[Domain], Any]:
-        """Return the objective's inputs and, from a detector, its detections on S."""
+        """Run the network. Return the objective's inputs, and a detector's detections if any."""
         batches, network = self.on_device(source, target), self.network
         move = partial(to_device, device=self.device)
-        # Where S is in the strong view alone, T's weak one only guesses its labels.
+        # If the labelled data has no weak view, the new data's only gives pseudo-labels.
         learns = "weak" in source.views and self.icon.learns_from_weak_view(self.position.epoch)
         domains = sample_domains(network, batches, weak_learns=learns)
         for i, table in enumerate(self.embeddings):
@@ -226,13 +228,13 @@ class Learner:
         return [x._replace(views=move(x.views), labels=move(x.labels)) for x in batches]
 
     def _labeller(self, epoch: int) -> Network:
-        """Return the network that labels T for this epoch."""
+        """Return the network that labels the new data for this epoch."""
         if epoch == 0:
-            logger.info("Labelling T with the teacher.")
+            logger.info("Labelling the new data with the teacher.")
             return self.teacher()
         if self.icon.relabel_from == "best":
             self.load_best()
-        logger.info("Labelling T with the current model.")
+        logger.info("Labelling the new data with the current model.")
         return self.network
 
     @timed("head first")
@@ -244,7 +246,7 @@ class Learner:
         """
         network, settings, data = self.network, self.settings, self.data
         logger.info("Training the heads first, for %d steps.", settings.head_first_steps)
-        self._settle_statistics()
+        self._settle_batch_norm()
         views: list[View] = ["plain", "strong"] if "strong" in self.icon.source_views else ["plain"]
         kept = [self.sampled_features(SOURCE, data.training_rows, view) for view in views]
         features, labels = torch.stack([x for x, _ in kept]), data.source.labels[kept[0][1]]
@@ -260,8 +262,8 @@ class Learner:
         head.load_state_dict(processes.on_main(train))
 
     @torch.no_grad()
-    def _settle_statistics(self) -> None:
-        """Give any BatchNorm the statistics that it will train with, which the heads must suit."""
+    def _settle_batch_norm(self) -> None:
+        """Update BatchNorm's statistics to this data, so that the heads are fitted to them."""
         layers = self.network.train().backbone.modules()
         if any(layer.training and getattr(layer, "track_running_stats", False) for layer in layers):
             pairs = zip(self.source_loader, self.target_loader or repeat(None), strict=False)
@@ -274,18 +276,17 @@ class Learner:
 
     @timed("labelling", "target")
     def _relabel(self, labeller: Network, also: Callable[[Tensor], None] | None = None) -> None:
-        batches, soft, title = (
-            self._in_order(TARGET),
-            self.icon.soft_labels,
-            self.title("Labelling T"),
-        )
+        """Compute the new data's pseudo-labels. `also` is given each batch's features."""
+        batches, soft = self._in_order(TARGET), self.icon.soft_labels
+        title = self.title("Labelling")
         self.pseudo_labels = label_all(
             labeller, self.data.task, batches, soft=soft, title=title, also=also
         )
 
     @timed("UMAP")
     def _embed(self, *, relabel: bool) -> None:
-        logger.info("Embedding S and T with UMAP.")
+        """Embed both domains with UMAP and, with `relabel`, relabel in the same pass."""
+        logger.info("Embedding both domains with UMAP.")
         network, title = self.network, self.title("Embedding")
 
         def ranked(inputs: Any) -> Tensor:
@@ -332,7 +333,7 @@ class Learner:
         return logits.argmax(1).bincount(minlength=logits.shape[1]) / len(logits)
 
     def _realign(self) -> None:
-        """Align T anew, on the plain view, if the network has an aligner."""
+        """Fit the network's aligner, if it has one, to the current features of the plain view."""
         data, aligner = self.data, self.network.aligner
         if isinstance(aligner, Aligner):
             source, rows = self.sampled_features(SOURCE, data.training_rows)
@@ -348,27 +349,27 @@ class Learner:
 def sample_domains(
     network: Network, batches: list[Batch], *, weak_learns: bool = True
 ) -> list[Domain]:
-    """Run the network once for each view, on S and T together, so that BatchNorm sees both."""
-    narrow: list[list[Tensor]] = [[] for _ in batches]
+    """Run the network once for each view, on both domains together, so BatchNorm sees both."""
+    bottlenecked: list[list[Tensor]] = [[] for _ in batches]
     ranked: dict[int, Tensor] = {}
     for view in ("plain", "weak", "strong"):
         if having := {i: batch for i, batch in enumerate(batches) if view in batch.views}:
             with nullcontext() if weak_learns or view != "weak" else torch.no_grad():
-                wide = _features(network, list(having.values()), view)
+                features = _features(network, list(having.values()), view)
                 if TARGET in having:
-                    wide[-1] = network.aligner(wide[-1])
-                after = network.bottleneck(torch.cat(wide)).split([*map(len, wide)])
-            for i, before, part in zip(having, wide, after, strict=True):
-                narrow[i].append(part)
+                    features[-1] = network.aligner(features[-1])
+                after = network.bottleneck(torch.cat(features)).split([*map(len, features)])
+            for i, before, part in zip(having, features, after, strict=True):
+                bottlenecked[i].append(part)
                 ranked.setdefault(i, part if network.ranks_bottleneck else before)
     return [
         Domain(views[0], views[-1], batch.labels, ranked[i], rows=batch.rows)
-        for i, (batch, views) in enumerate(zip(batches, narrow, strict=True))
+        for i, (batch, views) in enumerate(zip(batches, bottlenecked, strict=True))
     ]
 
 
 def _features(network: Network, batches: list[Batch], view: View) -> list[Tensor]:
-    """Each whole batch's features, from one pass over this process's shards."""
+    """Return each whole batch's features. This process computes those of its own shards."""
     with processes.own_randomness():
         own = network.features(join([batch.views[view] for batch in batches]))
     sizes = [len(batch.rows) for batch in batches]
@@ -377,7 +378,7 @@ def _features(network: Network, batches: list[Batch], view: View) -> list[Tensor
 
 
 def split_given(target: Domain, given: GivenLabels, count: int) -> tuple[Domain | None, Domain]:
-    """Split a batch into its other rows, if it has any, and the last `count` with their labels."""
+    """Split a batch into its unlabelled rows, if any, and the last `count`, which have labels."""
     tensors = {item.name: getattr(target, item.name) for item in fields(target)}
     rest, last = (
         Domain(**{name: x[part] for name, x in tensors.items() if x is not None})
@@ -388,9 +389,9 @@ def split_given(target: Domain, given: GivenLabels, count: int) -> tuple[Domain 
     return rest if len(rest.weak) else None, replace(last, labels=labels)
 
 
-def with_given(loss: Loss, heads: Heads, task: Task, given: Domain, weight: float) -> Loss:
-    """Add the task's loss on both views of these rows."""
+def add_given_loss(loss: Loss, heads: Heads, task: Task, given: Domain, weight: float) -> Loss:
+    """Add the task's loss on both views of the new rows that the user labelled."""
     assert given.labels is not None
     outputs = heads.classifier(heads.dropout(torch.stack([given.weak, given.strong]).float()))
     term = torch.cat([task.loss(view, given.labels) for view in outputs]).mean()
-    return loss._replace(total=loss.total + weight * term, terms=loss.terms | {TERM: term})
+    return loss._replace(total=loss.total + weight * term, terms=loss.terms | {GIVEN_TERM: term})

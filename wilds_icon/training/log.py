@@ -1,4 +1,4 @@
-"""Logs every term and the health of the pairs, and ends a run whose loss is not finite."""
+"""Logs the loss's terms to terms.csv, TensorBoard and Weights & Biases, and stops on a NaN."""
 
 import inspect
 import logging
@@ -24,23 +24,24 @@ logger = logging.getLogger(__name__)
 
 
 def diverged(figures: Mapping[str, float], epoch: int) -> DivergedError:
-    """The error for a batch whose loss is not finite, from its logged figures."""
+    """Return the error for a batch whose loss is not finite, which names the terms at fault."""
     bad = [name for name, x in figures.items() if name != "objective" and not math.isfinite(x)]
     terms = ", ".join(bad) or "objective"
     return DivergedError(f"The loss stopped being finite in epoch {epoch}. Terms: {terms}.")
 
 
 def require_finite(what: str, tensors: Iterable[Tensor], epoch: int) -> None:
-    """Raise if a tensor is not finite. After an epoch's last step, no loss would show that."""
+    """Raise if a tensor is not finite. No later loss would show that after an epoch's end."""
     if not all(tensor.isfinite().all() for tensor in tensors):
         raise DivergedError(f"The model's {what} stopped being finite in epoch {epoch}.")
 
 
 class TrainingLog:
-    """Keeps each batch's figures on the device, and reads them only to write a row.
+    """Collects each batch's figures on the device, and writes their means every few steps.
 
     An epoch's last row comes before its checkpoint, so a run that diverged saves nothing more.
-    Without a folder, nothing is written.
+    Without a folder, nothing is written. A caller that opens Weights & Biases itself passes
+    `opens_wandb=False`.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class TrainingLog:
         self._trackers: Trackers | None = None
 
     def state_dict(self, epoch: int) -> dict[str, Any]:
-        """The figures that are not yet in a row. A run that has diverged gets its error instead."""
+        """Return the figures that are not yet in a row, or raise if the run has diverged."""
         pending = list(self._checked(epoch)) if self._pending else []
         return {"names": self._names, "pending": pending, "latest": self.latest}
 
@@ -107,7 +108,10 @@ class TrainingLog:
 
 
 def require_tracker(flags: Mapping[str, Any], *, logs_evaluations: bool = False) -> None:
-    """Log in for `--use_wandb` at the start of a run, or refuse the flag if it could not work."""
+    """Log in for `--use_wandb` at the start of a run, or refuse the flag if it could not work.
+
+    A run that only evaluates needs no login, unless its loop `logs_evaluations`.
+    """
     if not flags.get("use_wandb"):
         return
     if find_spec("wandb") is None:
@@ -132,7 +136,10 @@ def _log_in(kwargs: Mapping[str, Any]) -> None:
 
 
 class Trackers:
-    """Opens the trackers that a run's flags ask for. They hide what was logged from `step` on."""
+    """Writes to TensorBoard and, with `wandb`, to Weights & Biases.
+
+    TensorBoard hides what an earlier launch logged from `step` on.
+    """
 
     def __init__(self, folder: Path, flags: Mapping[str, Any], step: int, *, wandb: bool) -> None:
         from torch.utils.tensorboard import SummaryWriter

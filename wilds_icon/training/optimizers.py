@@ -1,4 +1,4 @@
-"""Optimisers and their schedules: WILDS' for `train`, and those of `adapt` and `classic`."""
+"""Steps an optimiser with its schedule, and builds the one of `adapt` and `classic`."""
 
 import re
 from collections.abc import Callable
@@ -44,7 +44,7 @@ class Optimization:
             self.scheduler.step()
 
     def after_epoch(self, score: Callable[[], float]) -> None:
-        """Move a schedule that goes by epochs. ReduceLROnPlateau asks for the epoch's `score`."""
+        """Step a schedule that goes by epochs. Only ReduceLROnPlateau calls `score`."""
         if isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
             self.scheduler.step(score())
         elif isinstance(self.scheduler, lr_scheduler.StepLR | lr_scheduler.MultiStepLR):
@@ -78,7 +78,7 @@ def adapt_optimization(config: OptimizerOptions, network: Network, n_steps: int)
 
 
 def depths(backbone: nn.Module) -> dict[nn.Parameter, int]:
-    """Count the blocks that come after each parameter. One in no block joins the last before it."""
+    """Count the blocks after each parameter. One outside any block goes with the block before."""
     blocks: dict[str, int] = {}
     numbers, current = {}, 0
     for name, parameter in backbone.named_parameters():
@@ -89,7 +89,7 @@ def depths(backbone: nn.Module) -> dict[nn.Parameter, int]:
 
 
 def graded_groups(network: Network, lr: float, share: float, decay: float) -> list[dict[str, Any]]:
-    """Group the parameters that learn by their rates. Biases and norms have no weight decay.
+    """Group the trainable parameters by learning rate. Biases and norms get no weight decay.
 
     The heads learn at `lr`, the backbone's last block at `share` of that, and each other block at
     `decay` of the next one's rate.
@@ -100,6 +100,6 @@ def graded_groups(network: Network, lr: float, share: float, decay: float) -> li
             rate = lr * share * decay ** depth[parameter] if parameter in depth else lr
             groups.setdefault((rate, parameter.dim() < 2), []).append(parameter)
     return [
-        {"params": parameters, "lr": rate, **({"weight_decay": 0.0} if spared else {})}
-        for (rate, spared), parameters in groups.items()
+        {"params": parameters, "lr": rate, **({"weight_decay": 0.0} if no_decay else {})}
+        for (rate, no_decay), parameters in groups.items()
     ]

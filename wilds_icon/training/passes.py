@@ -1,4 +1,7 @@
-"""Passes over a whole split in evaluation mode. Each process takes one block of the batches."""
+"""Runs a network over a whole split in evaluation mode, for features, outputs or pseudo-labels.
+
+Each process takes one block of the batches. A frozen backbone's features are cached on disk.
+"""
 
 import hashlib
 import json
@@ -53,7 +56,7 @@ def visit_all(
 def apply_to_all(
     module: nn.Module, function: Callable[..., Any], batches: Any, title: str | None = None
 ) -> Any:
-    """Return a function of each batch's views for all rows, on the CPU: a tensor or a list."""
+    """Apply a function to each batch's views, and return all rows' results on the CPU."""
     outputs: Any = []
     done = 0
 
@@ -79,7 +82,7 @@ def label_all(
     title: str | None = None,
     also: Callable[[Tensor], None] | None = None,
 ) -> Any:
-    """Return a pseudo-label for each row. `also` is shown the features of the same pass."""
+    """Return a pseudo-label for each row. `also` is called with each batch's features."""
 
     def label(inputs: Any) -> Any:
         if isinstance(task, Detection):
@@ -103,9 +106,10 @@ def classify_all(
     title: str | None = None,
     task: Task | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return the features that the classifier reads, and its probabilities. T is `aligned`.
+    """Return the features that the classifier reads, and its probabilities.
 
-    With a `task`, the second are its soft labels, such as a regression's numbers.
+    With `aligned`, as for the new data, the features pass through the aligner. With a `task`, its
+    soft labels, such as a regression's numbers, take the place of the probabilities.
     """
     layers = nn.Sequential(network.aligner if aligned else nn.Identity(), network.bottleneck)
     batches = split.in_order(rows)
@@ -128,7 +132,7 @@ def frozen_inputs(
 
     The plain view is always in float32, so that a run, `predict` and an export agree.
     """
-    path = cache and cache / _file_name(backbone, [key, strong_views, bfloat16 and strong_views])
+    path = cache and cache / _cache_name(backbone, [key, strong_views, bfloat16 and strong_views])
     cached = None
     with suppress(FileNotFoundError, SafetensorError):  # a crash may have left it cut short
         cached = load_file(path)["features"] if path else None
@@ -144,18 +148,19 @@ def frozen_inputs(
     features = apply_to_all(backbone, features_of, batches, "Features" * progress_bar)
     features = features.transpose(0, 1).contiguous()
     if path:
-        processes.on_main(lambda: _keep(features, path))
+        processes.on_main(lambda: _write_cache(features, path))
     return FrozenInputs(features)
 
 
-def _file_name(backbone: nn.Module, key: Any) -> str:
+def _cache_name(backbone: nn.Module, key: Any) -> str:
+    """Name a cache file by a digest of the backbone's weights and of `key`."""
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode())
     for weight in backbone.state_dict().values():
         digest.update(weight.cpu().flatten().view(torch.uint8).numpy())
     return f"features_{digest.hexdigest()[:24]}.safetensors"
 
 
-def _keep(features: Tensor, path: Path) -> None:
+def _write_cache(features: Tensor, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as aside, as_user_error(f"Cannot write {path}", SafetensorError):
         save_file({"features": features}, aside)

@@ -1,4 +1,7 @@
-"""x"""
+"""Chooses the loop that hosts a `train` run, WILDS' or the built-in one, and resolves its flags.
+
+Nothing here imports torch or a checkout until a loop is needed.
+"""
 
 import logging
 import sys
@@ -17,10 +20,7 @@ from wilds_icon.wilds.plugin.checkout import (
     find_checkout,
     require_seams,
 )
-from wilds_icon.wilds.settings.resolve import (
-    canonical,
-    resolve,
-)
+from wilds_icon.wilds.settings.resolve import canonical, resolve
 from wilds_icon.wilds.settings.train import TrainConfig, uses_objective
 
 if TYPE_CHECKING:
@@ -36,10 +36,12 @@ class Host:
         self.checkout, self.extras = _choose_loop(given), extras
 
     def flags(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Add the flags that depend on this launch: the loop, and the progress bar."""
         loop = "wilds" if self.checkout else "builtin"
         return {"progress_bar": sys.stderr.isatty(), **given, "loop": loop}
 
     def configure(self, flags: Mapping[str, Any]) -> TrainConfig:
+        """Resolve flags into a config. With a checkout, its own defaults take part."""
         if self.checkout is None:
             return resolve(flags)
         with redirect_stdout(sys.stderr):  # a checkout may print while it is imported
@@ -47,6 +49,7 @@ class Host:
 
     @cached_property
     def loop(self) -> "Loop":
+        """Import and return the loop. A checkout is put on the import path first."""
         if self.checkout is None:
             from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
@@ -69,7 +72,7 @@ def values_to_resume(
 ) -> dict[str, Any]:
     """Find the defaults with which the run in --log_dir began, where ours have changed since.
 
-    There are none if that is another run than these flags ask for.
+    The result is empty if the folder holds another run than these flags ask for.
     """
     folder = Path(flags.get("log_dir", TrainConfig.log_dir))
     stored = read_config(folder)
@@ -94,7 +97,7 @@ def values_to_resume(
 
 
 def _choose_loop(flags: Mapping[str, Any]) -> Checkout | None:
-    """The checkout whose loop runs, or None for ours. Says which, and why."""
+    """Return the checkout whose loop runs, or None for the built-in loop, and log why."""
     forced, wilds_dir = flags.get("loop"), flags.get("wilds_dir")
     checkout = None if forced == "builtin" and wilds_dir is None else find_checkout(wilds_dir)
     if forced == "builtin":

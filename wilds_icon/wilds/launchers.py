@@ -1,4 +1,7 @@
-"""Three ways to run a sweep's jobs. Each runs them all, and returns why any failed, by name."""
+"""Runs a sweep's jobs: in turn, on several GPUs, or through Slurm.
+
+Each launcher runs all the jobs, and returns the reason for each failure under the job's name.
+"""
 
 import logging
 import os
@@ -26,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 
 class Job(NamedTuple):
+    """One `train` command, and the folder that it writes."""
+
     name: str
     command: tuple[str, ...]
     folder: Path
@@ -39,7 +44,7 @@ class Job(NamedTuple):
         return self.folder.with_suffix(".log")
 
     def begun_at(self) -> int | None:
-        """When a run last began in the folder, if any did."""
+        """Return the time at which a run last began in the folder, if any did."""
         with suppress(FileNotFoundError):
             return (self.folder / "config.json").stat().st_mtime_ns
         return None
@@ -88,7 +93,7 @@ class SlurmTask:
     """
 
     def __init__(self, job: Job, begun_at: int | None, *, requeued: bool = False) -> None:
-        """`begun_at` is that of the run which the job's folder held when it was submitted."""
+        """`begun_at` is the job's `begun_at()` at the time when it was first submitted."""
         self.job, self.begun_at, self.requeued = job, begun_at, requeued
         self.process: subprocess.Popen[bytes] | None = None
 
@@ -114,7 +119,7 @@ class SlurmTask:
         return _failure(self.job, status, start)
 
     def command(self) -> tuple[str, ...]:
-        """A requeued job resumes, unless it has yet to overwrite the earlier run."""
+        """Return the command. A requeued job resumes, unless the folder still has an older run."""
         requeued = self.requeued or int(os.environ.get("SLURM_RESTART_COUNT", "0")) > 0
         earlier_run_remains = self.begun_at is not None and self.begun_at == self.job.begun_at()
         if requeued and not earlier_run_remains:
@@ -135,11 +140,12 @@ class SlurmTask:
 
 
 def in_turn(jobs: Sequence[Job]) -> dict[str, str]:
+    """Run the jobs one after another, and show their output."""
     return {job.name: why for job in jobs if (why := run(job, echo=True))}
 
 
 def on_gpus(jobs: Sequence[Job], gpus: Sequence[int]) -> dict[str, str]:
-    """Each GPU takes the next job when it is free. Numbers count among the visible GPUs."""
+    """Run one job at a time on each GPU. The GPUs are numbered among the visible ones."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
     waiting: SimpleQueue[Job] = SimpleQueue()
@@ -188,11 +194,8 @@ def on_slurm(jobs: Sequence[Job], folder: Path, parameters: Mapping[str, Any]) -
         )
     failures = {}
     for job, handle in submitted.items():
-        error = handle.exception()
-        if (
-            why := f"Slurm's job {handle.job_id} ended early, see {folder}"
-            if error
-            else handle.result()
-        ):
+        if handle.exception():
+            failures[job.name] = f"Slurm's job {handle.job_id} ended early, see {folder}"
+        elif why := handle.result():
             failures[job.name] = why
     return failures

@@ -1,6 +1,9 @@
-"""SwAV (Caron et al., 2020): crops of one image must fall in the same clusters."""
+"""Pre-trains a backbone on the labelled and the unlabelled images, with SwAV.
 
-import json
+SwAV (Caron et al., 2020) trains the crops of one image to fall in the same clusters. It reads no
+labels.
+"""
+
 import logging
 import math
 from itertools import groupby
@@ -22,7 +25,7 @@ from tqdm import tqdm
 
 from wilds_icon.errors import DivergedError, UserError, as_user_error
 from wilds_icon.runs.checkpoints import read_checkpoint, save_checkpoint
-from wilds_icon.runs.folder import differences, require_folder
+from wilds_icon.runs.folder import as_json, differences, require_folder
 from wilds_icon.runs.lock import locked
 from wilds_icon.runtime import processes
 from wilds_icon.runtime.devices import to_device, uses_bfloat16
@@ -34,24 +37,15 @@ from wilds_icon.wilds.models.backbones import build_backbone
 from wilds_icon.wilds.settings.swav import SwavConfig
 from wilds_icon.wilds.train.stages import claim_device
 
-HIDDEN, PROJECTED = 2048, 128
+HIDDEN, PROJECTED = 2048, 128  # the widths of the projection head
 # The least and the greatest share of an image that a large and a small crop cover (SwAV's).
 LEAST_AREA, GREATEST_AREA = (0.14, 0.05), (1.0, 0.14)
 
 logger = logging.getLogger(__name__)
 
 
-def run_swav(config: SwavConfig) -> Path:
-    """Pre-train a backbone, with the folder locked, and return the path of its checkpoint."""
-    claim_device(config.run)  # the processes meet here, with our patience and not accelerate's
-    with locked(Path(config.run.log_dir)):
-        pretrainer = Pretrainer(config)
-        pretrainer.fit()
-    return pretrainer.path
-
-
 class Crops(Dataset[list[Tensor]]):
-    """Large crops come first. No label is read, not even S's."""
+    """Gives each image of both domains as several random crops, the large ones first."""
 
     def __init__(self, config: SwavConfig, subsets: Subsets) -> None:
         self.source: Any = subsets.splits["train"]
@@ -76,7 +70,7 @@ class Crops(Dataset[list[Tensor]]):
 
 
 class SwavModel(nn.Module):
-    """Its keys are in the layout of WILDS' SwAV checkpoints."""
+    """A backbone with SwAV's head and prototypes, under the keys of WILDS' SwAV checkpoints."""
 
     def __init__(self, config: SwavConfig, *, bfloat16: bool) -> None:
         super().__init__()
@@ -86,7 +80,7 @@ class SwavModel(nn.Module):
         self.prototypes = SwaVPrototypes(PROJECTED, config.prototypes)
 
     def forward(self, crops: list[Tensor]) -> list[Tensor]:
-        """Each crop's scores, (batch, prototypes). Crops of one size share a pass."""
+        """Return each crop's scores, (batch, prototypes). Crops of one size share a pass."""
         batches = [torch.cat(list(alike)) for _, alike in groupby(crops, key=Tensor.size)]
         if self.autocast:
             batches = [x.contiguous(memory_format=torch.channels_last) for x in batches]
@@ -98,12 +92,12 @@ class SwavModel(nn.Module):
 
 
 class Pretrainer:
-    """One run, in one process or in each of several. Building it writes nothing."""
+    """Trains SwAV, in one process or in each of several. Building it writes nothing."""
 
     def __init__(self, config: SwavConfig) -> None:
         self.config, run = config, config.run
         self.accelerator = accelerator = processes.accelerator()
-        self.flags = json.loads(json.dumps(config.to_flags()))
+        self.flags = as_json(config.to_flags())
         self.path = Path(run.log_dir, f"{run.dataset}_swav.pth")
         earlier = self._earlier_state()
         with processes.main_first():  # only one process downloads
@@ -134,7 +128,7 @@ class Pretrainer:
             self._say("Resuming from epoch %d.", len(self.losses))
 
     def _earlier_state(self) -> dict[str, Any] | None:
-        """The checkpoint to go on from. One that would be lost unasked is an error."""
+        """Return the checkpoint to resume from, if any. Refuse to replace one unasked."""
         run = self.config.run
         require_folder(self.path.parent)
         if run.overwrite or not self.path.exists():
@@ -154,9 +148,7 @@ class Pretrainer:
     def _loader(self, crops: Crops) -> DataLoader[list[Tensor]]:
         config, accelerator = self.config, self.accelerator
         if len(crops) < config.batch_size * accelerator.num_processes:
-            raise UserError(
-                f"S and T have {len(crops)} images: too few for --batch_size. Lower it."
-            )
+            raise UserError(f"There are {len(crops)} images: too few for --batch_size. Lower it.")
         with (
             as_user_error(
                 f"--model {config.run.model} cannot take these crops", RuntimeError, AttributeError
@@ -218,3 +210,12 @@ class Pretrainer:
     def _say(self, message: str, *values: Any) -> None:
         if self.accelerator.is_main_process:
             logger.info(message, *values)
+
+
+def run_swav(config: SwavConfig) -> Path:
+    """Pre-train a backbone, with the folder locked, and return the path of its checkpoint."""
+    claim_device(config.run)  # joins the processes, with a longer timeout than accelerate's
+    with locked(Path(config.run.log_dir)):
+        pretrainer = Pretrainer(config)
+        pretrainer.fit()
+    return pretrainer.path

@@ -1,7 +1,7 @@
-"""Every run-time repair of WILDS, each with the condition under which it applies.
+"""Repairs WILDS at run time. Each repair's comment says when it applies, and why.
 
-WILDS 2.0 dates from 2021 and no longer starts on today's torch, transformers and pandas. Nothing
-here changes a file, or a result that WILDS gave on the libraries of its day.
+WILDS 2.0 dates from 2021 and does not start on today's torch, transformers and pandas. Nothing here
+changes a file, or a result that WILDS gave on the libraries of its day.
 """
 
 import copy
@@ -22,10 +22,10 @@ from torch import Tensor
 
 from wilds_icon.data.workers import WORKER_SET_UP
 from wilds_icon.errors import UserError
-from wilds_icon.runs.checkpoints import numpy_scalars_allowed
+from wilds_icon.runs.checkpoints import numpy_scalars_allowed, read_checkpoint, weights_in
 from wilds_icon.runtime.overrides import patched
 
-ADVICE = (
+IGNORED_WARNINGS = (
     "`torch.jit.script`", "The parameter 'pretrained'", "Arguments other than a",
     "It is not recommended to directly access", "Minimum metadata value for CombinatorialGrouper",
     "Using 'backbone_name' and 'weights' as positional", "compatibility_layout was not set",
@@ -41,8 +41,8 @@ def repair_wilds_package() -> None:
     # Always: on import, wilds and ogb ask PyPI for their latest versions through `outdated`.
     sys.modules["outdated"] = None  # type: ignore[assignment]
     # Always: advice for the authors of WILDS and its libraries, on which users cannot act.
-    for advice in ADVICE:
-        warnings.filterwarnings("ignore", advice)
+    for message in IGNORED_WARNINGS:
+        warnings.filterwarnings("ignore", message)
     from wilds.common.metrics import all_metrics
 
     # Without torch-scatter, which has no wheels on PyPI. A fake module would mislead PyG.
@@ -87,7 +87,7 @@ def _detached(value: Any) -> Any:
 
 @contextmanager
 def repaired_dataset(name: str) -> Iterator[None]:
-    """Repairs that hold only while one data set's constructor runs."""
+    """Apply the repairs that are needed only while one data set's constructor runs."""
     import pandas as pd
 
     with ExitStack() as repairs, warnings.catch_warnings():
@@ -109,7 +109,7 @@ def repaired_dataset(name: str) -> Iterator[None]:
 
 
 def repair_eval(dataset: Any) -> None:
-    """Where a fork's subsets hand `eval` an argument that it added to only some data sets."""
+    """Let a data set's `eval` ignore arguments that a fork added to only some data sets."""
     from wilds.datasets.wilds_dataset import WILDSSubset
 
     taken = inspect.signature(dataset.eval).parameters
@@ -180,18 +180,18 @@ def _close_only_the_file(logger: Any) -> None:
 
 
 def _build_then_load(build: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+    """Build one of the checkout's BERT models, and then load `--pretrained_model_path` into it."""
     bare = copy.copy(config)
     bare.pretrained_model_path = None
     model = build(bare, *args, **kwargs)
     if path := config.pretrained_model_path:
-        with numpy_scalars_allowed():
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        stored = weights_in(read_checkpoint(path))
 
         # A masked language model's file has the encoder, under this prefix, and another head.
         def bare_key(key: str) -> str:
             return key.removeprefix("model.").removeprefix(f"{model.base_model_prefix}.")
 
-        weights = {bare_key(k): v for k, v in checkpoint.get("algorithm", checkpoint).items()}
+        weights = {bare_key(k): v for k, v in stored.items()}
         needed = [key for key in model.base_model.state_dict() if not key.startswith("pooler.")]
         if missing := [key for key in needed if key not in weights]:
             raise UserError(f"{path} does not fit {config.model}. Missing: {', '.join(missing)}.")

@@ -1,4 +1,9 @@
-"""A leaderboard submission: every prediction file is scored again, and then copied."""
+"""Makes a leaderboard submission from finished sweeps.
+
+`find_runs` finds the runs, `collect` checks them and scores every prediction file again, and
+`write` copies the files and packs them. Torch is imported late, so a wrong folder is refused at
+once.
+"""
 
 import filecmp
 import math
@@ -27,7 +32,7 @@ OFFICIAL_KWARGS = ("seed", "use_ood_val")
 
 
 def find_runs(folders: Iterable[Path]) -> dict[str, list[TrainFolder]]:
-    """The finished runs in and below these folders, by data set. Teachers are not among them."""
+    """Find the finished runs in and below these folders, by data set. Teachers are left out."""
     summaries: set[Path] = set()
     for folder in folders:
         found = {path.resolve() for path in folder.rglob("summary.json")}
@@ -50,7 +55,7 @@ def _config_in(summary: Path) -> TrainConfig:
 
 
 def faults(dataset: str, runs: list[TrainFolder]) -> list[str]:
-    """What keeps these runs from being one leaderboard entry, short of reading predictions."""
+    """List what keeps these runs from being one leaderboard entry, without reading predictions."""
     recipe = dataset_recipes().get(dataset)
     if recipe is None or not recipe.leaderboard.metrics:
         return [f"{dataset} is not among the eight data sets whose leaderboard we know"]
@@ -69,18 +74,18 @@ def faults(dataset: str, runs: list[TrainFolder]) -> list[str]:
 
 
 def _common_flags(config: TrainConfig) -> dict[str, Any]:
+    """Return the flags that all replicates must share: all but the seed or fold, and weights."""
     flags = config.to_flags() | {name: getattr(config, name) and "given" for name in WEIGHTS}
     flags["dataset_kwargs"] = {k: v for k, v in config.dataset_kwargs.items() if k != "fold"}
     return flags if "fold" in config.dataset_kwargs else flags | {"seed": None}
 
 
 def _unofficial(config: TrainConfig, official: Mapping[str, Any]) -> list[str]:
+    """List the flags with which a run departs from the official splits."""
     given = {"frac": (config.frac, 1), "split_scheme": (config.split_scheme, "official")}
     for key in official.keys() & OFFICIAL_KWARGS:
-        given[f"dataset_kwargs {key}"] = (
-            config.dataset_kwargs.get(key, official[key]),
-            official[key],
-        )
+        value = config.dataset_kwargs.get(key, official[key])
+        given[f"dataset_kwargs {key}"] = value, official[key]
     return [
         f"{config.dataset} ran with --{flag} {value}, and the leaderboard's splits need {wanted}"
         for flag, (value, wanted) in given.items()
@@ -90,7 +95,7 @@ def _unofficial(config: TrainConfig, official: Mapping[str, Any]) -> list[str]:
 
 @dataclass
 class Entry:
-    """One data set's files, under the names that the scorer wants, and each replicate's scores."""
+    """Holds one data set's files, under the scorer's names, and each replicate's scores."""
 
     dataset: str
     algorithm: str
@@ -126,7 +131,7 @@ def collect(
 
 
 def _open(run: TrainFolder, root_dir: str | None) -> Any:
-    """The data set as WILDS' evaluate.py opens it."""
+    """Open a run's data set as WILDS' evaluate.py does."""
     from wilds_icon.wilds.data.datasets import open_dataset
 
     fold = {key: x for key, x in run.config.dataset_kwargs.items() if key == "fold"}
@@ -166,6 +171,7 @@ def _add(entry: Entry, run: TrainFolder, dataset: Any) -> list[str]:
 
 
 def _score(path: Path, subset: Any) -> dict[str, Any]:
+    """Score a prediction file on its split, or raise with what is wrong with it."""
     from wilds_icon.wilds.data.training_data import truth_of
     from wilds_icon.wilds.train.checkpoints import read_predictions
 
@@ -187,7 +193,7 @@ def _score(path: Path, subset: Any) -> dict[str, Any]:
 
 
 def marks(config: TrainConfig) -> dict[str, str]:
-    """Say for each mark whether it applies to a run, and why."""
+    """Say for each of the leaderboard's marks whether it applies to a run, and why."""
     standard = dataset_recipes()[config.dataset].layers[0].values  # WILDS' own settings
     model = "no"
     if config.model != standard["model"]:
@@ -201,7 +207,10 @@ def marks(config: TrainConfig) -> dict[str, str]:
 
 
 def _outside_data(config: TrainConfig, standard_kwargs: dict[str, object]) -> str:
-    """WILDS' own pretrained start does not count. Only the user knows what a file learnt from."""
+    """Say whether a run used outside data. WILDS' own pretrained weights do not count.
+
+    Only the user knows what a file of weights was trained on.
+    """
     found = []
     is_pretrained = config.model_kwargs.get("pretrained")
     if is_pretrained and (config.has_hub_model or not standard_kwargs.get("pretrained")):
@@ -247,7 +256,7 @@ def write(entries: list[Entry], out: Path, *, overwrite: bool = False) -> Path:
 
 
 def describe(entry: Entry) -> str:
-    """Means and sample standard deviations, as the leaderboard gives them, beside the paper's."""
+    """Write the means and standard deviations as the leaderboard does, beside the paper's."""
     import numpy as np
 
     board = dataset_recipes()[entry.dataset].leaderboard

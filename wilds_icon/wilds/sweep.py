@@ -1,4 +1,4 @@
-"""The random search of `sweep --search`: the values that it tries, and those it chooses."""
+"""Trains a data set's official replicates, or searches for settings, as several `train` runs."""
 
 import json
 import math
@@ -11,12 +11,7 @@ from typing import Any
 
 from wilds_icon.errors import UserError
 from wilds_icon.options import as_words, require_range
-from wilds_icon.runs.folder import (
-    as_json,
-    differences,
-    read_summary,
-    stored_flags,
-)
+from wilds_icon.runs.folder import as_json, differences, read_summary, stored_flags
 from wilds_icon.runtime.files import write_json
 from wilds_icon.wilds.host import Host, values_to_resume
 from wilds_icon.wilds.launchers import Job, in_turn, on_gpus, on_slurm
@@ -197,7 +192,7 @@ def check_sweep(given: Mapping[str, Any], gpus: list[int] | None) -> None:
 
 
 def describe_sweep(outcomes: Mapping[str, str], summaries: Mapping[str, Mapping[str, Any]]) -> str:
-    """A row for each replicate: what became of it and, if it had a teacher, both on `val`."""
+    """Write a line for each replicate: its outcome, and its and any teacher's score on `val`."""
     taught = {name: summary for name, summary in summaries.items() if "teacher" in summary}
     lines = []
     for name, outcome in outcomes.items():
@@ -232,11 +227,11 @@ def search_ranges(config: Mapping[str, Any], given: Collection[str]) -> dict[str
 def trial_values(
     config: Mapping[str, Any], ranges: Mapping[str, list[float]], number: int
 ) -> dict[str, float]:
-    """Return one run's values, which are the same every time. The first has the recipe's own."""
+    """Return one trial's values, which are the same every time. The first has the recipe's own."""
     if number == 0:
         return {name: config[name] for name in ranges}
-    draw = random.Random(number).random
-    return {name: _rounded(low * (high / low) ** draw()) for name, (low, high) in ranges.items()}
+    uniform = random.Random(number).random
+    return {name: _rounded(low * (high / low) ** uniform()) for name, (low, high) in ranges.items()}
 
 
 def best_trial(scores: Mapping[str, float | None], *, decreasing: bool) -> str | None:

@@ -1,4 +1,4 @@
-"""WILDS' data sets and their views. Importing this repairs the `wilds` package."""
+"""WILDS' data sets and their views. Importing this folder repairs the `wilds` package."""
 
 from wilds_icon.wilds.repairs import repair_wilds_package
 

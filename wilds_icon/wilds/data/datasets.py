@@ -22,7 +22,7 @@ NO_SPLIT = -1
 
 
 class Subsets(NamedTuple):
-    """The labelled splits by name, T if the run has one, and the groups of S."""
+    """The labelled splits by name, the unlabelled data if the run has any, and WILDS' grouper."""
 
     splits: dict[str, Any]
     target: Any | None
@@ -30,7 +30,7 @@ class Subsets(NamedTuple):
 
 
 class Datasets:
-    """A run's data. Each part is read once, for the checks, the teacher and the student."""
+    """Opens a run's data once, for the checks, the teacher and the student alike."""
 
     def __init__(self, config: TrainConfig) -> None:
         self._config = config
@@ -50,7 +50,7 @@ class Datasets:
     def get(
         self, dataset: str, version: str | None = None, unlabeled: bool = False, **kwargs: Any
     ) -> Any:
-        """Stands in for `wilds.get_dataset`."""
+        """Open a data set unless it is open already. This replaces `wilds.get_dataset`."""
         key = repr((dataset, version, unlabeled, sorted(kwargs.items())))
         if key not in self._opened:
             self._opened[key] = opened = open_dataset(dataset, version, unlabeled, kwargs)
@@ -64,7 +64,7 @@ class Datasets:
         return self._opened[key]
 
     def subsets(self, config: TrainConfig) -> Subsets:
-        """Cut the splits to `--frac`. With or without T, the draws are those of WILDS' ERM."""
+        """Cut the splits to `--frac`. The labelled rows are those that WILDS' ERM would keep."""
         target = None
         if config.needs_target and self.unlabeled is not None:
             np.random.seed(config.seed)
@@ -75,15 +75,15 @@ class Datasets:
         return Subsets(splits, target, CombinatorialGrouper(dataset, config.groupby_fields))
 
     def sizes(self, config: TrainConfig) -> dict[str, int]:
-        """The number of samples in each labelled split and, as "target", in T."""
+        """Count the samples in each labelled split and, as "target", in the unlabelled data."""
         splits, target, _ = self.subsets(config)
         sizes = {name: len(subset) for name, subset in splits.items()}
         return sizes if target is None else sizes | {"target": len(target)}
 
     def cut(self, sizes: Mapping[str, int], most_labelled: int, most_unlabelled: int) -> None:
-        """Keep a random few of each split: at most its size in `sizes`, and at most the limit.
+        """Cut each split to a random few rows: at most its size in `sizes`, and at most the limit.
 
-        A labelled split gets more than the limit where its metrics need that.
+        A labelled split keeps more than the limit if its metrics need that.
         """
         config, dataset = self._config, self.labeled
         for split in dataset.split_dict:
@@ -122,7 +122,7 @@ def _drop(dataset: Any, rows: np.ndarray) -> None:
 
 
 def _keep_share(unlabeled: Any, config: TrainConfig) -> None:
-    """Cut T to `--unlabeled_frac`: the same rows for every seed, algorithm and epoch."""
+    """Keep `--unlabeled_frac` of the unlabelled data: the same rows for any seed or algorithm."""
     require_choice("unlabeled_split", config.unlabeled_split or "", unlabeled.split_dict)
     if config.unlabeled_frac < 1:
         rows = _shuffled_rows(unlabeled, config.unlabeled_split or "")
@@ -137,6 +137,7 @@ def _erase_labels(unlabeled: Any) -> None:
 
 
 def _check_labeled(config: TrainConfig, dataset: Any) -> None:
+    """Refuse names of splits, fields or metrics that the data set lacks, and too small a --frac."""
     for split in config.eval_splits:
         require_choice("eval_splits", split, dataset.split_dict)
     for name in config.groupby_fields or ():
@@ -174,13 +175,14 @@ def _can_be_scored(config: TrainConfig, dataset: Any, rows: np.ndarray) -> bool:
 
 
 def _labels_can_be_scored(config: TrainConfig, dataset: Any) -> bool:
-    """Whether the labels are known to have the form of predictions."""
+    """Say whether the labels are known to have the form of predictions."""
     if config.other.get("process_outputs_function") == "multiclass_logits_to_pred":
         return dataset.y_size == 1
     return config.other.get("loss_function") in ("mse", "multitask_bce", "fasterrcnn_criterion")
 
 
 def _score_labels(dataset: Any, rows: np.ndarray) -> dict[str, Any]:
+    """Score some rows' labels as if they were predictions, to try out the data set's metrics."""
     labels = take(dataset.y_array, rows)
     if dataset.is_detection:
         perfect = [boxes | {"scores": torch.ones(len(boxes["labels"]))} for boxes in labels]

@@ -1,7 +1,7 @@
-"""Data is downloaded only when asked for, and a failure says how to place it by hand.
+"""Downloads a data set when asked to, and explains how to place it by hand if that fails.
 
-WILDS and OGB take any archive on disk for a whole one, and a folder with a RELEASE file for a
-whole data set. So we download for them, and write that file only after everything else.
+WILDS and OGB take any archive on disk for a whole one, and a folder with a RELEASE file for a whole
+data set. So we download for them, and write that file only after everything else.
 """
 
 import gzip
@@ -45,20 +45,23 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def explained_downloads(name: str, unlabeled: bool, kwargs: Mapping[str, Any]) -> Iterator[None]:
-    """Holds while a data set is opened with these arguments."""
+    """Replace WILDS' and OGB's downloads with ours while a data set is opened."""
     with ExitStack() as stack:
         stack.enter_context(patched(WILDSDataset, download_dataset=_download_or_explain))
         stack.enter_context(patched(WILDSDataset, dataset_exists_locally=_exists_or_warn))
         if name == "ogb-molpcba":
             _provide_molecules(Path(kwargs["root_dir"]), unlabeled, kwargs["download"])
-            # It would ask on standard input, which a job has not got.
+            # OGB would ask on standard input, which a batch job does not have.
             ogb = importlib.import_module("ogb.graphproppred.dataset_pyg")
             stack.enter_context(patched(ogb, decide_download=bool))
         yield
 
 
 def _provide_molecules(root: Path, unlabeled: bool, download: bool) -> None:
-    """OGB downloads unasked, and offers to delete a folder that lacks its RELEASE file."""
+    """Make sure that the molecules are on disk before OGB looks for them.
+
+    OGB would download them unasked, and offer to delete a folder that lacks its RELEASE file.
+    """
     folders = [root.resolve() / name for name in OGB_FOLDERS[unlabeled]]
     folder, url = next(filter(Path.exists, folders), folders[-1]), OGB_URLS[unlabeled]
     release = folder / "RELEASE_v1.txt"
@@ -84,7 +87,7 @@ def _provide_molecules(root: Path, unlabeled: bool, download: bool) -> None:
 
 
 def _is_unfinished_download(folder: Path) -> bool:
-    """Ours leaves its archive or its lease, and OGB's own an empty `raw`."""
+    """Recognise a broken download: ours leaves its archive or lease, and OGB's an empty `raw`."""
     archive = folder / OGB_ARCHIVE
     ours = any(path.exists() for path in (archive, _unfinished(archive), folder / LEASE))
     return ours or list(folder.rglob("*")) == [folder / "raw"]
@@ -92,10 +95,8 @@ def _is_unfinished_download(folder: Path) -> bool:
 
 def _exists_or_warn(dataset: Any, data_dir: str, version_file: str) -> bool:
     """Say whether the data is there, and warn of an archive that a broken download left."""
-    exists, archive = (
-        _exists_locally(dataset, data_dir, version_file),
-        Path(data_dir, WILDS_ARCHIVE),
-    )
+    exists = _exists_locally(dataset, data_dir, version_file)
+    archive = Path(data_dir, WILDS_ARCHIVE)
     if exists and archive.exists():
         logger.warning(
             "%s is still there, so the data may be only partly unpacked. If so, remove %s and add "
@@ -106,7 +107,7 @@ def _exists_or_warn(dataset: Any, data_dir: str, version_file: str) -> bool:
 
 
 def _download_or_explain(dataset: Any, data_dir: str, download: bool) -> None:
-    """Stands in for WILDS' download, which carries on after it has failed."""
+    """Download a data set or raise. This replaces WILDS' method, which goes on after a failure."""
     folder = Path(data_dir).resolve()
     version = dataset.versions_dict[dataset.version]
     url, size = version["download_url"], version["compressed_size"]
@@ -240,7 +241,7 @@ def _untar(archive: Path) -> dict[str, bytes]:
 
 
 def _unzip(archive: Path) -> dict[str, bytes]:
-    """The same for one of OGB's archives, whose single top folder is left out."""
+    """Do what `_untar` does for one of OGB's archives, and leave out its single top folder."""
     markers = {}
     with zipfile.ZipFile(archive) as zipped:
         for member in zipped.infolist():

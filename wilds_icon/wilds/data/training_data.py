@@ -30,7 +30,7 @@ from wilds_icon.wilds.data.datasets import Subsets
 from wilds_icon.wilds.data.views import CopyPaste, open_square
 from wilds_icon.wilds.settings.train import TrainConfig
 
-NEED_CLASSES = ("entropy", "eqinv_contrast", "eqinv_variance", "neighbours")
+TERMS_FOR_CLASSES = ("entropy", "eqinv_contrast", "eqinv_variance", "neighbours")
 # Without gradients, a GPU has room for so many times the samples of a training batch.
 GPU_PASS_FACTOR = 4
 
@@ -38,7 +38,7 @@ GPU_PASS_FACTOR = 4
 def wilds_training_data(
     config: TrainConfig, subsets: Subsets, views: Views, device: torch.device | None = None
 ) -> TrainingData:
-    """Build the shift. It reads each subset's rows and raw inputs, and never its transform."""
+    """Build a run's `TrainingData`. Each subset's own transform is ignored, for our `views`."""
     assert config.icon is not None
     source, device = subsets.splits["train"], device or torch.device("cpu")
     augment = build_augmentation(
@@ -53,7 +53,7 @@ def wilds_training_data(
     def split(subset: Any, size: int, kwargs: dict[str, Any], *truth: Any) -> Split:
         inputs = RawInputs(subset.indices, subset.dataset.get_input, views)
         inputs = replace(inputs, augment_alone=config.replaces_randaugment)
-        if subset is source or config.augmentation != "copy_paste":  # only S has masks
+        if subset is source or config.augmentation != "copy_paste":  # only `train` has masks
             inputs = replace(inputs, augment=augment)
         if config.device_views:
             inputs = _on_device(inputs, config, source.dataset.original_resolution, device)
@@ -99,7 +99,7 @@ def has_classes(dataset: Any) -> bool:
 
 
 def task_of(dataset: Any, icon: IconConfig) -> Task:
-    """Find the kind of task of a whole WILDS data set. Its subsets do not know."""
+    """Find the task of a whole WILDS data set, and refuse settings that do not suit it."""
     if icon.balanced and not has_classes(dataset):
         raise UserError(
             f"--icon_balanced needs one class for each sample, which {dataset.dataset_name} does "
@@ -118,7 +118,7 @@ def task_of(dataset: Any, icon: IconConfig) -> Task:
             f"{dataset.dataset_name} has labels of a kind that ICON does not know. It takes one "
             f"class, some numbers, some yes-or-no answers, or boxes for each sample."
         )
-    if unfit := [term for term in icon.terms if term in NEED_CLASSES]:
+    if unfit := [term for term in icon.terms if term in TERMS_FOR_CLASSES]:
         raise UserError(
             f"`{unfit[0]}` needs one class for each sample, which {dataset.dataset_name} does not "
             f"have. Leave out --icon_{unfit[0]}_weight."
@@ -128,9 +128,9 @@ def task_of(dataset: Any, icon: IconConfig) -> Task:
 
 @dataclass(frozen=True)
 class WildsSampler:
-    """An epoch is one pass over S by WILDS' sampler, beside full batches of T.
+    """Draws an epoch as one pass of WILDS' sampler over `train`, beside full unlabelled batches.
 
-    T is never drawn by groups: on some data sets they are its hidden labels.
+    The unlabelled data is never drawn by groups: on some data sets they are its hidden labels.
     """
 
     data: TrainingData
@@ -142,23 +142,27 @@ class WildsSampler:
     n_given: int = 0
 
     def requests(
-        self, domain: int, epoch: int, first: int, by: Tensor | None
+        self, domain: int, epoch: int, first: int, balance_by: Tensor | None
     ) -> Iterator[BatchRequest]:
         seed_stage(self.seed, epoch, domain)
-        drawn = list(self.source_batches if domain == SOURCE else self._target_batches(domain, by))
+        drawn = list(
+            self.source_batches if domain == SOURCE else self._target_batches(domain, balance_by)
+        )
         views = self.icon.source_views if domain == SOURCE else self.icon.target_views
         for number in range(first, self.n_batches):
             rows = np.asarray(drawn[number], dtype=np.int64)
             seeds = stage_seeds(1, self.seed, epoch, domain, number, processes.rank())
             yield BatchRequest(rows, views, rows[processes.shard(len(rows))], seeds)
 
-    def _target_batches(self, domain: int, by: Tensor | None) -> np.ndarray:
+    def _target_batches(self, domain: int, balance_by: Tensor | None) -> np.ndarray:
         count = len(self.data.domain(domain))
         total = self.n_batches * min(self.target_batch_size, count)
-        if by is None:
+        if balance_by is None:
             rows = list(RandomSampler(range(count), num_samples=total))
         else:
-            rows = torch.multinomial(balancing_weights(by), total, replacement=True).tolist()
+            rows = torch.multinomial(
+                balancing_weights(balance_by), total, replacement=True
+            ).tolist()
         return np.reshape(rows, (self.n_batches, -1))
 
     def stage(self, epoch: int, number: int) -> tuple[int, ...]:
@@ -170,7 +174,7 @@ class WildsSampler:
 
 
 def wilds_sampler(config: TrainConfig, subsets: Subsets, data: TrainingData) -> WildsSampler:
-    """Draw S with WILDS' sampler. A last batch of one has no pairs, and is left out."""
+    """Build the run's sampler. A last batch of one sample has no pairs, and is left out."""
     assert config.icon is not None
     source = subsets.splits["train"]
     check_group_batches(config, source, subsets.grouper)

@@ -1,4 +1,8 @@
-"""The plain, weak and strong views that WILDS' `--transform` names."""
+"""Makes the plain, weak and strong views that WILDS' `--transform` names, a sample at a time.
+
+It also has two data sets' own augmentations: poverty's for satellite bands, and copy-paste for
+iwildcam.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,7 +36,7 @@ EMPTY = 0  # iwildcam's class for a frame with no animal
 
 @dataclass(frozen=True)
 class SampleViews:
-    """Views from transforms that take one sample at a time. A view may have none."""
+    """Makes views with transforms that take one sample at a time. A view may have none."""
 
     transforms: Mapping[View, Callable[[Any], Any] | None]
 
@@ -42,26 +46,32 @@ class SampleViews:
 
 
 def build_views(config: TrainConfig, dataset: Any) -> Views:
-    """The views that `--transform` names, for a labelled WILDS data set."""
-    return VIEWS[config.transform](config, dataset.original_resolution)
+    """Build the views that `--transform` names, for a labelled WILDS data set."""
+    if config.transform is None:  # graphs
+        return SampleViews({})
+    if config.transform == "bert":
+        return text_views(config)
+    if config.transform == "digits":
+        return DigitViews(config.target_resolution)
+    build = {"image_base": image_views, "poverty": _poverty_views}[config.transform]
+    return build(config, dataset.original_resolution)
 
 
 def image_views(config: TrainConfig, original_resolution: Size) -> Views:
-    """WILDS' `image_base` transform, alone and under its `weak` and `randaugment` ones."""
+    """Build WILDS' `image_base` transform, alone and with its `weak` and `randaugment` steps."""
     plain: list[Any] = []
     if original_resolution is not None and len(set(original_resolution)) > 1:
         plain.append(transforms.CenterCrop(min(original_resolution)))
     if config.target_resolution is not None:
         plain.append(transforms.Resize(config.target_resolution))
-    weak = [*plain, *_flip_and_crop(config, original_resolution)]
+    weak = [*plain, *_flip_and_crop(config.target_resolution or original_resolution)]
     strong = [*weak, RandAugment(config.randaugment_n or 0)]
     finish = [transforms.ToTensor(), transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD)]
     steps: dict[View, list[Any]] = {"plain": plain, "weak": weak, "strong": strong}
     return SampleViews({view: transforms.Compose(steps[view] + finish) for view in steps})
 
 
-def _flip_and_crop(config: TrainConfig, original_resolution: Size) -> list[Any]:
-    size = config.target_resolution or original_resolution
+def _flip_and_crop(size: Sequence[int] | None) -> list[Any]:
     return [transforms.RandomHorizontalFlip(), *([transforms.RandomCrop(size)] if size else [])]
 
 
@@ -79,7 +89,7 @@ def open_square(
 
 
 def text_views(config: Any) -> Views:
-    """Tokenise texts for `config.model`. A checkout's config will do."""
+    """Build the tokeniser of `config.model`. `config` may also be a checkout's namespace."""
     most, own_side = config.max_token_length or 512, getattr(config, "own_preprocessing", False)
     with building(config.model):
         return TokenViews(tokenizer_json(config.model, most, own_side=own_side)[0])
@@ -110,6 +120,8 @@ OPERATIONS: list[tuple[Callable[[Image.Image, float], Image.Image], float, float
 
 @dataclass(frozen=True)
 class RandAugment:
+    """Applies FixMatch's operations at random strengths and then a cut-out, as WILDS does."""
+
     n_operations: int
 
     def __call__(self, image: Image.Image) -> Image.Image:
@@ -127,11 +139,13 @@ class RandAugment:
 
 
 def _poverty_views(config: TrainConfig, original_resolution: Size) -> Views:
-    weak, strong = _flip_and_crop(config, original_resolution), poverty_strong_steps()
+    weak = _flip_and_crop(config.target_resolution or original_resolution)
+    strong = poverty_strong_steps()
     return SampleViews({"weak": transforms.Compose(weak), "strong": transforms.Compose(strong)})
 
 
 def poverty_strong_steps() -> list[object]:
+    """List the strong view's steps for poverty's normalised images, (8 bands, height, width)."""
     return [
         transforms.RandomHorizontalFlip(),
         transforms.RandomVerticalFlip(),
@@ -166,10 +180,10 @@ def _cut_out_bands(image: Tensor) -> Tensor:
 
 
 class CopyPaste:
-    """Pastes the animals of a labelled `subset` on its own empty frames.
+    """Pastes iwildcam's animals on empty frames of other cameras (Gao et al., 2023).
 
-    The mask of NAME.jpg is `masks`/NAME.png, and is not black where the animal is. An image with
-    no mask stays as it is.
+    The frames are those of a labelled `subset`. The mask of NAME.jpg is `masks`/NAME.png, and is
+    not black where the animal is. An image with no mask stays as it is.
     """
 
     def __init__(self, subset: Any, masks: str, probability: float = 0.5) -> None:
@@ -200,12 +214,3 @@ class CopyPaste:
             mask = Image.open(self.masks[row]).convert("RGB")
         animal = Image.fromarray(np.asarray(mask).any(2)).resize(image.size)
         return Image.composite(image, background, animal)
-
-
-VIEWS: Mapping[str | None, Callable[[TrainConfig, Size], Views]] = {
-    "digits": lambda config, _: DigitViews(config.target_resolution),
-    "image_base": image_views,
-    "poverty": _poverty_views,
-    "bert": lambda config, _: text_views(config),
-    None: lambda *_: SampleViews({}),
-}

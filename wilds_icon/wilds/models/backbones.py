@@ -1,4 +1,7 @@
-"""Backbones under WILDS' names, with WILDS' keys. Their libraries load when first needed."""
+"""Builds the backbone of a `train` run: one of WILDS' models, or timm's or Hugging Face's.
+
+WILDS' models keep WILDS' names for their weights. Each library is imported when first needed.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -39,7 +42,7 @@ LAST_LAYERS = {
 def build_backbone(
     name: str, kwargs: Mapping[str, Any], n_outputs: int
 ) -> tuple[nn.Module, nn.Linear]:
-    """A backbone that gives features, and a new classifier for them. A detector stays whole."""
+    """Build one of WILDS' models as a backbone and a new classifier. A detector stays whole."""
     with building(name):
         if name == DETECTOR:
             # WILDS lists these two among the detector's arguments, and reads neither.
@@ -98,7 +101,7 @@ def _gin(pretrained: bool = False, **kwargs: Any) -> tuple[nn.Module, int]:
 
 @contextmanager
 def building(name: str) -> Iterator[None]:
-    """Explain a failure to build a model or to fetch its weights. Nothing falls back."""
+    """Explain a failure to build a model or to fetch its weights."""
     try:
         with as_user_error(f"Cannot build --model {name} with these --model_kwargs", KeyError):
             yield
@@ -110,12 +113,12 @@ def building(name: str) -> Iterator[None]:
             f" To use a file of your own or none, give --model_kwargs {off}, with or without "
             f"--pretrained_model_path."
         )
+        if "bert" in name:  # which has no such switch
+            without = ""
         raise UserError(
             f"The pretrained weights of {name} could not be fetched: {error}. Check the "
             f"connection, or copy them from a machine that has them (torchvision looks in "
-            f"{Path(torch.hub.get_dir(), 'checkpoints')}, transformers in HF_HOME)."
-            + without
-            * ("bert" not in name)
+            f"{Path(torch.hub.get_dir(), 'checkpoints')}, transformers in HF_HOME).{without}"
         ) from error
 
 
@@ -127,7 +130,7 @@ def normalisation_of(transform: str | None) -> dict[str, Any]:
 
 
 def load_hub_backbone(config: Any, *, pretrained: bool) -> tuple[nn.Module, Description]:
-    """Load `config.model` for the inputs of `config.transform`. A checkout's config will do."""
+    """Load `config.model` from timm or Hugging Face. `config` may be a checkout's namespace."""
     own = getattr(config, "own_preprocessing", False)
     load = partial(load_backbone, config.model, pretrained=pretrained, own_preprocessing=own)
     if config.transform == "bert":

@@ -1,4 +1,4 @@
-"""Faster R-CNN, opened up so that the objective can read its regions."""
+"""Trains Faster R-CNN with ICON, whose objective reads the detector's regions as its samples."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ def faster_rcnn(
     min_size: int = 1024,
     max_size: int = 1024,
 ) -> FasterRCNN:
-    """torchvision's detector with WILDS' settings. Its inputs are already normalised."""
+    """Build torchvision's detector with WILDS' settings, for inputs that are already normalised."""
     imagenet = pretrained_backbone and not pretrained_model
     pyramid = resnet_fpn_backbone(
         backbone_name="resnet50",
@@ -57,7 +57,7 @@ class Regions(NamedTuple):
 
 
 class Detector(Network):
-    """`backbone` is a whole Faster R-CNN, and the classifier is its own `cls_score`.
+    """A network whose `backbone` is a whole Faster R-CNN, with its `cls_score` as the classifier.
 
     Only the feature pyramid runs in bfloat16, which is too coarse for coordinates.
     """
@@ -65,7 +65,7 @@ class Detector(Network):
     backbone: Any
 
     def forward(self, inputs: Tensor) -> Any:
-        """Each image's detections, in evaluation mode."""
+        """Return each image's detections, in evaluation mode."""
         model = self.backbone
         images, _ = model.transform(list(inputs))
         maps = self._pyramid(images)
@@ -78,7 +78,7 @@ class Detector(Network):
         self.backbone.backbone.compile()
 
     def regions(self, inputs: Tensor, boxes: list[Boxes], *, detect: bool) -> list[Regions]:
-        """A training pass. As in WILDS, each image's loss is normalised by itself."""
+        """Run a training pass. As in WILDS, each image's loss is normalised by itself."""
         images, boxes = self.backbone.transform(list(inputs), boxes)
         maps = {level: batch.split(1) for level, batch in self._pyramid(images).items()}
         return [
@@ -99,7 +99,10 @@ class Detector(Network):
     def _one_image(
         self, image: ImageList, maps: dict[str, Tensor], boxes: Boxes, scale: float | None
     ) -> Regions:
-        """`scale` takes boxes back to the input's pixels. Without it nothing is detected."""
+        """Sample one image's regions and compute its loss.
+
+        With a `scale`, which takes boxes back to the input's pixels, it also detects.
+        """
         heads, sizes = self.backbone.roi_heads, image.image_sizes
         proposals, proposal_losses = self.backbone.rpn(image, maps, [boxes])
         proposals, _, labels, wanted_shifts = heads.select_training_samples(proposals, [boxes])
@@ -131,7 +134,10 @@ class DetectionLearner(Learner):
 def region_domains(
     detector: Detector, task: Detection, batches: list[Batch]
 ) -> tuple[list[Domain], list[Any]]:
-    """Every sampled region of S and a few of T's, and the detections on S."""
+    """Return the objective's inputs, and the detections on the labelled images.
+
+    The inputs are every sampled region of the labelled images, and a few of the unlabelled ones'.
+    """
     source, *targets = batches
     regions = _regions(detector, task, source, detect=True)
     domains = [_domain(regions)]
@@ -148,30 +154,31 @@ def region_domains(
 
 
 def _regions(detector: Detector, task: Detection, batch: Batch, *, detect: bool) -> list[Regions]:
-    """The regions of each image of the whole batch. Gradients reach this process's own."""
+    """Return the regions of each image in the whole batch. Gradients reach this process's own."""
     images, size = batch.views["plain"], len(batch.rows)
     if batch.labels is None:
-        boxes = _guess(detector, task, images)
+        boxes = _own_boxes(detector, task, images)
     else:
         boxes = take(batch.labels, processes.shard(size))
     with processes.own_randomness():
         own = detector.regions(images, boxes, detect=detect)
     if processes.count() == 1:
         return own
-    inert = [
+    detached = [
         image._replace(features=image.features.detach(), loss=image.loss.detach()) for image in own
     ]
-    shards = to_device(processes.collect(to_device(inert, "cpu")), detector.device)
+    shards = to_device(processes.collect(to_device(detached, "cpu")), detector.device)
     shards[processes.rank()] = [
         image._replace(
-            features=processes.weighted(image.features), loss=processes.weighted(image.loss)
+            features=processes.scale_gradient(image.features),
+            loss=processes.scale_gradient(image.loss),
         )
         for image in own
     ]
     regions = [image for shard in shards for image in shard]
-    # A shard that is all filling must still give gradients, which are 0, for the average.
-    filling = sum(0 * image.loss for image in regions[size:])
-    return [regions[0]._replace(loss=regions[0].loss + filling), *regions[1:size]]
+    # A shard that is all padding must still give gradients, which are 0, for the average.
+    padding = sum(0 * image.loss for image in regions[size:])
+    return [regions[0]._replace(loss=regions[0].loss + padding), *regions[1:size]]
 
 
 def _domain(regions: list[Regions]) -> Domain:
@@ -181,8 +188,8 @@ def _domain(regions: list[Regions]) -> Domain:
 
 
 @torch.no_grad()
-def _guess(detector: Detector, task: Detection, images: Tensor) -> list[Boxes]:
-    """Take the model's own confident boxes as T's objects, for a run without a teacher."""
+def _own_boxes(detector: Detector, task: Detection, images: Tensor) -> list[Boxes]:
+    """Label a batch with the model's own confident boxes, for a run without a teacher."""
     detections = detector.eval()(images)
     detector.train()
     return [task.confident_boxes(found) for found in detections]

@@ -26,7 +26,7 @@ class _Convolution(GINEConv):
 
 
 class _Atoms(nn.Module):
-    """Features of each atom. A molecule's virtual node hears and tells all its atoms."""
+    """Computes each atom's features. A molecule's virtual node is linked to all its atoms."""
 
     def __init__(self, depth: int, width: int, dropout: float) -> None:
         super().__init__()
@@ -45,12 +45,12 @@ class _Atoms(nn.Module):
         atoms, virtual = self.atom_encoder(graphs.x), self.virtualnode_embedding.weight
         virtual = virtual.expand(count, -1)
         for layer, (convolve, norm) in enumerate(zip(self.convs, self.batch_norms, strict=True)):
-            told = atoms + virtual.index_select(0, graphs.batch)
-            atoms = norm(convolve(told, graphs.edge_index, graphs.edge_attr))
+            inputs = atoms + virtual.index_select(0, graphs.batch)
+            atoms = norm(convolve(inputs, graphs.edge_index, graphs.edge_attr))
             if layer < len(self.mlp_virtualnode_list):
                 atoms = self.dropout(atoms.relu())
-                heard = virtual + global_add_pool(told, graphs.batch, count)
-                virtual = self.dropout(self.mlp_virtualnode_list[layer](heard))
+                pooled = virtual + global_add_pool(inputs, graphs.batch, count)
+                virtual = self.dropout(self.mlp_virtualnode_list[layer](pooled))
         return self.dropout(atoms)
 
 

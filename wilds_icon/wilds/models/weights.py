@@ -1,4 +1,7 @@
-"""Reads checkpoints and loads them strictly: by exact name, in one of a few known layouts."""
+"""Loads and exports weights in the layouts that WILDS' algorithms, SwAV and the libraries use.
+
+Loading is strict: every key must match by name and shape, in one of the known layouts.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -37,7 +40,7 @@ class Layout(NamedTuple):
 
 
 def layouts(model: str, last: str | None = None) -> list[Layout]:
-    """The layouts that a model's weights come in. We write the first, as WILDS' ERM does.
+    """List the layouts that a model's weights come in. We write the first, as WILDS' ERM does.
 
     `last` is the last layer of a model that `LAST_LAYERS` does not list.
     """
@@ -52,7 +55,7 @@ def layouts(model: str, last: str | None = None) -> list[Layout]:
 
 
 def find_layout(model: str, stored: Collection[str], backbone: Collection[str]) -> Layout:
-    """The layout that has the most of a backbone's keys among the stored ones."""
+    """Choose the layout in which the most of a backbone's keys are among the stored ones."""
     # A fork's own model ends in the one layer that its ERM has and its featurizer lacks.
     whole = [key.removeprefix("model.") for key in stored if key.startswith("model.")]
     others = {key.rpartition(".")[0] for key in whole if key not in backbone}
@@ -66,7 +69,7 @@ def find_layout(model: str, stored: Collection[str], backbone: Collection[str]) 
 
 
 def our_spelling(key: str, model: str) -> str:
-    """A stored key as we spell it, and without the `module.` that DataParallel adds."""
+    """Respell a stored key as we name it, and drop the `module.` that DataParallel adds."""
     for pattern, ours in [(r"^(model\.)?module\.", r"\1"), *RESPELT.get(model, [])]:
         key = re.sub(pattern, ours, key)
     return key
@@ -104,7 +107,7 @@ def load_weights(
 
 
 def export_weights(model: str, backbone: nn.Module, classifier: nn.Module) -> dict[str, Tensor]:
-    """The weights under the names that WILDS' own tools expect."""
+    """Return the weights under the names that WILDS' own tools expect."""
     return _named(model, layouts(model)[0], backbone, classifier)
 
 
@@ -148,6 +151,7 @@ def _read_weights(
 def _named(
     model: str, layout: Layout, backbone: nn.Module, classifier: nn.Module | None
 ) -> dict[str, Tensor]:
+    """Return a backbone's and a classifier's tensors under a layout's names."""
     last = (f"{LAST_LAYERS[model]}.",) if model in LAST_LAYERS else ()
     own = backbone.state_dict().items()
     named = {layout.backbone + key: value for key, value in own if not key.startswith(last)}

@@ -1,1 +1,1 @@
-"""The adapter for WILDS' own loop: the only code that touches a checkout."""
+"""Runs ICON within WILDS' own training loop, in a checkout of WILDS or of a fork."""

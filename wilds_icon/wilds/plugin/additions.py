@@ -1,7 +1,7 @@
-"""Teaches a checkout our names: ICON, digits, its views and our models. Loading turns strict.
+"""Adds ICON, digits, its views and our models to a checkout, and makes it load weights strictly.
 
-This module imports from the checkout, and must come before `run_expt`, whose modules keep their
-own references to `initialize_model` and `initialize_transform`.
+This module imports from the checkout. It must be installed before `run_expt` is imported, whose
+modules keep their own references to `initialize_model` and `initialize_transform`.
 """
 
 from argparse import Namespace
@@ -49,6 +49,7 @@ _hub_models: set[str] = set()
 
 @cache
 def install() -> None:
+    """Register our names in the checkout's tables, and replace two of its functions."""
     supported.algorithms.append("ICON")
     algorithm_defaults["ICON"] = {
         "train_loader": "standard",
@@ -88,7 +89,7 @@ def admit_hub_model(flags: Mapping[str, Any]) -> bool:
 def initialize_model(
     config: Namespace, d_out: int, is_featurizer: bool = False, **more: Any
 ) -> Any:
-    """Stand in for the checkout's function, and add `--freeze_backbone`."""
+    """Replace the checkout's function of this name, and add `--freeze_backbone` to it."""
     model = _build_model(config, d_out, is_featurizer, **more)
     if getattr(config, "freeze_backbone", False):
         if isinstance(model, tuple):
@@ -127,7 +128,7 @@ def _build_model(config: Namespace, d_out: int, is_featurizer: bool, **more: Any
 
 
 def build_parts(config: Namespace, n_outputs: int) -> tuple[nn.Module, nn.Linear]:
-    """The checkout's backbone and classifier for a `Learner`, which loads their weights."""
+    """Build the checkout's model as a backbone and a classifier, with no stored weights loaded."""
     config = _without_weights(config)
     if config.model == DETECTOR:
         detector = initialize_model(config, n_outputs - 1)  # it adds the background itself
@@ -136,14 +137,18 @@ def build_parts(config: Namespace, n_outputs: int) -> tuple[nn.Module, nn.Linear
         backbone, classifier = initialize_model(config, n_outputs, is_featurizer=True)
     except (UserError, TypeError, ValueError, NotImplementedError, AssertionError):
         # A fork's own model often comes only whole. Any other fault is raised again here.
-        backbone, classifier = _cut(initialize_model(config, n_outputs), n_outputs, config.model)
+        backbone, classifier = _split_off_classifier(
+            initialize_model(config, n_outputs), n_outputs, config.model
+        )
     if not isinstance(classifier, nn.Linear):
         raise UserError(f"ICON needs a linear classifier, and --model {config.model} has another.")
     return TextBackbone(backbone) if config.model == DISTILBERT else backbone, classifier
 
 
-def _cut(model: nn.Module, n_outputs: int, name: str) -> tuple[nn.Module, nn.Linear]:
-    """Take the last linear layer out of a whole model."""
+def _split_off_classifier(
+    model: nn.Module, n_outputs: int, name: str
+) -> tuple[nn.Module, nn.Linear]:
+    """Split a whole model into its last linear layer and the rest."""
     for path, layer in reversed(list(model.named_modules())):
         if path and isinstance(layer, nn.Linear) and layer.out_features == n_outputs:
             model.set_submodule(path, nn.Identity())
@@ -195,7 +200,7 @@ def initialize_transform(
     additional_transform_name: str | None = None,
     **more: Any,
 ) -> Any:
-    """The checkout's function, with our own views as transforms of single samples."""
+    """Replace the checkout's function of this name, and add our own views to it."""
     if transform_name == "bert" and config.model in _hub_models:
         return partial(padded_tokens, text_views(config), config.max_token_length)
     if transform_name != "digits":
@@ -209,7 +214,7 @@ def initialize_transform(
 
 
 def checkout_views(config: Namespace, dataset: Any) -> Views:
-    """ICON's views from the checkout's own transforms, so that a fork's changes hold."""
+    """Build ICON's views from the checkout's own transforms, so that a fork's changes apply."""
     if config.transform == "digits":
         return DigitViews(config.target_resolution)
     if config.transform == "bert" and config.model in _hub_models:

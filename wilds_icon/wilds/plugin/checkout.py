@@ -1,4 +1,7 @@
-"""Finds a WILDS checkout, and puts it on the import path without writing into it."""
+"""Finds a WILDS checkout, checks that the plugin fits it, and puts it on the import path.
+
+The check reads the checkout's source without running it. Nothing is written into the checkout.
+"""
 
 import ast
 import os
@@ -15,7 +18,8 @@ from wilds_icon.errors import UserError
 
 # Each debugger, and the function that opens it.
 DEBUGGERS = {"IPython": "embed", "ipdb": "set_trace", "pudb": "set_trace"}
-# For each file of examples/, the names that it must have, and the arguments that they must take.
+# Where the plugin joins a checkout: for each file of examples/, the names that it must have, and
+# the arguments that they must take.
 SEAMS: dict[str, dict[str, tuple[str, ...]]] = {
     "algorithms/initializer.py": {
         "initialize_algorithm": ("config", "datasets", "train_grouper", "unlabeled_dataset"),
@@ -54,7 +58,7 @@ UNLABELED_DATA = "wilds/datasets/unlabeled"
 
 
 class Checkout(NamedTuple):
-    """The folder that holds run_expt.py, and what pointed to it."""
+    """`examples` is the folder that holds run_expt.py, and `found_by` says what pointed to it."""
 
     examples: Path
     found_by: str
@@ -92,9 +96,9 @@ def _examples_in(folder: Path) -> Path | None:
 
 @contextmanager
 def debuggers_optional() -> Iterator[None]:
-    """Forks import debuggers that they no longer call. Stand in for those that are missing.
+    """Provide stand-ins for missing debuggers, which forks import but do not call.
 
-    The stand-ins go again afterwards, since other libraries take IPython for a notebook.
+    The stand-ins are removed afterwards, since other libraries take IPython to mean a notebook.
     """
     missing = {name: entry for name, entry in DEBUGGERS.items() if find_spec(name) is None}
     for name, entry in missing.items():
@@ -108,7 +112,7 @@ def debuggers_optional() -> Iterator[None]:
 
 
 def require_seams(examples: Path) -> None:
-    """Refuse a checkout that lacks any seam, and name all that it lacks."""
+    """Refuse a checkout that lacks any name in `SEAMS`, and list all that it lacks."""
     missing = [gap for file, names in SEAMS.items() for gap in _gaps(examples, file, names)]
     if (examples.parent / "wilds").is_dir() and not (examples.parent / UNLABELED_DATA).is_dir():
         missing.append(f"there is no {UNLABELED_DATA}")
@@ -120,6 +124,7 @@ def require_seams(examples: Path) -> None:
 
 
 def _gaps(examples: Path, file: str, wanted: dict[str, tuple[str, ...]]) -> list[str]:
+    """List the wanted names and arguments that one of the checkout's files lacks."""
     if not (examples / file).is_file():
         return [f"there is no {file}"]
     try:

@@ -1,4 +1,7 @@
-"""The functions that stand in for a checkout's own while its `main()` runs."""
+"""Defines ICON as a WILDS algorithm, and the hooks that join it to a checkout's `main()`.
+
+This module imports from the checkout, which must be active.
+"""
 
 import inspect
 import math
@@ -48,7 +51,7 @@ from wilds_icon.wilds.train.learner import build_train_learner, wilds_optimizer
 
 
 class ICON(SingleModelAlgorithm):
-    """WILDS steps the optimiser, the schedule and its logs. The `Learner` gives the loss."""
+    """Leaves the optimiser, the schedule and the logs to WILDS. The `Learner` gives the loss."""
 
     def __init__(
         self, config: Namespace, learner: Learner, grouper: Any, optimizer: Any = None
@@ -76,7 +79,7 @@ class ICON(SingleModelAlgorithm):
         self.logged_fields = ["objective", *(self.learner.icon.terms if mode else ())]
 
     def process_batch(self, batch: Any, unlabeled_batch: Batch | None = None) -> dict[str, Any]:
-        """Training takes the learner's batches, and evaluation WILDS' own (x, y, metadata)."""
+        """Run one batch: the learner's in training, and WILDS' own (x, y, metadata) otherwise."""
         if self.is_training:
             loss = self.learner.step(batch, unlabeled_batch)
             labels, metadata = batch.labels, batch.metadata
@@ -96,6 +99,7 @@ class ICON(SingleModelAlgorithm):
 
 
 def build_icon(config: TrainConfig, namespace: Namespace, subsets: Subsets) -> ICON:
+    """Build the algorithm with the checkout's own model and transforms."""
     views = checkout_views(namespace, subsets.splits["train"].dataset)
     build_model = partial(build_parts, namespace)
     learner = build_train_learner(config, subsets, views, build_model, namespace.device)
@@ -104,7 +108,7 @@ def build_icon(config: TrainConfig, namespace: Namespace, subsets: Subsets) -> I
 
 
 def namespace_of(config: TrainConfig) -> Namespace:
-    """The config as WILDS' code reads it."""
+    """Turn a config into the namespace that WILDS' code reads."""
     flags = config.to_flags() | {"resume": TrainFolder(config).resumes}
     if not config.needs_target:
         flags["unlabeled_split"] = None
@@ -123,7 +127,10 @@ def explaining_refusal(config: TrainConfig) -> AbstractContextManager[None]:
 
 
 class Hooks:
-    """Each method has the name and the arguments of the function that it wraps."""
+    """Replaces some of a checkout's functions while its `main()` runs.
+
+    Each public method has the name and the arguments of the function that it wraps.
+    """
 
     def __init__(self, config: TrainConfig, datasets: Datasets) -> None:
         self.config, self.datasets = config, datasets
@@ -140,6 +147,7 @@ class Hooks:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Put the hooks in place within the block."""
         with self._cleanup as stack:
             stack.enter_context(patched(wilds, get_dataset=self.datasets.get))
             stack.enter_context(loaders_for_any_start_method())
@@ -165,13 +173,16 @@ class Hooks:
                     stack.enter_context(patched(module, **{name: partial(hook, original)}))
             if self.config.icon is not None and self.config.needs_target:
                 kind: Any = type(self.datasets.unlabeled)
-                wrapped = _leaving_no_trace(kind.get_subset)
+                wrapped = _keeping_numpy_state(kind.get_subset)
                 stack.enter_context(patched(kind, get_subset=wrapped))
             yield
             self._end_epoch()
 
     def _end_epoch(self) -> None:
-        """WILDS saves `last` before it evaluates `test`. Only now may a resumed run skip ahead."""
+        """Write the `last` checkpoint that `save_model` held back.
+
+        WILDS saves it before it evaluates `test`, so a run that resumed from it would skip that.
+        """
         save, self._held_back = self._held_back, None
         if save is not None:
             save()
@@ -281,7 +292,7 @@ class Hooks:
             if isinstance(algorithm, ICON):
                 save_training(file, self.config, *_state_of(algorithm), epoch, best_val_metric)
                 return
-            states = [part.state_dict() for part in _steppers(algorithm)]
+            states = [part.state_dict() for part in _optimizer_and_schedules(algorithm)]
             more = {"wilds": {"states": states, "random": random_states()}} if is_last else {}
             save_in_wilds_format(file, algorithm.state_dict(), epoch, best_val_metric, **more)
 
@@ -291,7 +302,7 @@ class Hooks:
             save()
 
     def load(self, module: Any, path: str, device: Any = None) -> tuple[int | None, float | None]:
-        """Loads an algorithm to resume or evaluate it, or a model as Noisy Student's teacher."""
+        """Load an algorithm to resume or evaluate it, or a model as Noisy Student's teacher."""
         if isinstance(module, Algorithm) and self._folder.evaluates_given_file:
             path = str(self._folder.checkpoint_to_evaluate())
         if isinstance(module, ICON):
@@ -302,12 +313,11 @@ class Hooks:
             advice = "Give the --algorithm and --model that it was trained with."
             copy_exactly(weights_in(checkpoint), module.state_dict(), problem, advice)
             if "wilds" in checkpoint and not self.config.eval_only:
-                for part, state in zip(
-                    _steppers(module), checkpoint["wilds"]["states"], strict=True
-                ):
+                parts = _optimizer_and_schedules(module)
+                for part, state in zip(parts, checkpoint["wilds"]["states"], strict=True):
                     part.load_state_dict(state)
                 self._random_states = checkpoint["wilds"]["random"]
-            return epoch_and_best(checkpoint, self.config)
+            return epoch_and_best(checkpoint, self.config.val_metric_decreasing)
         if self.config.model in LAST_LAYERS or self.config.has_hub_model:
             load_model(path, self.config.model, module, teacher=True)
             return None, None
@@ -316,7 +326,7 @@ class Hooks:
 
 
 class _Settings(Namespace):
-    """Some forks move `log_dir` to a folder of their own naming, where we would lose the run."""
+    """A namespace whose `log_dir` is fixed. Some forks change it, and we would lose the run."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "log_dir" or name not in self:
@@ -324,14 +334,14 @@ class _Settings(Namespace):
 
 
 class _ModelPrefix(str):
-    """The start of a checkpoint's path. `main()` adds the rest, and looks for that file itself."""
+    """The start of a checkpoint's path. Adding the rest finds the file in either spelling."""
 
     def __add__(self, rest: str) -> str:
         return str(locate(Path(super().__add__(rest))))
 
 
 def _arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """A call's arguments by name. Forks add their own, in any place."""
+    """Return a call's arguments by name. Forks add their own, in any position."""
     return inspect.signature(function).bind(*args, **kwargs).arguments
 
 
@@ -339,18 +349,18 @@ def _state_of(icon: ICON) -> tuple[Learner, Any, Any]:
     return icon.learner, icon.optimizer, icon.schedulers[0]
 
 
-def _steppers(algorithm: Any) -> list[Any]:
-    """The optimiser and the schedules of one of the checkout's own algorithms."""
+def _optimizer_and_schedules(algorithm: Any) -> list[Any]:
+    """List the optimiser and the schedules of one of the checkout's own algorithms."""
     parts = [getattr(algorithm, "optimizer", None), *getattr(algorithm, "schedulers", ())]
     return [
-        part if hasattr(part, "state_dict") else _Numbers(part)
+        part if hasattr(part, "state_dict") else _ScheduleState(part)
         for part in parts
         if part is not None
     ]
 
 
-class _Numbers:
-    """The state of a schedule that has no `state_dict`, such as Pseudo-Label's ramp."""
+class _ScheduleState:
+    """Saves and loads a schedule that has no `state_dict`, such as Pseudo-Label's ramp."""
 
     def __init__(self, schedule: Any) -> None:
         self._fields = vars(schedule)
@@ -362,8 +372,11 @@ class _Numbers:
         self._fields.update(state)
 
 
-def _leaving_no_trace(get_subset: Any) -> Any:
-    """T's draw for `--frac` comes first in `main()`. Without this it would move the others."""
+def _keeping_numpy_state(get_subset: Any) -> Any:
+    """Wrap `get_subset` so that it leaves NumPy's random state as it was.
+
+    `main()` cuts the unlabelled data to `--frac` first, which would change the labelled cuts.
+    """
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         state = np.random.get_state()

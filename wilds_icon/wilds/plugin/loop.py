@@ -27,11 +27,11 @@ from wilds_icon.wilds.settings.resolve import resolve, with_hub_model, with_reci
 from wilds_icon.wilds.settings.train import OWN_FLAGS, TrainConfig
 from wilds_icon.wilds.train.learner import check_learner
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 class WildsLoop:
-    """The loop of the active checkout. `extras` are the words that only it can parse."""
+    """Runs the active checkout's loop. `extras` are the words that only its parser knows."""
 
     def __init__(self, extras: Sequence[str] = ()) -> None:
         self.extras = extras
@@ -65,7 +65,7 @@ class WildsLoop:
         return namespace
 
     def check(self, config: TrainConfig, datasets: Datasets) -> None:
-        """Build the model and load its weights, since `main()` empties the logs before it does."""
+        """Build the model and load its weights now, since `main()` empties the logs first."""
         namespace = self._namespace(config, torch.device("cpu"))
         if config.icon is not None:
             subsets = datasets.subsets(config)
@@ -120,7 +120,7 @@ class _Resolved(Exception):
 
 
 def command_line(flags: Mapping[str, Any], extras: Sequence[str]) -> list[str]:
-    """WILDS' share of the flags as `sys.argv`. `extras` are words that only the checkout knows."""
+    """Write the flags that WILDS knows as a `sys.argv`, followed by the `extras`."""
     words = ["run_expt.py"]
     for name, value in {"root_dir": "data", "log_dir": "./logs", **flags}.items():
         if name in OWN_FLAGS or name.startswith("icon_") or value is None:
@@ -138,7 +138,10 @@ def command_line(flags: Mapping[str, Any], extras: Sequence[str]) -> list[str]:
 
 
 def checkout_flags(run_expt: ModuleType, argv: list[str]) -> dict[str, Any]:
-    """Every flag that the checkout has, as its parser and its defaults resolve `argv`."""
+    """Return every flag of the checkout, as its parser and its defaults resolve `argv`.
+
+    The parser exists only inside `main()`, so that is started, and stopped once it has a config.
+    """
     populate_defaults, parse_args = run_expt.populate_defaults, ArgumentParser.parse_args
 
     def parse_exactly(parser: ArgumentParser, *args: Any, **kwargs: Any) -> Any:
@@ -167,12 +170,12 @@ def checkout_flags(run_expt: ModuleType, argv: list[str]) -> dict[str, Any]:
 
 @contextmanager
 def on_gpus(numbers: Sequence[int]) -> Iterator[None]:
-    """Within the block, `DataParallel` shares a batch among these of the visible GPUs.
+    """Make `DataParallel` share a batch among these of the visible GPUs, within the block.
 
     WILDS chooses them by setting CUDA_VISIBLE_DEVICES, but only after CUDA has read it. The
     variable is put back afterwards, since any process started later would obey it.
     """
-    build, visible = nn.DataParallel.__init__, os.environ.get(VISIBLE)
+    build, visible = nn.DataParallel.__init__, os.environ.get(VISIBLE_GPUS)
 
     def build_on_gpus(
         parallel: Any, module: nn.Module, device_ids: Any = None, *args: Any, **kwargs: Any
@@ -185,9 +188,9 @@ def on_gpus(numbers: Sequence[int]) -> Iterator[None]:
         with patched(nn.DataParallel, __init__=build_on_gpus):
             yield
     finally:
-        os.environ.pop(VISIBLE, None)
+        os.environ.pop(VISIBLE_GPUS, None)
         if visible is not None:
-            os.environ[VISIBLE] = visible
+            os.environ[VISIBLE_GPUS] = visible
 
 
 def _drop_wrapper_from_keys(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any) -> None:

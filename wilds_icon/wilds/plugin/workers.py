@@ -22,7 +22,7 @@ from wilds_icon.wilds.plugin.checkout import debuggers_optional
 
 
 def view_of_one(views: Views, view: View, image: Tensor) -> Tensor:
-    """One of our views of a batch, as a transform of a single sample."""
+    """Apply one of our views, which take a batch, to a single sample."""
     return views([image], view)[0]
 
 
@@ -55,7 +55,7 @@ def _rebuild(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def transform_to_send(
     transform: Any, name: str | None, config: Namespace, *args: Any, **kwargs: Any
 ) -> Any:
-    """Make what `initialize_transform` returned for these arguments fit to be pickled.
+    """Wrap a transform that cannot be pickled, so that a worker builds it from its arguments.
 
     WILDS' transforms for text, poverty and rxrx1 are local functions.
     """
@@ -68,7 +68,7 @@ def transform_to_send(
 
 @contextmanager
 def loaders_for_any_start_method() -> Iterator[None]:
-    """Within the block, the checkout's loaders send their data sets as ours do."""
+    """Make the checkout's loaders send their data sets as ours do, within the block."""
     module = importlib.import_module("wilds.common.data_loaders")
     data_loader = module.DataLoader
 

@@ -1,4 +1,4 @@
-"""What each loop can honour. Anything else is refused or pointed out, never ignored in silence."""
+"""Checks a run's flags against what its loop can do. No flag is ignored in silence."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -117,7 +117,9 @@ def check_config(config: TrainConfig) -> None:
         raise UserError("ICON needs --additional_train_transform weak or randaugment.")
     for name in ("align", "verdict"):
         if getattr(config, name) and (config.algorithm != "ICON" or not icon.target_views):
-            raise UserError(f"--{name} needs ICON, with a term that reads T. Give --{name} False.")
+            raise UserError(
+                f"--{name} needs ICON, with a term that reads the new data. Give --{name} False."
+            )
     if (
         config.needs_teacher
         and icon.needs_teacher
@@ -141,6 +143,7 @@ def check_config(config: TrainConfig) -> None:
 
 
 def _check_tuning(config: TrainConfig, icon: IconConfig) -> None:
+    """Refuse ways of fine-tuning and augmenting that do not suit the data set."""
     if config.other.get("loss_function") != "cross_entropy":
         for name in ("head_first_steps", "lora_rank", "layer_decay", "backbone_lr_share"):
             if getattr(config, name) != PLAIN_TUNING[name]:
@@ -193,7 +196,7 @@ def check_model(config: TrainConfig) -> None:
 
 
 def idle_flags(flags: Mapping[str, Any], config: TrainConfig) -> list[str]:
-    """Flags that only a part of the run which is switched off would read.
+    """List the given flags that have no effect, since the part that reads them is off.
 
     They are no error, since WILDS' published commands and the authors' carry such flags.
     """

@@ -1,4 +1,8 @@
-"""From the user's flags to a config: a flag beats a recipe, and a recipe beats WILDS' default."""
+"""Reads `train`'s recipes, and resolves them and the user's flags into a config.
+
+A flag beats a recipe, and a recipe beats WILDS' default. Each data set has a recipe, and
+`algorithms.toml` has a preset for each algorithm.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -37,13 +41,16 @@ class Leaderboard:
 
     @property
     def replicates(self) -> list[str]:
-        """As they stand in the names of files."""
+        """The seeds or folds as file names spell them, such as "seed:0"."""
         return [f"fold:{x}" for x in self.folds] or [f"seed:{x}" for x in self.seeds]
 
 
 @dataclass(frozen=True)
 class TrainRecipe(Recipe):
-    """A recipe of `train`. Its layers may also depend on whether a run starts from SwAV."""
+    """A recipe of `train`. Its layers may also depend on whether a run starts from SwAV.
+
+    `folders` are those that the data set has in `--root_dir`.
+    """
 
     leaderboard: Leaderboard = Leaderboard()
     folders: Sequence[str] = ()
@@ -122,7 +129,7 @@ def names_other_model(flags: Mapping[str, Any]) -> bool:
 
 
 def with_hub_model(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Mark `--model` as timm's or Hugging Face's. It is pretrained, whatever the recipe's was."""
+    """Mark `--model` as timm's or Hugging Face's, and as pretrained unless the user says not."""
     kwargs = {"pretrained": True} | flags.get("model_kwargs", {})
     if len(kwargs) > 1:
         raise UserError(
@@ -135,7 +142,7 @@ def with_hub_model(flags: Mapping[str, Any]) -> dict[str, Any]:
 def recipe_layers(
     flags: Mapping[str, Any], checkout: Mapping[str, Any] | None = None
 ) -> list[Layer]:
-    """The layers that apply to a run of our objective, in order, with `icon_*` spellings."""
+    """List the layers that apply to a run of our objective, in order, with `icon_*` names."""
     if flags.get("recipe") == "robust":
         return _robust_layers(flags, checkout)
     if flags.get("recipe") == "modern":
@@ -154,6 +161,7 @@ def recipe_layers(
 
 
 def _robust_layers(flags: Mapping[str, Any], checkout: Mapping[str, Any] | None) -> list[Layer]:
+    """Lay `--recipe robust` over the paper's layers, whose notices then do not apply."""
     recipe = dataset_recipes().get(flags["dataset"])
     own = [x for x in (recipe.applying(flags) if recipe else ()) if "recipe" in x.when]
     as_paper = {**merge(layer.values for layer in own), **flags, "recipe": "paper"}
@@ -168,6 +176,7 @@ def _robust_layers(flags: Mapping[str, Any], checkout: Mapping[str, Any] | None)
 
 
 def _modern_layers(flags: Mapping[str, Any]) -> list[Layer]:
+    """Lay `--recipe modern` over the paper's layers, whose notices then do not apply."""
     advice = "--recipe modern has settings for these alone."
     require_choice("dataset", flags["dataset"], command_recipe("modern").choices["dataset"], advice)
     paper = recipe_layers({**flags, "recipe": "paper", "pretrained_model_path": None})
@@ -194,7 +203,7 @@ def _layers_of_another_dataset(
 
 
 def notices(flags: Mapping[str, Any], config: TrainConfig | None = None) -> list[str]:
-    """What the recipe wants its user to know."""
+    """List what the recipe has to tell its user."""
     layers = recipe_layers(flags, config.to_flags() if config else None)
     found = [layer.notice for layer in layers if layer.notice]
     if config and config.icon and config.icon.single_view and config.algorithm == "FixMatch":

@@ -1,4 +1,4 @@
-"""The settings of `wilds-icon pretrain`. This module imports no torch."""
+"""The settings of `wilds-icon pretrain`."""
 
 import tomllib
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ SHARED = (
 
 
 def published_settings() -> dict[str, Any]:
-    """WILDS' settings of SwAV, by data set."""
+    """Read WILDS' settings of SwAV, by data set."""
     return tomllib.loads((FOLDER / "swav.toml").read_text(encoding="utf-8"))
 
 
@@ -31,7 +31,7 @@ class SwavConfig:
 
     run: TrainConfig
 
-    n_epochs: int = option("passes over S and T", 400, low=1)
+    n_epochs: int = option("passes over the labelled and the unlabelled data", 400, low=1)
     batch_size: int = option("images in each process's batch", low=2)
     lr: float = option("LARS' learning rate, which falls to a thousandth", low=0)
     weight_decay: float = option("weight decay", 1e-6, low=0)
@@ -57,7 +57,7 @@ class SwavConfig:
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any]) -> Self:
-        """A flag beats WILDS' setting for the data set."""
+        """Resolve the user's flags, which beat WILDS' settings for the data set."""
         published = published_settings()
         require_choice("dataset", flags["dataset"], published, "Only these have SwAV settings.")
         require_choice("model", flags.get("model", "small_cnn"), BUILTIN_MODELS)

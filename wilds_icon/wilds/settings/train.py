@@ -24,25 +24,25 @@ OWN_FLAGS = (
     "align", "verdict", "freeze_backbone", "backbone_lr_share", *UNTUNED,
 )  # fmt: skip
 SOURCE_VIEWS: Mapping[str, View] = {"weak": "weak", "randaugment": "strong"}
-# The flags that change how a model of S alone is trained, each with the value at which it does not.
+# The flags for fine-tuning, which a teacher takes too, each with the value that switches it off.
 PLAIN_TUNING = {**UNTUNED, "backbone_lr_share": 1.0}
 # Models with a BatchNorm over single vectors, which cannot train on one sample.
 NEED_TWO_SAMPLES = ("small_cnn", "gin-virtual")
 
 
 def has_single_view(flags: Mapping[str, Any]) -> bool:
-    """Text and graphs have no augmentation, and moving an image would leave its boxes behind."""
+    """Say whether a run has no augmentation, as with texts, graphs and boxes."""
     return flags.get("transform") in (None, "bert") or flags.get("model") == "fasterrcnn"
 
 
 def uses_objective(algorithm: str, loop: str) -> bool:
-    """Whether our objective trains this run, and not one of the checkout's own algorithms."""
+    """Say whether our objective trains this run, and not one of the checkout's own algorithms."""
     return algorithm == "ICON" or loop == "builtin"
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(Tuning):
-    """A resolved run. `wilds_icon.wilds.settings.resolve.resolve` builds one from flags.
+    """The resolved settings of a run. `resolve.py` builds them from flags.
 
     `icon` is None where one of a checkout's own algorithms trains. `other` holds the flags that
     only the checkout knows, and `given` names those that the user set.
@@ -72,18 +72,20 @@ class TrainConfig(Tuning):
     unlabeled_version: str | None = option("version of the unlabelled data", None)
     split_scheme: str = option("how the data is split", "official")
     dataset_kwargs: dict[str, Any] = option("arguments of the data set's class", {})
-    unlabeled_split: str | None = option("the split that serves as T", None)
+    unlabeled_split: str | None = option("the split that serves as the new data", None)
     frac: float = option("keep this share of every split", 1.0, low=0, high=1)
-    unlabeled_frac: float = option("keep one fixed share of T", 1.0, low=0, high=1)
+    unlabeled_frac: float = option("keep one fixed share of the new data", 1.0, low=0, high=1)
 
     batch_size: int = option("labelled samples in a batch", low=1)
     unlabeled_batch_size: int | None = option("unlabelled samples in a batch", None, low=1)
     gradient_accumulation_steps: int = option("batches whose gradients are summed", 1, low=1)
     loader_kwargs: dict[str, Any] = option("arguments of the labelled DataLoaders", {})
-    unlabeled_loader_kwargs: dict[str, Any] = option("arguments of T's DataLoader", {})
-    train_loader: Literal["standard", "group"] = option("how S's batches are drawn", "standard")
+    unlabeled_loader_kwargs: dict[str, Any] = option("arguments of the unlabelled DataLoader", {})
+    train_loader: Literal["standard", "group"] = option(
+        "how labelled batches are drawn", "standard"
+    )
     groupby_fields: tuple[str, ...] | None = option("metadata that defines the groups", None)
-    uniform_over_groups: bool = option("draw each group of S equally often", False)
+    uniform_over_groups: bool = option("draw each labelled group equally often", False)
     distinct_groups: bool | None = option("a batch's groups must differ", None)
     n_groups_per_batch: int | None = option("groups in a batch of the group loader", None, low=1)
 
@@ -99,17 +101,21 @@ class TrainConfig(Tuning):
 
     model: str = option("one of WILDS' names, a timm or Hugging Face name, or a model's folder")
     freeze_backbone: bool = option("train only the classifier and ICON's heads", False)
-    align: bool = option("move T's features onto S's, class shares apart", False)
+    align: bool = option(
+        "move the new data's features onto the labelled data's, allowing for class shares", False
+    )
     verdict: bool = option(
-        "start from a model of S alone, and judge whether adapting helped", False
+        "start from a model of the labelled data alone, and say whether adapting helped", False
     )
     model_kwargs: dict[str, Any] = option("arguments of the backbone", {})
     pretrained_model_path: str | None = option("weights to start from, such as SwAV's", None)
     load_featurizer_only: bool = option("leave out those weights' classifier", False)
-    teacher_model_path: str | None = option("the model of S alone: a file or a run", None)
+    teacher_model_path: str | None = option(
+        "the model of the labelled data alone: a file or a run", None
+    )
     teacher_n_epochs: int | None = option("epochs of a teacher that is trained here", None, low=1)
 
-    n_epochs: int = option("passes over S", low=1)
+    n_epochs: int = option("passes over the labelled data", low=1)
     optimizer: str = option("SGD, Adam or AdamW")
     optimizer_kwargs: dict[str, Any] = option("arguments of the optimiser", {})
     lr: float = option("learning rate", low=0)
@@ -165,7 +171,7 @@ class TrainConfig(Tuning):
         return tiny or self.model in NEED_TWO_SAMPLES
 
     def _check_batches(self) -> None:
-        # WILDS' own commands go down to one labelled sample, in a pass that it shares with T.
+        # WILDS' own commands go down to one labelled sample, in a pass with unlabelled ones.
         icon, sizes = self.icon, {}
         shares = icon is not None and (
             icon.single_view or icon.source_views[0] in icon.target_views
@@ -192,7 +198,7 @@ class TrainConfig(Tuning):
 
     @property
     def needs_teacher(self) -> bool:
-        """Whether the run needs a model of S alone: for Noisy Student's labels, or to be judged."""
+        """Whether the run needs a model of the labelled data alone, to label or to compare."""
         if self.icon is None:
             return self.algorithm == "NoisyStudent"
         return (self.icon.needs_teacher or self.verdict) and not self.eval_only
@@ -204,11 +210,11 @@ class TrainConfig(Tuning):
 
     @property
     def own_preprocessing(self) -> bool:
-        """Whether such a model is fed as its files say. Runs of earlier releases lack this mark."""
+        """Whether such a model's inputs are prepared as its files say. Older runs' were not."""
         return "own_preprocessing" in self.other
 
     def preprocessing_as(self, run: Mapping[str, Any]) -> Self:
-        """Return these settings, with a model that is fed as in the run of those flags."""
+        """Return these settings, with inputs prepared as in the run that had those flags."""
         if "own_preprocessing" in run:
             return self
         return replace(
@@ -236,13 +242,13 @@ class TrainConfig(Tuning):
         return height if others == [height] else None
 
     def without_wandb(self) -> Self:
-        """The same settings for a run that is not kept, and so is reported nowhere."""
+        """Return these settings without Weights & Biases, for a run that is not kept."""
         if not self.other.get("use_wandb"):
             return self
         return replace(self, other={**self.other, "use_wandb": False})
 
     def to_flags(self) -> dict[str, Any]:
-        """Every setting, flat, under the name of its flag."""
+        """Return every setting under the name of its flag."""
         flags = {item.name: getattr(self, item.name) for item in options(self)} | dict(self.other)
         if self.icon is not None:
             flags |= self.icon.to_flags()
@@ -251,7 +257,7 @@ class TrainConfig(Tuning):
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any]) -> Self:
-        """The inverse of `to_flags`."""
+        """Build a config from what `to_flags` returns."""
         names = {item.name for item in options(cls)}
         typed: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in flags.items() if k in names

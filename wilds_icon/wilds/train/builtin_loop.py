@@ -1,4 +1,4 @@
-"""`train` without a WILDS checkout: our models and views, trained by `fit`."""
+"""Runs `train` without a WILDS checkout: `fit` trains, and `TrainStore` writes WILDS' files."""
 
 import json
 import logging
@@ -46,7 +46,10 @@ class SplitResult(NamedTuple):
 
 
 class TrainStore:
-    """`score` is the data set's `eval`, which takes predictions, labels and metadata."""
+    """Evaluates each epoch with WILDS' metrics, and keeps them in files with WILDS' names.
+
+    `score` is the data set's `eval`, which takes predictions, labels and metadata.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class TrainStore:
         self._state = config, learner, optimization.optimizer, optimization.scheduler
         self.last_epoch = -1
         self.best: float | None = None
-        # The current epoch's rows of S so far, and the outputs on each batch.
+        # The labelled rows that this epoch has trained on so far, and each batch's outputs.
         self.seen: dict[str, list[Any]] = {"rows": [], "outputs": []}
 
     @contextmanager
@@ -95,11 +98,8 @@ class TrainStore:
 
     def record(self, epoch: int, results: Mapping[str, SplitResult]) -> None:
         config, best = self.config, self.best
-        self.optimization.after_epoch(
-            lambda: results[config.scheduler_metric_split].metrics[
-                config.scheduler_metric_name or ""
-            ]
-        )
+        split, metric = config.scheduler_metric_split, config.scheduler_metric_name or ""
+        self.optimization.after_epoch(lambda: results[split].metrics[metric])
         score = epoch_score(results["val"].metrics[config.val_metric], config, epoch)
         is_best = best is None or (score < best if config.val_metric_decreasing else score > best)
         self.last_epoch, self.best = epoch, score if is_best else best
@@ -127,7 +127,7 @@ class TrainStore:
             self._save("last")
 
     def evaluate_checkpoint(self) -> None:
-        """Do what `--eval_only` asks."""
+        """Evaluate a stored checkpoint, for `--eval_only`."""
         epoch = restore_training(self.folder.checkpoint_to_evaluate(), *self._state).epoch
         results = self._evaluate_splits(epoch)
         if processes.rank() == 0:
@@ -154,7 +154,7 @@ class TrainStore:
         return results
 
     def _result(self, name: str, outputs: Any, rows: Any, epoch: int) -> SplitResult:
-        """WILDS scores classes, and the raw outputs of any other task."""
+        """Score a split's outputs. WILDS takes classes, or the raw outputs of any other task."""
         if isinstance(outputs, Tensor):
             require_finite("outputs", [outputs], epoch)
         task, split = self.learner.data.task, self.learner.data.splits[name]
@@ -179,6 +179,8 @@ class TrainStore:
 
 
 class BuiltinLoop:
+    """Trains with our own models and views. `stages.Loop` describes its methods."""
+
     def configure(self, flags: Mapping[str, Any]) -> TrainConfig:
         return resolve(flags)
 

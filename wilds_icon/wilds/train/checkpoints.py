@@ -1,4 +1,7 @@
-"""The checkpoints of `train`, in the same format in both loops. See docs/reference.md."""
+"""Saves and loads what a `train` run keeps of its model: checkpoints and prediction files.
+
+Both loops use the same formats, which WILDS' own tools read. docs/reference.md describes them.
+"""
 
 import copy
 import io
@@ -38,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 
 class Restored(NamedTuple):
-    """The last whole epoch (-1: none), the best metric, and S's outputs in the epoch after it."""
+    """The last whole epoch (-1: none), the best score, and the next epoch's outputs so far."""
 
     epoch: int
     best: float | None
@@ -48,7 +51,7 @@ class Restored(NamedTuple):
 def save_in_wilds_format(
     path: Path, weights: Mapping[str, Tensor], epoch: int, best: float | None, **more: Any
 ) -> None:
-    """Write WILDS' three keys and ours."""
+    """Save a checkpoint with WILDS' three keys, and with `more` of our own."""
     metric = math.nan if best is None else float(best)
     content = {"algorithm": weights, "epoch": epoch, "best_val_metric": metric, **more}
     save_checkpoint(path, content, keep_previous=path.name.endswith("last_model.pth"))
@@ -95,16 +98,16 @@ def restore_training(
     optimizer: Optimizer,
     scheduler: LRScheduler | None,
 ) -> Restored:
-    """Load a checkpoint. Evaluation takes only its weights."""
+    """Load a checkpoint into a learner and its optimiser. `--eval_only` takes only the weights."""
     checkpoint, network, outputs = read_checkpoint(path), learner.network, None
-    epoch, best = epoch_and_best(checkpoint, config)
+    epoch, best = epoch_and_best(checkpoint, config.val_metric_decreasing)
     if config.eval_only:
         load_weights(path, config.model, network.backbone, network.heads.classifier)
     else:
         if "icon" not in checkpoint:
             raise UserError(f"{path} holds only weights, which is too little for --resume.")
         state = checkpoint["icon"]
-        load_trained(path, config, network, state)
+        load_trained(path, config.model, network, state)
         learner.objective.load_state_dict(state["objective"])
         learner.pseudo_labels = state["pseudo_labels"]
         optimizer.load_state_dict(state["optimizer"])
@@ -116,32 +119,30 @@ def restore_training(
     return Restored(epoch, best, outputs)
 
 
-def load_trained(
-    path: Path, config: TrainConfig, network: Network, state: Mapping[str, Any]
-) -> None:
-    """Load the network as it trains, from a checkpoint whose `icon` is `state`."""
+def load_trained(path: Path, model: str, network: Network, state: Mapping[str, Any]) -> None:
+    """Load the network in the form in which it trains. `state` is the checkpoint's `icon`."""
     if "backbone" in state:
         network.backbone.load_state_dict(state["backbone"])
     else:
-        load_weights(path, config.model, network.backbone, network.heads.classifier)
+        load_weights(path, model, network.backbone, network.heads.classifier)
     load_heads(network, state)
 
 
 def load_heads(network: Network, state: Mapping[str, Any]) -> None:
-    """Load the heads as they train, with the alignment apart, from a checkpoint's `icon`."""
+    """Load the heads and the aligner from a checkpoint's `icon`, where they are kept apart."""
     network.heads.load_state_dict(state["heads"])
     network.aligner.load_state_dict(state.get("aligner", {}))
 
 
-def epoch_and_best(checkpoint: Mapping[str, Any], config: TrainConfig) -> tuple[int, float | None]:
-    """A checkpoint's last whole epoch, and the best score so far. Bare weights count as epoch 0."""
+def epoch_and_best(checkpoint: Mapping[str, Any], decreasing: bool) -> tuple[int, float | None]:
+    """Return a checkpoint's last whole epoch and best score. Bare weights count as epoch 0."""
     epoch, best = checkpoint.get("epoch", 0), checkpoint.get("best_val_metric")
-    return epoch, None if epoch < 0 or best is None else comparable(best, config)
+    return epoch, None if epoch < 0 or best is None else comparable(best, decreasing)
 
 
-def require_classifier(path: str | Path, config: TrainConfig, network: Network) -> None:
+def require_classifier(path: str | Path, model: str, network: Network) -> None:
     """Refuse to evaluate a file that would leave the classifier at its random start."""
-    if classifier_shape(path, config.model, network.backbone) is None:
+    if classifier_shape(path, model, network.backbone) is None:
         raise UserError(
             f"{path} holds a backbone with no classifier, so there is nothing to evaluate. Leave "
             f"out --eval_only to train from it, or name a trained run with --log_dir."
@@ -149,17 +150,17 @@ def require_classifier(path: str | Path, config: TrainConfig, network: Network) 
 
 
 def resume_position(path: Path) -> tuple[int, int]:
-    """The epoch that a checkpoint resumes in and, if that has begun, the run's steps so far."""
+    """Return the epoch that a checkpoint resumes in and, if that has begun, the steps so far."""
     checkpoint = read_checkpoint(path)
     return checkpoint["epoch"] + 1, checkpoint.get("icon", {}).get("progress", {}).get("steps", 0)
 
 
-def comparable(score: SupportsFloat, config: TrainConfig) -> float:
-    """A score on `val`, or the worst possible one if it is not finite.
+def comparable(score: SupportsFloat, decreasing: bool) -> float:
+    """Return a score on `val`, or the worst possible one if it is not finite.
 
     Nothing compares as better than a NaN, so a first epoch that had one would stay the best.
     """
-    worst = math.inf if config.val_metric_decreasing else -math.inf
+    worst = math.inf if decreasing else -math.inf
     return float(score) if math.isfinite(score) else worst
 
 
@@ -170,10 +171,11 @@ def epoch_score(score: SupportsFloat, config: TrainConfig, epoch: int) -> float:
             "Warning: %s on `val` is %s in epoch %d. Any epoch with a finite one counts as better.",
             config.val_metric, float(score), epoch,
         )  # fmt: skip
-    return comparable(score, config)
+    return comparable(score, config.val_metric_decreasing)
 
 
 def write_predictions(path: Path, predictions: Any) -> None:
+    """Write predictions as WILDS does: a table with no header, or a list of each image's boxes."""
     with replacing(path) as aside:
         if path.suffix == ".pth":
             content = io.BytesIO()  # torch would hide why a write failed
@@ -184,14 +186,14 @@ def write_predictions(path: Path, predictions: Any) -> None:
 
 
 def read_predictions(path: Path) -> Any:
-    """A tensor (rows, columns), or a list with each image's boxes."""
+    """Read a tensor (rows, columns), or a list with each image's boxes."""
     if path.suffix == ".pth":
         return torch.load(path, map_location="cpu", weights_only=True)
     return torch.tensor(pd.read_csv(path, header=None).to_numpy())
 
 
 def load_trained_model(path: Path, flags: Mapping[str, Any]) -> Model:
-    """Load the model of the run in this folder, which had these flags, in evaluation mode."""
+    """Build a `Model` from the best checkpoint of the run in this folder, which had these flags."""
     config = TrainConfig.from_flags(flags)
     _require_known_inputs(config, path)
     checkpoint = TrainFolder(config, path).checkpoint("best")

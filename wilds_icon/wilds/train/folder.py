@@ -1,4 +1,7 @@
-"""The folder of a `train` run: the names of its files, and the guard against overwriting them."""
+"""The folder of a `train` run: its files' names, the guard against overwriting, and its summary.
+
+summary.json is computed from the metrics that either loop logged, and marks a run as finished.
+"""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -13,7 +16,7 @@ from wilds_icon.runs.folder import (
     require_folder,
     stored_flags,
 )
-from wilds_icon.runtime.files import rewind_table, write_json
+from wilds_icon.runtime.files import refuse_to_overwrite_inputs, rewind_table, write_json
 from wilds_icon.wilds.settings.train import TrainConfig
 
 # Settings that decide what a split's predictions are of. --eval_only rewrites those files.
@@ -25,7 +28,7 @@ COLONS_ALLOWED = os.name != "nt"
 
 
 class TrainFolder(RunFolder):
-    """Predictions, checkpoints and metrics have WILDS' names, so that WILDS' tools read them."""
+    """Gives predictions, checkpoints and metrics WILDS' names, so that WILDS' tools read them."""
 
     def __init__(self, config: TrainConfig, path: str | Path | None = None) -> None:
         super().__init__(path or config.log_dir, "train", config.to_flags(), config.given)
@@ -68,7 +71,7 @@ class TrainFolder(RunFolder):
         return self.config.resume and self.checkpoint("last").exists()
 
     def flags_to_continue(self) -> dict[str, Any] | None:
-        """Return the flags of the run, or else the teacher, that this launch takes up again."""
+        """Return the stored flags of the run, or else the teacher, that this launch continues."""
         if self.resumes or self.config.eval_only:
             return stored_flags(self.path)
         return stored_flags(self.path / "teacher") if self.config.resume else None
@@ -80,7 +83,7 @@ class TrainFolder(RunFolder):
         if config.eval_only:
             self._check_evaluation()
         elif self.resumes:
-            # WILDS' own algorithms have always been resumed to train for longer.
+            # WILDS lets its own algorithms resume with more epochs.
             self.require_same(ignored=() if config.icon else ("n_epochs",))
         elif config.overwrite:
             return
@@ -97,6 +100,7 @@ class TrainFolder(RunFolder):
             raise self.in_the_way(in_the_way[0], can_resume=self.checkpoint("last").exists())
 
     def _check_evaluation(self) -> None:
+        """Refuse an `--eval_only` with nothing to evaluate, or with other data than the run's."""
         config, path = self.config, self.checkpoint_to_evaluate()
         given, stored = config.pretrained_model_path, stored_flags(self.path)
         of_a_run = config.load_featurizer_only or config.eval_epoch is not None
@@ -127,34 +131,23 @@ class TrainFolder(RunFolder):
 
     def check_inputs_survive(self, config: TrainConfig) -> None:
         """Refuse to start from weights that `begin` is about to remove."""
-        doomed = set() if self.resumes else {path.resolve() for path in self._epoch_files()}
-        for path in (config.pretrained_model_path, config.teacher_model_path):
-            if path is not None and Path(path).resolve() in doomed:
-                raise UserError(
-                    f"This run reads {path}, and would replace it. Choose another --log_dir."
-                )
+        weights = filter(None, (config.pretrained_model_path, config.teacher_model_path))
+        if not self.resumes:
+            refuse_to_overwrite_inputs(self._epoch_files(), map(Path, weights), self.flag)
 
     def begin(self, splits: Iterable[str]) -> None:
         """Clear what an earlier run left, unless this one continues it."""
-        self.path.mkdir(parents=True, exist_ok=True)
         self.summary.unlink(missing_ok=True)
-        if not self.resumes:
-            self.note_fresh_start()
-            for path in [
-                *self._epoch_files(),
-                *self._tables(splits),
-                *self.by_products(),
-                self.log,
-            ]:
-                path.unlink(missing_ok=True)
-        write_json(self.settings, self.new_config(ignored=("n_epochs",)))
+        earlier = [*self._epoch_files(), *self._tables(splits), *self.by_products(), self.log]
+        self.start(self.new_config(ignored=("n_epochs",)), earlier, resumes=self.resumes)
 
     def rewind(self, epoch: int, steps: int, splits: Iterable[str]) -> None:
+        """Drop the rows that the run logged after its checkpoint."""
         for path in self._tables(splits):
             rewind_table(path, epoch, steps)
 
     def _worth_keeping(self) -> list[Path]:
-        """List the files of worth that a new run would replace: of our own runs, checkpoints."""
+        """List the files that a new run must not replace unasked. In our runs, only checkpoints."""
         if stored_flags(self.path) is not None:
             return self._checkpoints()
         others = [self.settings, self.log, self.terms, self.metrics("val")]
@@ -169,7 +162,7 @@ class TrainFolder(RunFolder):
         return [path for path in [*paths, self.terms] if path.is_file()]
 
     def _epoch_files(self) -> list[Path]:
-        """The checkpoints and predictions of this run, and of the one that the folder records."""
+        """List the checkpoints and predictions of this run, and of the one the folder records."""
         runs = [self.flags, self.flags | (stored_flags(self.path) or {})]
         patterns = [f"{flags['dataset']}_*{_replicate(flags)}_epoch:*" for flags in runs]
         either = [pattern.replace(":", "[:_]") for pattern in patterns]
@@ -183,12 +176,12 @@ def _replicate(flags: Mapping[str, Any]) -> str:
 
 
 def name_on_disk(name: str) -> str:
-    """One of WILDS' file names as this system can write it. Windows gets `_` for each colon."""
+    """Spell one of WILDS' file names for this system. Windows gets `_` for each colon."""
     return name if COLONS_ALLOWED else name.replace(":", "_")
 
 
 def locate(path: Path) -> Path:
-    """Where a file with one of WILDS' names is, in either spelling, or else is to be written."""
+    """Find a file with one of WILDS' names in either spelling, or else say where to write it."""
     usual, respelt = (path.with_name(option) for option in (path.name, path.name.replace(":", "_")))
     if not COLONS_ALLOWED:
         return respelt
@@ -246,7 +239,7 @@ def is_worse(student: float | None, teacher: float | None, flags: Mapping[str, A
 
 
 def scores_on_val(summary: Mapping[str, Any]) -> dict[str, float | None]:
-    """The score of the selected epoch and, if the run had one, that of the teacher."""
+    """Return the selected epoch's score on `val` and, if the run had one, the teacher's."""
     metric = summary["config"]["val_metric"]
     scores = {"student": summary["metrics"]["val"].get(metric)}
     if "teacher" in summary:
@@ -264,7 +257,7 @@ def format_score(score: float | None) -> str:
 
 
 def describe_summary(summary: dict[str, Any]) -> str:
-    """The result as a small table."""
+    """Write a run's result as a small table, followed by any warnings."""
     metric = summary["config"]["val_metric"]
     lines = [f"{summary['algorithm']} on {summary['dataset']}, {metric}:"]
     rows = {"selected": "metrics", "last": "last_metrics"}
@@ -285,11 +278,12 @@ def describe_summary(summary: dict[str, Any]) -> str:
                 f"and predictions are still the student's. The teacher is {teacher['path']}."
             )
     if verdict := summary.get("verdict"):
-        lines.append(f"Verdict, without T's labels: {verdict['reason']}")
+        lines.append(f"Verdict, without the new data's labels: {verdict['reason']}")
         if verdict["outcome"] == "hurt" and teacher:
             lines.append(
-                f"That is about T alone, whose class shares may not be those of `test`. Weigh it "
-                f"against `val`, which has labels. The model of S alone is {teacher['path']}."
+                f"That is about the new data alone, whose class shares may not be those of `test`. "
+                f"Weigh it against `val`, which has labels. The model of the labelled data alone "
+                f"is {teacher['path']}."
             )
     if warning := shares_warning(summary):
         lines.append(

@@ -1,4 +1,4 @@
-"""Builds the `Learner` of a `train` run, and checks that its network suits the data."""
+"""Builds the `Learner` and the optimiser of a `train` run, and checks that they suit the data."""
 
 import copy
 import logging
@@ -63,8 +63,8 @@ def build_train_learner(
         n_epochs=config.n_epochs,
         accumulation=config.gradient_accumulation_steps,
         schedule_epochs=config.schedule_epochs,
-        # T's shares may not be those of `test`, as on camelyon17. Estimated from the features, a
-        # part of that difference is taken for a shift, and moves the classifier's boundary.
+        # The unlabelled data may have very uneven classes, as on camelyon17. If their shares were
+        # estimated from the features, part of that would be taken for a shift and aligned away.
         predicted_shares_from=0 if starts_from_teacher else 1,
         head_first_steps=0 if starts_from_teacher else config.head_first_steps,
         log_every=config.log_every,
@@ -130,10 +130,11 @@ def load_teacher(config: TrainConfig, network: Network) -> Network:
 
 
 def _load_best(config: TrainConfig, network: Network) -> None:
+    """Load the best checkpoint so far into the network."""
     path = TrainFolder(config).checkpoint("best")
     best = read_checkpoint(path)
     logger.info("Going back to the weights of epoch %d, the best so far.", best["epoch"])
-    load_trained(path, config, network, best["icon"])
+    load_trained(path, config.model, network, best["icon"])
 
 
 def check_learner(config: TrainConfig, learner: Learner) -> None:
@@ -144,7 +145,8 @@ def check_learner(config: TrainConfig, learner: Learner) -> None:
     assert isinstance(inputs, RawInputs)
     _check_input(config, learner.network, inputs.views, inputs.decode(inputs.contents[0]))
     if config.eval_only:
-        require_classifier(TrainFolder(config).checkpoint_to_evaluate(), config, learner.network)
+        path = TrainFolder(config).checkpoint_to_evaluate()
+        require_classifier(path, config.model, learner.network)
 
 
 @torch.no_grad()
@@ -178,6 +180,7 @@ def wilds_optimization(config: TrainConfig, network: nn.Module, n_steps: int) ->
 
 
 def wilds_optimizer(config: TrainConfig, network: nn.Module) -> Optimizer:
+    """Build the optimiser that `--optimizer` names, with WILDS' defaults."""
     # WILDS' AdamW is the one that transformers had.
     defaults = {"eps": 1e-6} if config.optimizer == "AdamW" else {}
     can_fuse = not config.optimizer_kwargs.keys() & {"foreach", "dampening"}
@@ -214,15 +217,16 @@ def _start_late_momentum(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _parameters(config: TrainConfig, network: nn.Module) -> list[Any]:
+    """List the trainable parameters, in groups if some have their own rate or weight decay."""
     if config.has_graded_rates and isinstance(network, Network):
         return graded_groups(network, config.lr, config.backbone_lr_share, config.layer_decay)
     named = {name: x for name, x in network.named_parameters() if x.requires_grad}
     if config.optimizer != "AdamW" or "bert" not in config.model:
         return list(named.values())
-    spared = [name for name in named if "bias" in name or "LayerNorm.weight" in name]
+    no_decay = [name for name in named if "bias" in name or "LayerNorm.weight" in name]
     return [
-        {"params": [x for name, x in named.items() if name not in spared]},
-        {"params": [named[name] for name in spared], "weight_decay": 0.0},
+        {"params": [x for name, x in named.items() if name not in no_decay]},
+        {"params": [named[name] for name in no_decay], "weight_decay": 0.0},
     ]
 
 

@@ -1,4 +1,4 @@
-"""The last stage of a `train` run that classifies: its checks, and what its report shows."""
+"""Reviews the best model of a `train` run that classifies, for its summary and its report."""
 
 from dataclasses import replace
 from typing import Any
@@ -34,10 +34,10 @@ NO_CHECKPOINT = "Adapting cannot be judged without the best checkpoint. Leave --
 
 
 def review(config: TrainConfig, learner: Learner) -> dict[str, Any]:
-    """Write evidence.json, and return the findings for summary.json, under their keys there.
+    """Write evidence.json, and return the findings under their keys in summary.json.
 
-    The learner is a new one, with the weights that the run started from. Both read a sample of T
-    or, in a run without T, of the inputs of `test`.
+    The learner must be a new one, with the weights that the run started from. The review reads a
+    sample of the unlabelled data or, in a run without any, of the inputs of `test`.
     """
     folder, network, data = TrainFolder(config), learner.network, learner.data
     best, unseen = folder.checkpoint("best"), data.target or data.splits.get("test")
@@ -81,7 +81,7 @@ def review(config: TrainConfig, learner: Learner) -> dict[str, Any]:
         write_json(folder.evidence, evidence | {"class_accuracy": accuracy})
 
     processes.on_main(write)
-    # The model is for `test`. T may be of one class nearly, as camelyon17's is.
+    # The shares are checked on `test`: camelyon17's unlabelled data is nearly all of one class.
     test = data.splits.get("test", unseen)
     test_rows = pictured_rows(len(test))
     new, on_new = classify_all(network, test, test_rows, aligned=False)

@@ -1,4 +1,8 @@
-"""A run from start to end, in either loop: every check, the teacher, the student, the summary."""
+"""Takes a `train` run from start to end, in either loop: checks, teacher, student and summary.
+
+The teacher is a model of the labelled data alone. Noisy Student takes its labels from it, and
+`--verdict` compares with it. Unless the user gives one, it is trained first, as an ERM run.
+"""
 
 import logging
 import shutil
@@ -36,7 +40,7 @@ TEACHER_REMEDY = (
     "--teacher_model_path."
 )
 # The flags that the teacher takes over where the user gave them. All else is WILDS' default.
-INHERITED = (
+INHERITED_FLAGS = (
     "dataset", "loop", "wilds_dir", "device", "seed",
     "root_dir", "download", "version", "split_scheme", "dataset_kwargs", "frac",
     "model", "model_kwargs", "pretrained_model_path", "load_featurizer_only", "freeze_backbone",
@@ -45,13 +49,15 @@ INHERITED = (
     "distinct_groups", "n_groups_per_batch",
     "resume", "overwrite", "progress_bar", "log_every",
 )  # fmt: skip
-OPTIMISER = ("optimizer", "optimizer_kwargs", "lr", "weight_decay")
-OUR_LOOPS = ("precision", "compile", "checkpoint_minutes")
+OPTIMIZER_FLAGS = ("optimizer", "optimizer_kwargs", "lr", "weight_decay")
+BUILTIN_LOOP_FLAGS = ("precision", "compile", "checkpoint_minutes")
 
 logger = logging.getLogger(__name__)
 
 
 class Loop(Protocol):
+    """What the stages need of a training loop: `BuiltinLoop` or `WildsLoop`."""
+
     def configure(self, flags: Mapping[str, Any]) -> TrainConfig:
         """Resolve the flags that the user gave."""
 
@@ -66,6 +72,7 @@ class Loop(Protocol):
 
 
 def run_stages(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None:
+    """Claim the device, lock the run's folder, and train."""
     claim_device(config)
     with locked(Path(config.log_dir)):
         train_stages(loop, flags, config)
@@ -84,14 +91,14 @@ def train_stages(
     _check(folder)
     # Only WILDS' loop logs a run that does not train.
     require_tracker(config.to_flags(), logs_evaluations=config.loop == "wilds")
-    teacher, is_ready, teaching = None, False, teachers_loop(loop, config)
+    teacher, is_ready, teacher_loop = None, False, loop_for_teacher(loop, config)
     if trains_teacher(config):
         if folder.evaluates_given_file:
             raise UserError(
                 f"The checkout's {config.algorithm} loads a teacher even to evaluate. Give "
                 f"--teacher_model_path."
             )
-        teacher = teaching.configure(teacher_flags(flags, config))
+        teacher = teacher_loop.configure(teacher_flags(flags, config))
         teacher = teacher.preprocessing_as(config.to_flags())
         is_ready = teacher_is_ready(teacher)
         if not is_ready:
@@ -114,7 +121,9 @@ def train_stages(
         else:
             logger.info("Training the teacher: ERM for %d epochs.", teacher.n_epochs)
             with timed("teacher"):
-                result = _train(teaching, TrainFolder(teacher), teacher, datasets, is_teacher=True)
+                result = _train(
+                    teacher_loop, TrainFolder(teacher), teacher, datasets, is_teacher=True
+                )
             logger.info("%s", result)
         student = with_trained_teacher(config, teacher)
         teacher_scores = read_summary(TrainFolder(teacher).path)["metrics"]["val"]
@@ -132,6 +141,7 @@ def train_stages(
 
 
 def _check(folder: TrainFolder) -> None:
+    """Recover a damaged checkpoint if the run resumes, and check that it may use its folder."""
     if folder.config.resume:
         processes.on_main(lambda: recover_checkpoint(folder.checkpoint("last")))
     folder.check()
@@ -146,7 +156,10 @@ def _train(
     *,
     is_teacher: bool = False,
 ) -> str:
-    """Train one stage. The folder records the user's settings; `config` also has the teacher."""
+    """Train the teacher or the student, write its summary, and return that in words.
+
+    The folder records the user's settings, while `config` also has the teacher's path.
+    """
     last, splits = folder.checkpoint("last"), list(datasets.labeled.split_dict)
 
     def begin() -> None:
@@ -194,7 +207,7 @@ def claim_device(config: TrainConfig) -> None:
 
 @contextmanager
 def scratch_folder(log_dir: Path) -> Iterator[Path]:
-    """A hidden folder that all processes share, on the disk that `log_dir` is or will be on."""
+    """Make a temporary folder that all processes share, on the same disk as `log_dir`."""
     parent = next(path for path in (log_dir, *log_dir.parents) if path.is_dir())
     folder = processes.on_main(lambda: tempfile.mkdtemp(prefix=".scratch-", dir=parent))
     try:
@@ -209,8 +222,8 @@ def trains_teacher(config: TrainConfig) -> bool:
     return config.needs_teacher and config.teacher_model_path is None
 
 
-def teachers_loop(loop: Loop, student: TrainConfig) -> Loop:
-    """Return the loop that trains the teacher of a student who is in this one."""
+def loop_for_teacher(loop: Loop, student: TrainConfig) -> Loop:
+    """Return the loop that trains the teacher, given the student's loop."""
     is_other = student.loop == "wilds" and teaches_in_builtin_loop(student)
     return BuiltinLoop() if is_other else loop
 
@@ -218,7 +231,8 @@ def teachers_loop(loop: Loop, student: TrainConfig) -> Loop:
 def teaches_in_builtin_loop(student: TrainConfig) -> bool:
     """Say whether the built-in loop trains the teacher.
 
-    Where it can, it does so for WILDS' loop too, if WILDS' ERM cannot be tuned as the student is.
+    It does so for a student in WILDS' loop too, if the student is tuned in a way that WILDS' ERM
+    cannot be, and the built-in loop has the model and the data set.
     """
     tuning = {name: getattr(student, name) for name in PLAIN_TUNING} | {"pass_batch_size": None}
     is_tuned = tuning != PLAIN_TUNING or student.recipe == "modern" or student.replaces_randaugment
@@ -228,28 +242,30 @@ def teaches_in_builtin_loop(student: TrainConfig) -> bool:
 
 
 def teacher_flags(flags: Mapping[str, Any], student: TrainConfig) -> dict[str, Any]:
-    """The flags of the teacher's run: ERM on the strong view, in LOG_DIR/teacher."""
-    teacher = {name: flags[name] for name in INHERITED if name in flags}
+    """Return the flags of the teacher's run: ERM on the strong view, in LOG_DIR/teacher."""
+    teacher = {name: flags[name] for name in INHERITED_FLAGS if name in flags}
     teacher |= {"algorithm": "ERM", "log_dir": str(Path(student.log_dir, "teacher"))}
     # A fork may have other defaults for these, which the recipe has overruled.
     teacher |= {"frac": student.frac, "train_loader": student.train_loader}
-    if student.has_hub_model:  # WILDS has no size for it, and its rate may ruin pretrained weights
-        teacher |= {name: flags[name] for name in OPTIMISER if name in flags}
+    if student.has_hub_model:  # WILDS has no size for it, and its rate may be too high
+        teacher |= {name: flags[name] for name in OPTIMIZER_FLAGS if name in flags}
         if student.target_resolution is not None:
             teacher["target_resolution"] = student.target_resolution
-    if teacher.get("batch_size") == 1:  # with no T beside it, BatchNorm would see one sample
+    if teacher.get("batch_size") == 1:  # without unlabelled data, BatchNorm would see one sample
         del teacher["batch_size"]
     if student.additional_train_transform and not has_single_view(student.to_flags()):
         teacher["additional_train_transform"] = "randaugment"
     if student.teacher_n_epochs is not None:
         teacher["n_epochs"] = student.teacher_n_epochs
     if teaches_in_builtin_loop(student):  # WILDS' own ERM has none of these
-        teacher |= {name: getattr(student, name) for name in OUR_LOOPS} | {"loop": "builtin"}
+        teacher |= {name: getattr(student, name) for name in BUILTIN_LOOP_FLAGS} | {
+            "loop": "builtin"
+        }
         teacher |= {name: flags[name] for name in PLAIN_TUNING if name in flags}
         if student.replaces_randaugment:
             teacher["additional_train_transform"] = student.additional_train_transform
-        if student.has_graded_rates:  # whose shares are of the student's rate
-            teacher |= {name: flags[name] for name in OPTIMISER if name in flags}
+        if student.has_graded_rates:  # the rates are shares of the student's --lr
+            teacher |= {name: flags[name] for name in OPTIMIZER_FLAGS if name in flags}
             teacher |= {"lr": student.lr, "optimizer": student.optimizer}
         if student.recipe == "modern":
             teacher["recipe"] = "modern"
@@ -257,7 +273,7 @@ def teacher_flags(flags: Mapping[str, Any], student: TrainConfig) -> dict[str, A
 
 
 def teacher_is_ready(teacher: TrainConfig) -> bool:
-    """Whether an earlier launch finished this very teacher."""
+    """Say whether an earlier launch finished this teacher. Refuse one with other settings."""
     folder = TrainFolder(teacher)
     if not (folder.summary.exists() and folder.checkpoint("best").exists()):
         return False
@@ -271,7 +287,7 @@ def teacher_is_ready(teacher: TrainConfig) -> bool:
 
 
 def with_given_teacher(config: TrainConfig) -> TrainConfig:
-    """Find the file in a teacher's folder. ICON starts from it, unless it was given weights."""
+    """Find the checkpoint of a given teacher. ICON starts from it, unless given other weights."""
     if not config.needs_teacher or config.teacher_model_path is None:
         return config
     path = config.teacher_model_path
@@ -284,7 +300,7 @@ def with_given_teacher(config: TrainConfig) -> TrainConfig:
 
 
 def with_trained_teacher(student: TrainConfig, teacher: TrainConfig) -> TrainConfig:
-    """Start the student from its teacher, into which any initial weights went."""
+    """Start the student from its teacher, which itself began from any given weights."""
     path = str(TrainFolder(teacher).checkpoint("best"))
     return replace(
         student, teacher_model_path=path, pretrained_model_path=path, load_featurizer_only=False
@@ -310,7 +326,7 @@ def _score_given_teacher(loop: Loop, student: TrainConfig, datasets: Datasets) -
 
 
 def evaluation_of_teacher(student: TrainConfig, log_dir: Path) -> TrainConfig:
-    """The run that evaluates a student's given teacher on `val`, into an empty folder."""
+    """Return the config that evaluates a given teacher on `val`, into an empty folder."""
     config = replace(
         student.without_wandb(),
         eval_only=True,

@@ -1,4 +1,4 @@
-"""`train --trial`: every stage of a run on a few batches, and a forecast of the whole run."""
+"""Runs `train --trial`: every stage on a few batches, to forecast time, memory and disk."""
 
 import logging
 import math
@@ -27,10 +27,10 @@ from wilds_icon.wilds.train.folder import TrainFolder
 from wilds_icon.wilds.train.stages import (
     Loop,
     claim_device,
+    loop_for_teacher,
     scratch_folder,
     teacher_flags,
     teacher_is_ready,
-    teachers_loop,
     train_stages,
     trains_teacher,
     with_trained_teacher,
@@ -40,7 +40,7 @@ from wilds_icon.wilds.train.stages import (
 EPOCHS = 2
 LEAST_BATCHES = 16
 # Past this share of the memory, a larger batch later in the run may not fit.
-TIGHT = 0.9
+NEARLY_FULL = 0.9
 SECONDS_BETWEEN_READINGS = 0.5
 
 logger = logging.getLogger(__name__)
@@ -55,14 +55,14 @@ class Size(NamedTuple):
 
 @dataclass
 class PeakMemory:
-    """In bytes. `gpu` is 0 without one."""
+    """The most memory in use, in bytes. `gpu` is 0 without one."""
 
     host: int = 0
     gpu: int = 0
 
 
 def run_trial(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None:
-    """Print the forecast. A run that will not fit is an error that says what to change."""
+    """Run the trial and print the forecast. A run that will not fit is an error, with advice."""
     claim_device(config)
     TrainFolder(config).check()
     require_tracker(config.to_flags())
@@ -72,7 +72,7 @@ def run_trial(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None
     logger.info("This is a trial on a few batches. Its scores mean nothing, and nothing is kept.")
     with (
         scratch_folder(Path(config.log_dir)) as folder,
-        _advising(config),
+        _explaining_out_of_memory(config),
         watching_memory() as memory,
         stopwatch.recording() as timings,
         redirect_stdout(sys.stderr),
@@ -88,7 +88,10 @@ def run_trial(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None
             with stopwatch.timed("loading"):  # a resumed run that has no epoch left
                 loop.run(replace(student, resume=True), datasets)
 
-    tried, real = repeats(short, _teacher_of(loop, flags, short)), repeats(config, teacher)
+    tried, real = (
+        stage_counts(short, _teacher_of(loop, flags, short)),
+        stage_counts(config, teacher),
+    )
     rounds = {stage: Size(tried[stage], count) for stage, count in real.items()}
     seconds = forecast_seconds(timings, rows, rounds)
     peaks = processes.collect(memory)
@@ -107,7 +110,7 @@ def run_trial(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> None
 def _teacher_of(loop: Loop, flags: Mapping[str, Any], config: TrainConfig) -> TrainConfig | None:
     if not trains_teacher(config):
         return None
-    return teachers_loop(loop, config).configure(teacher_flags(flags, config))
+    return loop_for_teacher(loop, config).configure(teacher_flags(flags, config))
 
 
 def _cut(datasets: Datasets, config: TrainConfig, teacher: TrainConfig | None) -> dict[str, Size]:
@@ -135,7 +138,7 @@ def _cut(datasets: Datasets, config: TrainConfig, teacher: TrainConfig | None) -
 def _shortened(
     config: TrainConfig, teacher: TrainConfig | None, folder: Path, rows: Mapping[str, Size]
 ) -> TrainConfig:
-    """The run with few epochs, in which every term that the real one reaches is on at once."""
+    """Return the run with few epochs, in which every term of the real run is on from the start."""
     icon = config.icon
     if icon is not None:
         last = config.n_epochs - 1
@@ -160,8 +163,8 @@ def _shortened(
     )
 
 
-def repeats(config: TrainConfig, teacher: TrainConfig | None) -> dict[str, int]:
-    """How often a run goes through each stage. Any other stage happens once."""
+def stage_counts(config: TrainConfig, teacher: TrainConfig | None) -> dict[str, int]:
+    """Count how often a run goes through each stage. A stage that is not listed happens once."""
     counts = dict.fromkeys(("UMAP", "training", "evaluation", "saving"), config.n_epochs)
     every = config.icon.relabel_every if config.icon is not None else 0
     counts["labelling"] = math.ceil(config.n_epochs / every) if every else 1
@@ -173,9 +176,10 @@ def repeats(config: TrainConfig, teacher: TrainConfig | None) -> dict[str, int]:
 def forecast_seconds(
     timings: Sequence[Timing], rows: Mapping[str, Size], rounds: Mapping[str, Size]
 ) -> dict[str, float]:
-    """The real run's seconds in each stage, from its `rows` of data and its `rounds` of stages.
+    """Forecast the real run's seconds in each stage, from the trial's timings.
 
-    The trial's last round sets the pace. What its first took longer is warming up, and counts once.
+    `rows` has the sizes of the data, and `rounds` how often each stage runs. The trial's last round
+    sets the pace. Any extra time in its first is warming up, and counts once.
     """
     groups: dict[tuple[str, str | None], list[Timing]] = defaultdict(list)
     for timing in timings:
@@ -193,14 +197,14 @@ def forecast_seconds(
 
 
 def _at_size(timing: Timing, growth: float) -> float:
-    """Scale a timing to the real data. The first batch starts the loaders, so it is no guide."""
+    """Scale a timing to the real data. The first batch starts the loaders, so it is not scaled."""
     if len(timing.laps) < 2:
         return timing.seconds * growth
     return timing.seconds + (growth - 1) * len(timing.laps) * mean(timing.laps[1:])
 
 
 def forecast_bytes(config: TrainConfig, folder: Path, rows: Mapping[str, Size]) -> int:
-    """The most that the real run's folder will hold, from the folder that its trial wrote."""
+    """Forecast the largest size of the real run's folder, from the folder that its trial wrote."""
     sizes = {path: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
     largest = max((size for path, size in sizes.items() if path.suffix == ".pth"), default=0)
     growth = max(size.real / size.trial for size in rows.values())
@@ -231,7 +235,7 @@ def watching_memory() -> Iterator[PeakMemory]:
 
 
 def _host_bytes() -> int:
-    """This process, and what its loaders' workers do not share with it."""
+    """Measure this process's memory, plus what its loader workers do not share with it."""
     process = psutil.Process()
     total = process.memory_info().rss
     for worker in process.children():
@@ -251,7 +255,7 @@ def _smaller_batches(config: TrainConfig) -> str:
 
 
 @contextmanager
-def _advising(config: TrainConfig) -> Iterator[None]:
+def _explaining_out_of_memory(config: TrainConfig) -> Iterator[None]:
     try:
         yield
     except (torch.OutOfMemoryError, MemoryError) as error:
@@ -259,9 +263,9 @@ def _advising(config: TrainConfig) -> Iterator[None]:
 
 
 def _memory_warnings(config: TrainConfig, memory: PeakMemory) -> Iterator[str]:
-    if memory.gpu and memory.gpu > TIGHT * _gpu_bytes():
+    if memory.gpu and memory.gpu > NEARLY_FULL * _gpu_bytes():
         yield f"the GPU's memory is nearly full. {_smaller_batches(config)}"
-    if memory.host > TIGHT * psutil.virtual_memory().total:
+    if memory.host > NEARLY_FULL * psutil.virtual_memory().total:
         yield (
             "the machine's memory is nearly full. Use fewer workers, with --loader_kwargs "
             "num_workers=2 --unlabeled_loader_kwargs num_workers=2, or smaller batches."
