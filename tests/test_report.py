@@ -140,6 +140,17 @@ def test_green_needs_a_clear_gain_and_a_model_clear_of_chance(variant, entries, 
     assert ("good" in dict(answers_in(page_of(variant(**entries))))) == is_green
 
 
+@pytest.mark.parametrize(
+    ("r2", "warning"), [(-0.1, "worse than"), (0.1, "little better than"), (0.25, None)]
+)
+def test_a_regression_is_compared_with_the_mean_and_not_with_guessing(variant, r2, warning):
+    run = variant(config={"task": "regression"}, task="regression", metrics={"target": {"r2": r2}})
+    (_, quality), *_ = answers_in(page_of(run))
+    assert re.findall("That (.*?)[.]", quality) == (
+        [f"is {warning} always naming the mean"] if warning else []
+    )
+
+
 def test_only_seeds_of_one_setting_are_averaged(variant):
     runs = [
         variant(f"run_{seed}", 0.5, after, seed=seed, config={"seed": seed, "log_dir": str(seed)})

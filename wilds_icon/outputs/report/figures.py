@@ -1,4 +1,4 @@
-"""A report's pictures, as PNG data for an <img>. No text of the user's is drawn in them.
+"""Draws a report's pictures, as PNG data for an <img>. No text of the user's is drawn in them.
 
 Each panel is a picture of its own, so that a narrow screen can stack them.
 """
@@ -15,13 +15,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from sklearn.manifold import TSNE
 
-SOURCE_COLOUR, TARGET_COLOUR = "#8793a1", "#1c64d8"
-MAPPED = 400  # samples of each domain
+LABELLED_COLOUR, NEW_COLOUR = "#8793a1", "#1c64d8"
+MAPPED = 400  # samples of each data set
 NAMED_COLOURS = 10
 Table = Mapping[str, Sequence[float]]
 
 
 class Panel(NamedTuple):
+    """One picture, in base64."""
+
     name: str
     png: str
 
@@ -60,14 +62,14 @@ def curves(settings: Sequence[Sequence[Table]], along: str, names: Sequence[str]
 
 
 def domain_map(evidence: Mapping[str, Any]) -> list[Panel]:
-    """Draw samples of both domains on one plane: coloured by `domain`, and then by `class`."""
+    """Draw samples of both data sets on a plane: coloured by `domain`, and then by `class`."""
     points, first = np.array(evidence["points"], np.float32), evidence["source_points"]
     domains = np.arange(first), np.arange(first, len(points))
     rows = np.concatenate([np.random.default_rng(0).permutation(x)[:MAPPED] for x in domains])
     (x, y), is_new = _flattened(points[rows]).T, rows >= first
     count = len(evidence["source_counts"])
     colourings = {
-        "domain": np.where(is_new, TARGET_COLOUR, SOURCE_COLOUR),
+        "domain": np.where(is_new, NEW_COLOUR, LABELLED_COLOUR),
         "class": np.array([colour(evidence["point_classes"][row], count) for row in rows]),
     }
     panels = []
