@@ -3,6 +3,7 @@
 import errno
 import logging
 import multiprocessing
+import re
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -14,6 +15,7 @@ from huggingface_hub.utils import are_progress_bars_disabled
 from torch import distributed
 
 from wilds_icon.errors import UserError
+from wilds_icon.models.safeguards import quiet_transformers
 from wilds_icon.runtime import processes
 from wilds_icon.runtime.files import append_row
 from wilds_icon.wilds.train.checkpoints import write_predictions
@@ -101,6 +103,19 @@ def settings():
     loggers = [logging.getLogger(name) for name in ("", "transformers", "torch.onnx", "wilds_icon")]
     bars = transformers.logging.is_progress_bar_enabled(), are_progress_bars_disabled()
     return [(logger.level, logger.propagate) for logger in loggers], bars
+
+
+@pytest.mark.parametrize("has_hook", [True, False])
+def test_quiet_transformers_hides_its_own_bars_and_not_a_downloads(monkeypatch, capsys, has_hook):
+    if not has_hook:
+        monkeypatch.delattr(transformers.logging, "set_tqdm_hook")
+    before = settings()
+    with quiet_transformers():
+        list(transformers.logging.tqdm([1], desc="inside"))
+        assert not are_progress_bars_disabled()
+    list(transformers.logging.tqdm([1], desc="outside"))
+    assert re.findall("inside|outside", capsys.readouterr().err)[0] == "outside"
+    assert settings() == before
 
 
 def test_commands_are_quiet_and_leave_the_programs_logging_as_it_was(cli, tables, caplog):

@@ -17,14 +17,16 @@ from wilds_icon.errors import UserError
 from wilds_icon.judging.places import fit_gate
 from wilds_icon.method.alignment import Alignment
 from wilds_icon.modalities import MODALITIES
-from wilds_icon.models.classifiers import (
+from wilds_icon.models.loading import (
+    load_backbone,
     load_classifier_parts,
     module_parts,
+    rebuild_backbone,
     saved_classes,
     saved_image_settings,
 )
-from wilds_icon.models.hub import image_input, load_backbone, rebuild_backbone
 from wilds_icon.models.model import Model, bottleneck
+from wilds_icon.models.preprocessing import image_input
 from wilds_icon.models.splitting import example_batch
 from wilds_icon.outputs.folder_export import export_folder
 

@@ -22,7 +22,7 @@ from torch import nn
 from wilds_icon.data.batches import split_of
 from wilds_icon.estimators import ICONClassifier
 from wilds_icon.modalities import MODALITIES
-from wilds_icon.models import classifiers, hub
+from wilds_icon.models import loading
 from wilds_icon.runtime.devices import default_device
 from wilds_icon.wilds.settings.resolve import resolve
 from wilds_icon.wilds.train.stages import claim_device
@@ -47,10 +47,10 @@ def test_a_transformer_fetches_no_kernels(tmp_path, way):
     if way == "module":
         own = transformers.AutoModelForImageClassification.from_pretrained(tmp_path)
         before = getattr(own, "use_kernels", None)
-        backbone = classifiers.module_parts(own, image_size=32).backbone
+        backbone = loading.module_parts(own, image_size=32).backbone
         assert getattr(own, "use_kernels", None) == before
     else:
-        backbone, _ = hub.load_backbone(str(tmp_path), pretrained=True, image_size=32)
+        backbone, _ = loading.load_backbone(str(tmp_path), pretrained=True, image_size=32)
     assert runs_on_the_gpu(backbone)
 
 

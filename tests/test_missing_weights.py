@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from wilds_icon.errors import UserError
-from wilds_icon.models.hub import load_backbone
+from wilds_icon.models.loading import load_backbone
 from wilds_icon.wilds.models import backbones
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -12,8 +12,8 @@ from small import summary
 
 from wilds_icon import api
 from wilds_icon.estimators import ICONClassifier
-from wilds_icon.models import hub
 from wilds_icon.models.model import read_description
+from wilds_icon.models.timm_models import name_in_timm
 
 BRIEF = "--algorithm ERM --n_epochs 1 --steps_per_epoch 2 --estimate False"
 BASELINES = ["ERM", "FixMatch", "NoisyStudent"]
@@ -45,7 +45,7 @@ def test_a_run_may_be_named_after_its_timm_model(cli, folders):
     flags = folders, FROZEN, BRIEF
     for more in ("", "--resume", "--overwrite"):
         assert "is kept" not in cli(*flags, "--log_dir test_resnet", more).ok().err
-    assert hub.name_in_timm("test_resnet") == "test_resnet"  # as `train` asks
+    assert name_in_timm("test_resnet") == "test_resnet"  # as `train` asks
     cli(*flags).refused("./test_resnet", "timm/test_resnet")
     assert "is kept" not in cli(*flags, "--model timm/test_resnet").ok().err
 

@@ -29,18 +29,18 @@ from torch.testing import assert_close
 
 from wilds_icon.data.inputs import TokenViews
 from wilds_icon.errors import UserError
-from wilds_icon.models.classifiers import (
+from wilds_icon.models.loading import (
     load_classifier_parts,
     module_classes,
     module_image_settings,
     module_parts,
+    rebuild_backbone,
     saved_classes,
     saved_image_settings,
 )
-from wilds_icon.models.hub import rebuild_backbone
-from wilds_icon.models.image_settings import IMAGENET_MEAN, IMAGENET_STD
 from wilds_icon.models.lora import add_adapters, merge_adapters
 from wilds_icon.models.model import Model
+from wilds_icon.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from wilds_icon.saved_models import open_model
 
 IMAGES = torch.randint(256, (3, 3, 32, 32), generator=torch.Generator().manual_seed(1)).byte()

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from wilds_icon import api
 from wilds_icon.data.inputs import TokenViews
-from wilds_icon.models.hub import load_backbone, rebuild_backbone
+from wilds_icon.models.loading import load_backbone, rebuild_backbone
 from wilds_icon.models.model import read_description
 from wilds_icon.saved_models import open_model
 

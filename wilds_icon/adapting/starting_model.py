@@ -16,9 +16,11 @@ from wilds_icon.data.readers.cells import is_plain_number
 from wilds_icon.data.samples import UNKNOWN, class_numbers
 from wilds_icon.errors import UserError, listed
 from wilds_icon.modalities import modality_named
-from wilds_icon.models.classifiers import Parts, module_classes, module_parts
-from wilds_icon.models.hub import cutting_on_the_right, feature_width
+from wilds_icon.models.hub import feature_width
+from wilds_icon.models.loading import module_classes, module_parts
 from wilds_icon.models.model import KEYS_OF_THE_NEW_DATA, Model, bottleneck
+from wilds_icon.models.preprocessing import cutting_on_the_right
+from wilds_icon.models.splitting import Parts
 from wilds_icon.runtime.seeds import seed_stage
 
 # What an earlier run's description says of that run's data, and of its head.

@@ -21,10 +21,10 @@ from wilds_icon.judging.places import PartialAlignment
 from wilds_icon.method.alignment import Aligner
 from wilds_icon.method.heads import Heads
 from wilds_icon.method.task import Task
-from wilds_icon.models.hub import without_origin
 from wilds_icon.models.lora import add_adapters
 from wilds_icon.models.model import KEYS_OF_THE_NEW_DATA, Model
 from wilds_icon.models.network import Network
+from wilds_icon.models.transformers_models import without_origin
 from wilds_icon.runtime.devices import default_device, uses_bfloat16
 from wilds_icon.runtime.seeds import seed_stage
 from wilds_icon.tasks.classification import Classification

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from wilds_icon.data.inputs import RawInputs
-    from wilds_icon.models.classifiers import Parts
+    from wilds_icon.models.splitting import Parts
 
 THUMBNAIL = 112
 logger = logging.getLogger(__name__)
@@ -129,8 +129,8 @@ class Images(Modality):
         return 0, picture_digest(content)
 
     def load_backbone(self, config: ModelOptions) -> tuple["nn.Module", Description]:
-        from wilds_icon.models.hub import load_backbone
-        from wilds_icon.models.joint import is_joint
+        from wilds_icon.models.loading import load_backbone
+        from wilds_icon.models.transformers_models import is_joint
 
         size, own = config.image_size, config.own_preprocessing
         backbone, found = load_backbone(
@@ -141,12 +141,12 @@ class Images(Modality):
         return backbone, found | {"resize": round(size / config.crop_share)}
 
     def saved_classes(self, config: ModelOptions) -> list[str] | None:
-        from wilds_icon.models.classifiers import saved_classes
+        from wilds_icon.models.loading import saved_classes
 
         return saved_classes(config.model)
 
     def open_model(self, config: ModelOptions, *, new_head: bool) -> "Parts":
-        from wilds_icon.models.classifiers import load_classifier_parts, saved_image_settings
+        from wilds_icon.models.loading import load_classifier_parts, saved_image_settings
 
         config = config if new_head else _framed_as(config, saved_image_settings(config.model))
         sizes: Any = {"image_size": config.image_size, "max_tokens": config.max_token_length}
@@ -156,11 +156,11 @@ class Images(Modality):
         return _with_resize(parts, config)
 
     def split_module(self, config: ModelOptions) -> "Parts":
-        from wilds_icon.models import classifiers
+        from wilds_icon.models import loading
 
-        if config.model_classes or classifiers.module_classes(config.module):
-            config = _framed_as(config, classifiers.module_image_settings(config.module))
-        parts = classifiers.module_parts(config.module, image_size=config.image_size)
+        if config.model_classes or loading.module_classes(config.module):
+            config = _framed_as(config, loading.module_image_settings(config.module))
+        parts = loading.module_parts(config.module, image_size=config.image_size)
         return _with_resize(parts, config)
 
     def reads_words(self, description: Description) -> bool:
@@ -169,7 +169,7 @@ class Images(Modality):
     def embed_words(
         self, words: list[str], backbone: "nn.Module", description: Description, origin: str | None
     ) -> "Tensor | None":
-        from wilds_icon.models.joint import embed_names
+        from wilds_icon.models.transformers_models import embed_names
 
         origin = description["config"].get("_name_or_path") or origin
         return embed_names(origin, words) if origin else None

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from wilds_icon.data.inputs import RawInputs
-    from wilds_icon.models.classifiers import Parts
+    from wilds_icon.models.splitting import Parts
 
 EXCERPT = 300
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -75,18 +75,18 @@ class Texts(Modality):
         return chosen
 
     def load_backbone(self, config: ModelOptions) -> tuple["nn.Module", Description]:
-        from wilds_icon.models.hub import load_backbone
+        from wilds_icon.models.loading import load_backbone
 
         most = config.max_token_length
         return load_backbone(config.model, pretrained=config.pretrained, max_tokens=most)
 
     def saved_classes(self, config: ModelOptions) -> list[str] | None:
-        from wilds_icon.models.classifiers import saved_classes
+        from wilds_icon.models.loading import saved_classes
 
         return saved_classes(config.model)
 
     def open_model(self, config: ModelOptions, *, new_head: bool) -> "Parts":
-        from wilds_icon.models.classifiers import load_classifier_parts
+        from wilds_icon.models.loading import load_classifier_parts
 
         sizes: Any = {"image_size": None, "max_tokens": config.max_token_length}
         return load_classifier_parts(
@@ -94,7 +94,7 @@ class Texts(Modality):
         )
 
     def split_module(self, config: ModelOptions) -> "Parts":
-        from wilds_icon.models.classifiers import module_parts
+        from wilds_icon.models.loading import module_parts
 
         return module_parts(config.module, image_size=None, max_tokens=config.max_token_length)
 

@@ -1,1 +1,4 @@
-"""Backbones, the network that joins one to the heads, and the loading of weights."""
+"""Backbones, the `Network` that trains on one, and the `Model` that is saved.
+
+`loading` turns a name, a module or a saved description into a backbone. Start reading there.
+"""

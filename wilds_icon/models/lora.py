@@ -1,4 +1,4 @@
-"""LoRA, through peft. Adapters exist only while a backbone trains: its files have them merged."""
+"""Adds and merges LoRA adapters, through peft. A saved backbone always has them merged."""
 
 import copy
 import re
@@ -9,7 +9,7 @@ from wilds_icon.errors import UserError
 
 
 def add_adapters(backbone: nn.Module, rank: int) -> None:
-    """Fix a backbone's weights, and give each linear layer and plain convolution an adapter."""
+    """Freeze a backbone's weights, and give each linear layer and plain convolution an adapter."""
     from peft import LoraConfig, inject_adapter_in_model
 
     encoder = getattr(backbone, "distilbert", backbone)  # the hidden layer after it learns whole

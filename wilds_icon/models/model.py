@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from wilds_icon.data.modality import Description, Modality
 from wilds_icon.errors import RUN_ADVICE, UserError, as_user_error
 from wilds_icon.method.alignment import Alignment
-from wilds_icon.models.classifiers import module_parts
-from wilds_icon.models.hub import rebuild_backbone
+from wilds_icon.models.loading import module_parts, rebuild_backbone
 from wilds_icon.models.stack import Stack
 from wilds_icon.runtime.files import MODEL_FILE, require_known_format
 

@@ -1,4 +1,4 @@
-"""A backbone with ICON's heads."""
+"""`Network`: a backbone with ICON's heads, as it is trained."""
 
 from typing import Any
 
@@ -28,10 +28,10 @@ def infer(module: nn.Module, inputs: Tensor, *, bfloat16: bool = False) -> Tenso
 
 
 class Network(nn.Module):
-    """Called on inputs, it is a plain classifier. The heads read the bottleneck, if any.
+    """Joins a backbone, an optional bottleneck and the heads. Calling it gives the logits.
 
-    T's features pass through the `aligner` on their way to the bottleneck. With `exact`, the
-    network evaluates in float32 even if it trains in bfloat16, and so agrees with its export.
+    The new data's features pass through the `aligner` on their way to the bottleneck. With `exact`,
+    the network evaluates in float32 even if it trains in bfloat16, and so agrees with its export.
     The rank statistics read the backbone's features or, with `ranks_bottleneck`, the bottleneck's.
     """
 
@@ -57,17 +57,17 @@ class Network(nn.Module):
         return self.heads.classifier.weight.device
 
     def casting(self) -> torch.autocast:
-        """The block in which the backbone runs. Nothing else runs in bfloat16."""
+        """Return the context in which the backbone runs. Nothing else runs in bfloat16."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast)
 
     def laid_out(self, inputs: Any) -> Any:
-        """Convolutions in bfloat16 are fastest with the channels last."""
+        """Put the channels of images last under bfloat16, where convolutions are then fastest."""
         if self.autocast and isinstance(inputs, Tensor) and inputs.dim() == 4:
             return inputs.contiguous(memory_format=torch.channels_last)
         return inputs
 
     def features(self, inputs: Any) -> Tensor:
-        """The backbone's features of a batch of images, tokens or graphs, in float32."""
+        """Compute the backbone's features of a batch of images, tokens or graphs, in float32."""
         if self.exact and not self.training:
             return infer(self.backbone, inputs)
         inputs = self.laid_out(inputs)
@@ -77,7 +77,7 @@ class Network(nn.Module):
             return torch.cat([self.backbone(part) for part in _in_parts(inputs)]).float()
 
     def rough_features(self, inputs: Any) -> Tensor:
-        """The features without gradients, in the precision of training even if `exact`."""
+        """Compute the features without gradients, in the precision of training even if `exact`."""
         if self.exact:
             return infer(self.backbone, inputs, bfloat16=self.autocast)
         return self.features(inputs)

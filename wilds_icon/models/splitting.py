@@ -1,17 +1,75 @@
-"""Splits a classifier into its features and its last linear layer, by running it."""
+"""Splits a classifier into a backbone and a head, which together give its own logits.
 
-from contextlib import ExitStack
+The head is the last linear layer, and is found by running the model.
+"""
+
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from wilds_icon.data.modality import Description
+from wilds_icon.errors import UserError, as_user_error
+from wilds_icon.models.hub import as_backbone
 
 # What a model raises for inputs or features of a shape that it did not expect.
 MISFITS = (RuntimeError, ValueError, TypeError, AssertionError, IndexError, AttributeError)
 SHORT_AND_LONG_TEXT = ("good", "this book was really quite good today")
+
+
+class Parts(NamedTuple):
+    """A split model, in evaluation mode. A `head` that had no bias has one that is fixed at 0."""
+
+    backbone: nn.Module
+    head: nn.Linear | None
+    description: Description
+
+
+def split_classifier(
+    label: str, model: nn.Module, description: Description, *, needs_head: bool = True
+) -> Parts:
+    """Split a timm or transformers classifier. `label` names it in messages.
+
+    One that does not end in a linear layer is refused or, unless it `needs_head`, is all backbone.
+    """
+    backbone = as_backbone(model, description | {"head_layer": None})
+    example = example_batch(description)
+    with refusing_misfits(label, example):
+        found = take_off_head(backbone, example)
+    if found is not None:
+        return Parts(backbone, _with_bias(found[1]), description | {"head_layer": found[0]})
+    if needs_head:
+        raise UserError(
+            f"{label} does not end in one linear layer, so its head cannot be kept. Give a "
+            f"classifier that does, or a bare backbone."
+        )
+    return Parts(backbone, None, description)
+
+
+@torch.no_grad()
+def split_module(
+    label: str, module: nn.Module, example: Tensor
+) -> tuple[nn.Module, nn.Linear | None]:
+    """Split any module at the linear layer whose output it returns, with or without a softmax.
+
+    The module is changed. One that has no such layer is all backbone.
+    """
+    with refusing_misfits(label, example):
+        backbone, head = _cut_at_head(module, example)
+        output = backbone(example)
+    if not isinstance(output, Tensor) or output.dim() < 2 or len(output) != len(example):
+        raise UserError(f"{label} must return one tensor, with a row of numbers for each sample.")
+    if output.dim() > 2:
+        backbone = nn.Sequential(backbone, nn.Flatten())
+    return backbone.eval(), None if head is None else _with_bias(head)
+
+
+def refusing_misfits(label: str, example: Tensor) -> AbstractContextManager[None]:
+    """Turn a model's failure on this batch into a `UserError`."""
+    misfit = f"{label} cannot take inputs of the shape {tuple(example.shape[1:])}"
+    return as_user_error(misfit, *MISFITS)
 
 
 def example_batch(description: Description) -> Tensor:
@@ -52,12 +110,7 @@ def take_off_head(wrapper: Any, example: Tensor) -> tuple[str, nn.Linear] | None
     return None
 
 
-@torch.no_grad()
-def split_module(module: nn.Module, example: Tensor) -> tuple[nn.Module, nn.Linear | None]:
-    """Split any module at the linear layer whose output it returns, with or without a softmax.
-
-    The module is changed. One that has no such layer is returned whole, with None.
-    """
+def _cut_at_head(module: nn.Module, example: Tensor) -> tuple[nn.Module, nn.Linear | None]:
     holder = nn.Sequential(module)  # so that a module which is one layer has a name too
     name, _ = _last_linear(holder, holder, example)
     head = None if name is None else holder.get_submodule(name)
@@ -75,7 +128,7 @@ def split_module(module: nn.Module, example: Tensor) -> tuple[nn.Module, nn.Line
     return module, None
 
 
-def with_bias(head: nn.Linear) -> nn.Linear:
+def _with_bias(head: nn.Linear) -> nn.Linear:
     """Copy a layer into a plain `nn.Linear`. A bias that it lacks is 0, and does not learn."""
     plain = nn.Linear(head.in_features, head.out_features, device="meta")
     bias = torch.zeros(head.out_features) if head.bias is None else head.bias
@@ -107,6 +160,8 @@ class _ReachedHead(Exception):
 
 
 class _Stop(nn.Module):
+    """Stands in the head's place, and ends the module's `forward` there."""
+
     def forward(self, features: Tensor) -> Tensor:
         raise _ReachedHead(features)
 
@@ -149,8 +204,9 @@ def _output_if_returned(module: nn.Module, layer: nn.Linear, example: Tensor) ->
 
 
 def _gives(logits: Tensor, backbone: nn.Module, head: nn.Linear, example: Tensor) -> bool:
+    """Say whether this backbone and this head together give these logits."""
     try:
         features = backbone.eval()(example)
-        return features.dim() == 2 and agree(with_bias(head)(features), logits)
+        return features.dim() == 2 and agree(_with_bias(head)(features), logits)
     except MISFITS:
         return False

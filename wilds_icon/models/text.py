@@ -9,7 +9,7 @@ DISTILBERT = "distilbert-base-uncased"
 
 
 class TextBackbone(nn.Module):
-    """The first token's features, with the keys of transformers' sequence classifier.
+    """Returns the first token's features. Its weights have the keys of transformers' classifier.
 
     That classifier, and so WILDS' ERM, has a hidden layer before its last. ICON has none.
     """

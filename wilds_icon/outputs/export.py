@@ -46,6 +46,7 @@ def export_to_folder(model: Model, out: Path) -> str:
 
 
 def save_onnx(model: Model, path: Path) -> None:
+    """Write one ONNX file, with the model's description as its metadata."""
     if find_spec("onnxscript") is None:
         raise UserError("ONNX needs onnxscript. Run `pip install onnxscript`, the extra `onnx`.")
     if torch.__version__ < "2.7":  # torch compares these as versions

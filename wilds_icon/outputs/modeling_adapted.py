@@ -78,9 +78,8 @@ class AdaptedModel(PreTrainedModel):
         signed, unsigned = tensor(config.gate["weights"])
         chance = (centred @ signed + centred.abs() @ unsigned + config.gate["bias"]).sigmoid()
         if config.alignment:
-            features = (features - tensor(config.alignment["offset"])) / tensor(
-                config.alignment["scale"]
-            )
+            scale, offset = (tensor(config.alignment[name]) for name in ("scale", "offset"))
+            features = (features - offset) / scale
         old = self.classifier(self.bottleneck(features)) / (config.calibration or 1)
 
         def mix(function: Any) -> Tensor:
@@ -93,6 +92,7 @@ class AdaptedModel(PreTrainedModel):
         return mix(lambda x: x.softmax(1)).log()
 
     def pool(self, output: Any, mask: Tensor | None) -> Tensor:
+        """Turn the backbone's output into one row of features for each sample."""
         if self.config.pooling == "logits":
             return output.logits
         if self.config.pooling == "pooled":

@@ -40,17 +40,6 @@ def at_level(name: str, level: int) -> Iterator[logging.Logger]:
         logger.setLevel(before)
 
 
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Hide transformers' progress bars, and its report of each head that is left out."""
-    from transformers.utils import logging as theirs
-
-    # Its public switch for the bars would also reset those of huggingface_hub.
-    no_bars = patched(theirs, _tqdm_active=False)
-    with at_level("transformers", max(theirs.get_verbosity(), logging.ERROR)), no_bars:
-        yield
-
-
 class Interrupted(KeyboardInterrupt):
     """Raised for Ctrl-C, or for the SIGTERM with which a scheduler takes a machine back."""
 

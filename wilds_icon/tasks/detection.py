@@ -14,17 +14,17 @@ TARGET_REGIONS = 512
 
 @dataclass(frozen=True)
 class Detection(Classification):
-    """`n_classes` counts the background, which is class 0."""
+    """Classifies regions. `n_classes` counts the background, which is class 0."""
 
     threshold: float = 0.5
 
     def confident_boxes(self, detections: Boxes) -> Boxes:
-        """One image's pseudo-label: the detections whose score reaches the threshold."""
+        """Return one image's pseudo-label: the detections whose score reaches the threshold."""
         kept = detections["scores"] >= self.threshold
         return {name: detections[name][kept] for name in ("boxes", "labels")}
 
     def choose_regions(self, labels: Tensor) -> Tensor:
-        """The rows of T's regions that pair up: a random few, at most half of them objects."""
+        """Draw the new data's regions that pair up. At most half of the places go to objects."""
         rows = torch.randperm(len(labels), device=labels.device)
         objects = rows[labels[rows] > 0][: TARGET_REGIONS // 2]
         return torch.cat([objects, rows[labels[rows] == 0][: TARGET_REGIONS - len(objects)]])

@@ -20,7 +20,7 @@ class MultiTask:
     n_clusters: int = 150
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """The loss of each label, scaled so that its mean is the mean over the known labels."""
+        """Return each label's loss, scaled so that the mean is that over the known labels."""
         known = ~labels.isnan()
         losses = functional.binary_cross_entropy_with_logits(
             outputs, labels.nan_to_num().to(outputs.dtype), reduction="none"
@@ -28,12 +28,12 @@ class MultiTask:
         return losses * known * (known.numel() / known.sum().clamp_min(1))
 
     def label_pairs(self, labels: Tensor) -> Tensor:
-        """The same unless a task that both samples have disagrees."""
+        """Pair two samples as the same, unless they disagree on a task that both have."""
         disagreements = (labels == 1).float() @ (labels == 0).float().T
         return signs(disagreements + disagreements.T == 0)
 
     def pair_loss(self, weak: Tensor, strong: Tensor, pairs: Tensor) -> Tensor:
-        """The cosine-embedding loss with margin 0, over the pairs that are not ignored."""
+        """Average the cosine-embedding loss, with margin 0, over the pairs that are not ignored."""
         weak, strong = functional.normalize(weak, dim=1), functional.normalize(strong, dim=1)
         return summed(_cosine_costs, weak, strong, pairs) / pairs.count_nonzero().clamp_min(1)
 
@@ -44,7 +44,7 @@ class MultiTask:
         return outputs.sigmoid()
 
     def difference(self, first: Tensor, second: Tensor) -> Tensor:
-        """The chance that two samples differ in a task, as the mean over the tasks."""
+        """Return the chance that two samples differ in a task, averaged over the tasks."""
         return (first + second - 2 * first * second).mean(-1)
 
     def confidence(self, outputs: Tensor) -> Tensor:

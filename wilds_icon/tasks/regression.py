@@ -14,7 +14,9 @@ def _squared_distances(first: Tensor, second: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Regression:
-    """Values within `margin` are the same, and a same pair within `tolerance` costs nothing.
+    """Predicts numbers. Two labels within `margin` of each other count as the same.
+
+    Such a pair costs nothing while its outputs are within `tolerance`.
 
     The defaults are the authors', for labels with a spread of about 1. For any others, give their
     `mean` and `spread`: an output of 0 then stands for the mean, and 1 for one spread more. With
@@ -38,7 +40,7 @@ class Regression:
         return signs(_squared_distances(values, values) < self.margin**2)
 
     def pair_loss(self, weak: Tensor, strong: Tensor, pairs: Tensor) -> Tensor:
-        """Pulls same pairs together, and pushes different ones apart as far as the margin."""
+        """Pull same pairs together, and push different ones apart as far as the margin."""
         squared = _squared_distances(weak, strong)
         counts = torch.where(pairs > 0, squared >= self.tolerance**2, squared <= self.margin**2)
         return (pairs * squared * counts).mean()
@@ -50,7 +52,7 @@ class Regression:
         return self.predict(outputs)
 
     def difference(self, first: Tensor, second: Tensor) -> Tensor:
-        """Near 0 for close values, and near 1 for those that are over two spreads apart."""
+        """Return nearly 0 for close values, and nearly 1 for those over two spreads apart."""
         return 1 - (-((first - second) / self.spread).float().square().mean(-1) / 2).exp()
 
     def confidence(self, outputs: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from wilds_icon.data.sampling import IN_ORDER, STEP, balancing_weights
 from wilds_icon.errors import UserError
 from wilds_icon.method.config import IconConfig, View
 from wilds_icon.method.task import Task
-from wilds_icon.models.image_settings import IMAGENET_MEAN, IMAGENET_STD
+from wilds_icon.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from wilds_icon.runtime import processes
 from wilds_icon.runtime.seeds import seed_stage, stage_seeds
 from wilds_icon.tasks.classification import Classification

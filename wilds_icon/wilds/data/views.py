@@ -21,8 +21,7 @@ from wilds_icon.data.device_views import CUTOUT_COLOUR
 from wilds_icon.data.inputs import TokenViews, Views, stack
 from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.method.config import View
-from wilds_icon.models.hub import tokenizer_json
-from wilds_icon.models.image_settings import IMAGENET_MEAN, IMAGENET_STD
+from wilds_icon.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD, tokenizer_json
 from wilds_icon.options import require_range
 from wilds_icon.wilds.data.digits import DigitViews
 from wilds_icon.wilds.models.backbones import building

@@ -15,8 +15,9 @@ from torch import nn
 from wilds_icon.data.modality import Description
 from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.models.cnns import build_cnn
-from wilds_icon.models.hub import ImageBackbone, feature_width, load_backbone
-from wilds_icon.models.image_settings import IMAGENET_MEAN, IMAGENET_STD
+from wilds_icon.models.hub import ImageBackbone, feature_width
+from wilds_icon.models.loading import load_backbone
+from wilds_icon.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from wilds_icon.models.text import DISTILBERT, TextBackbone
 from wilds_icon.wilds.models.detector import faster_rcnn
 from wilds_icon.wilds.repairs import repair_wilds_package

@@ -23,7 +23,7 @@ from wilds_icon.config.recipes import merge
 from wilds_icon.data.inputs import Views
 from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.models.cnns import SMALL_MODELS
-from wilds_icon.models.hub_kernels import use_torch_layers
+from wilds_icon.models.safeguards import use_torch_layers
 from wilds_icon.models.text import DISTILBERT, TextBackbone
 from wilds_icon.runs.checkpoints import numpy_scalars_allowed
 from wilds_icon.wilds.data.datasets import EMBEDDED

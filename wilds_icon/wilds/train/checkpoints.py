@@ -22,10 +22,11 @@ from wilds_icon.config.reading import ReadOptions
 from wilds_icon.data.modality import Description
 from wilds_icon.errors import UserError
 from wilds_icon.method.alignment import Aligner
-from wilds_icon.models.hub import rebuild_backbone, tokenizer_json
+from wilds_icon.models.loading import rebuild_backbone
 from wilds_icon.models.lora import has_adapters, merged
 from wilds_icon.models.model import Model
 from wilds_icon.models.network import Network
+from wilds_icon.models.preprocessing import tokenizer_json
 from wilds_icon.models.text import DISTILBERT, TextBackbone
 from wilds_icon.runs.checkpoints import read_checkpoint, save_checkpoint
 from wilds_icon.runtime.files import replacing
