@@ -152,8 +152,9 @@ def _closing_lines(config: AdaptConfig, summary: dict[str, Any], baseline: str) 
         before, after = (
             summary[name]["metrics"]["target"][config.metric] for name in ("source_only", "adapted")
         )
+        count = f"{summary['n_scored']} " if "n_scored" in summary else ""  # an older run has none
         lines.append(
-            f"Measured on the new data's {summary['n_scored']} labels, adapting changed "
+            f"Measured on the new data's {count}labels, adapting changed "
             f"{METRIC_NAMES[config.metric]} by {100 * (after - before):+.1f} points: from "
             f"{100 * before:.1f} for {baseline} to {100 * after:.1f}."
         )
