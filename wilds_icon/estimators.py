@@ -223,9 +223,9 @@ class _Adapter(BaseEstimator):
         new = None if sample_domain is None else _is_new(X, sample_domain)
         if new is None:
             return self._scores_in(X, "auto")
-        parts = {"source": np.flatnonzero(~new), "target": np.flatnonzero(new)}
-        found = [self._scores_in(_safe_indexing(X, x), name) for name, x in parts.items() if len(x)]
-        return np.concatenate(found)[np.concatenate([*parts.values()]).argsort()]
+        parts = {"source": ~new, "target": new}
+        found = [self._scores_in(_rows(X, x), name) for name, x in parts.items() if x.any()]
+        return np.concatenate(found)[new.argsort(kind="stable").argsort()]
 
     def _scores_in(self, X: Any, domain: str) -> np.ndarray:
         with _as_estimator():
@@ -396,7 +396,11 @@ def _is_new(X: Any, sample_domain: Any) -> np.ndarray:
 
 
 def _rows(data: Any, chosen: np.ndarray) -> Any:
-    return _safe_indexing(data, np.flatnonzero(chosen))
+    """Take the rows of a mask. A list keeps its class, by which a modality may recognise it."""
+    if chosen.all():
+        return data
+    rows = _safe_indexing(data, np.flatnonzero(chosen))
+    return type(data)(rows) if isinstance(data, list) else rows
 
 
 def _has_words(X: Any) -> bool:
