@@ -6,6 +6,7 @@ write numbers and to lay out tables.
 
 import shlex
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
@@ -48,7 +49,8 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
         aside.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
-def _render(settings: Sequence[Setting]) -> str:
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -76,8 +78,12 @@ def _render(settings: Sequence[Setting]) -> str:
         FEW_CLASSES=FEW_CLASSES,
         LEAST_SAMPLES=LEAST_SAMPLES,
     )
+    return environment.get_template("report.html")
+
+
+def _render(settings: Sequence[Setting]) -> str:
     terms = dict.fromkeys(name for each in settings for name in terms_in(each.first.config))
-    return environment.get_template("report.html").render(
+    return _template().render(
         settings=settings,
         epoch_logs=[[run.epochs for run in setting.runs] for setting in settings],
         step_logs=[[run.terms for run in setting.runs] for setting in settings],
