@@ -11,11 +11,13 @@ from typing import NamedTuple
 import pytest
 import torch
 from hypothesis import settings
+from mini_wilds import write_miniature
 from own_files import (
     WORDS,
     contents,
     measurements,
     reviews,
+    write_distilbert,
     write_domain,
     write_table,
     write_text_model,
@@ -100,8 +102,7 @@ def miniature(tmp_path_factory):
 
     def write(name):
         if name not in written:
-            script = Path(__file__).with_name("mini_wilds.py")
-            subprocess.run([sys.executable, script, root, name], check=True, capture_output=True)
+            write_miniature(root, name)
             written.add(name)
         return root
 
@@ -118,6 +119,52 @@ def own_miniature(miniature, tmp_path):
         return tmp_path / "data"
 
     return copy
+
+
+@pytest.fixture
+def small_models(tmp_path, monkeypatch):
+    """WILDS' DistilBERT and its detector are replaced by tiny ones with random weights."""
+    from small import small_detector
+
+    monkeypatch.setattr("wilds_icon.wilds.models.backbones.faster_rcnn", small_detector)
+    write_distilbert(tmp_path, vocab_size=32, dim=16, hidden_dim=16, n_layers=1, n_heads=2)
+
+
+def launch_in_this_process(patch):
+    """Spare each of a sweep's runs the imports. Returns the list of their names so far."""
+    from wilds_icon.wilds import sweep
+
+    launched = []
+
+    def in_turn(jobs):
+        launched.extend(job.name for job in jobs)
+        return {job.name: "failed" for job in jobs if main(job.command[len(sweep.TRAIN) - 1 :])}
+
+    patch.setattr(sweep, "in_turn", in_turn)
+    return launched
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    return launch_in_this_process(monkeypatch)
+
+
+@pytest.fixture
+def linear_umap(monkeypatch):
+    """UMAP takes half a minute to compile. Returns the rows of each fit and each placing."""
+    calls = []
+
+    class Reducer:
+        def __init__(self, features):
+            calls.append(("fit", len(features)))
+            self.embedding_ = features[:, :8].numpy()
+
+        def transform(self, features):
+            calls.append(("place", len(features)))
+            return features[:, :8]
+
+    monkeypatch.setattr("wilds_icon.training.embedding.Embedder._fit", lambda _, x: Reducer(x))
+    return calls
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Flags that fit each data set's recipe to its miniature, and readers of a run's files."""
+"""Flags that keep runs small, readers of a run's files, and a way to interrupt a run."""
 
 import itertools
 import json
@@ -15,6 +15,16 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from wilds_icon.method.objective import Objective
 
+# An epoch has 8 batches of the 135 labelled digits. `val` has 11 digits, and `test` 43.
+DIGITS = "--dataset digits --frac 0.03 --batch_size 18 --unlabeled_batch_size 18 --precision fp32"
+SHORT = f"train {DIGITS} --n_epochs 2"
+ICON = f"{SHORT} --algorithm ICON"
+# Everything that keeps state from one batch or epoch to the next.
+STATEFUL = (
+    "--icon_self_training noisy_student --teacher_n_epochs 1 --icon_relabel_every 2 "
+    "--icon_confident_pairs cosine --icon_eqinv_contrast_weight 0.1 --icon_dropout 0.2 "
+    "--icon_eqinv_variance_weight 0.1 --gradient_accumulation_steps 3"
+)
 QUICK = (
     "--batch_size 8 --unlabeled_batch_size 8 --n_epochs 1 --teacher_n_epochs 1 "
     "--loader_kwargs num_workers=0 --unlabeled_loader_kwargs num_workers=0"
@@ -43,6 +53,13 @@ SMALL = {
 }
 
 
+def with_loops(datasets, also_in_wilds):
+    """Parametrize `dataset` and `loop`: each data set in the built-in loop, and some in WILDS'."""
+    theirs = [pytest.param(name, "wilds", marks=pytest.mark.upstream) for name in also_in_wilds]
+    cases = [(name, "builtin") for name in datasets] + theirs
+    return pytest.mark.parametrize(("dataset", "loop"), cases, indirect=["loop"])
+
+
 def summary(folder="logs"):
     return json.loads(Path(folder, "summary.json").read_text())
 
@@ -63,7 +80,8 @@ def assert_same_weights(first, second):
 def interrupt(cli, *flags, epoch=1, after=3, adapting=True):
     """Press Ctrl-C in a run, after so many losses of this epoch.
 
-    Unless `adapting` is off, a baseline or a teacher finishes first.
+    Only losses that read the new data count, so that a baseline or a teacher finishes first.
+    Without `adapting`, only the others count.
     """
     forward, counter = Objective.forward, itertools.count()
 

@@ -20,8 +20,12 @@ from wilds_icon.errors import UserError
 from wilds_icon.judging.scoring import chosen_epoch
 from wilds_icon.training import passes as frozen
 
+OTHER_METHODS = "ICON --recipe paper", "ERM", "FixMatch"
 
-@pytest.mark.parametrize("algorithm", ["ICON", "ICON --recipe paper", "ERM", "FixMatch"])
+
+@pytest.mark.parametrize(
+    "algorithm", ["ICON", *(pytest.param(x, marks=pytest.mark.slow) for x in OTHER_METHODS)]
+)
 def test_images_are_learnt_and_the_files_agree(cli, folders, algorithm):
     flags = "--n_epochs 3 --steps_per_epoch 20 --batch_size 12 --backbone_lr_share 3 --lr 0.003"
     printed = cli(folders, TINY, flags, "--verdict False --algorithm", algorithm).ok().out
@@ -77,13 +81,19 @@ def clutter(folder):
         (folder / name).write_text("no image")
 
 
-@pytest.mark.parametrize("flags", [FROZEN, TUNED])
-def test_neither_the_layout_of_t_nor_its_labels_change_the_model(cli, folders, flags):
+@pytest.mark.parametrize(
+    ("flags", "changes"),
+    [(FROZEN, [flatten, nest, mislabel, clutter]), (f"{TUNED} --n_epochs 1", [flatten])],
+    ids=["frozen", "tuned"],
+)
+def test_neither_the_layout_of_the_new_data_nor_its_labels_change_the_model(
+    cli, folders, flags, changes
+):
     def by_name(run):
         return {Path(row.pop("id")).name: row for row in read_csv(f"{run}/predictions.csv")}
 
     cli(folders, flags).ok()
-    for change in (flatten, nest, mislabel, clutter):
+    for change in changes:
         name = change.__name__
         change(Path(shutil.copytree("T", f"T_{name}")))
         cli(folders, flags, f"--target T_{name} --log_dir {name}").ok()
@@ -132,7 +142,11 @@ def test_the_pairs_rank_the_backbone_unless_it_is_frozen(cli, folders, monkeypat
     monkeypatch.setattr(
         objective, "rank_pairs", lambda x, k: widths.add(x.shape[1]) or rank_pairs(x, k)
     )
-    cli(folders, FROZEN if is_frozen else TUNED, "--bottleneck_dim 20 --recipe paper").ok()
+    cli(
+        folders,
+        FROZEN if is_frozen else TUNED,
+        "--bottleneck_dim 20 --recipe paper --verdict False",
+    ).ok()
     assert widths == {20 if is_frozen else weights()["bottleneck.0.weight"].shape[1]}
 
 
@@ -151,20 +165,20 @@ def test_of_equally_good_epochs_the_last_is_chosen():
 
 
 @pytest.mark.parametrize("flags", [FROZEN, TUNED])
-def test_one_image_in_a_class_a_tiny_t_and_100_to_1_all_train(cli, folders, flags):
+def test_one_image_in_a_class_one_new_image_and_100_to_1_all_train(cli, folders, flags):
     write_domain("many", 1, 100)
     shutil.rmtree("S/Bike")
     shutil.move("many/Bike", "S/Bike")
     for path in [*sorted(Path("S/Desk_Lamp").iterdir())[1:], *sorted(Path("T").glob("*/*"))[1:]]:
         path.unlink()
-    cli(folders, flags, "--source_val 0.5").ok()
+    cli(folders, flags, "--source_val 0.5 --n_epochs 1").ok()
     assert len(read_csv("run/predictions.csv")) == 1
     assert summary("run")["classes"] == list(CLASSES)
     assert "Desk_Lamp" not in summary("run")["class_accuracy"]["source_val"]
 
 
 @pytest.mark.parametrize("flags", [FROZEN, f"{TUNED} --icon_self_training pseudo_label"])
-def test_fixmatch_trains_with_one_image_in_t(cli, folders, flags):
+def test_fixmatch_trains_with_one_new_image(cli, folders, flags):
     cli(folders, flags, "--algorithm FixMatch --verdict False --target T/Bike/31000.png").ok()
     assert [row["id"] for row in read_csv("run/predictions.csv")] == ["31000.png"]
 

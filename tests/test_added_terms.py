@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from own_files import TINY
+from small import ICON
 
 from wilds_icon.errors import UserError
 from wilds_icon.method import terms
@@ -18,8 +19,6 @@ from wilds_icon.method.objective import Domain, Objective
 from wilds_icon.method.terms import DEFAULT_WEIGHTS, register_term
 from wilds_icon.outputs.report import figures
 from wilds_icon.tasks.classification import Classification
-
-DIGITS = "train --algorithm ICON --dataset digits --frac 0.1 --n_epochs 2 --precision fp32"
 
 
 def mean_gap(source, target):
@@ -54,11 +53,12 @@ def test_an_added_term_trains_the_backbone_through_the_weak_view(cli, loop):
     gaps = []
     for weight in (1e-9, 10):
         flags = f"--recipe robust --icon_mean_gap_weight {weight} --log_every 1 --overwrite"
-        cli(DIGITS, loop, flags, "--icon_both_views False --align False --verdict False").ok()
+        cli(ICON, loop, flags, "--icon_both_views False --align False --verdict False").ok()
         gaps.append(pd.read_csv("logs/terms.csv")["mean_gap"].tail(5).mean())
     assert gaps[1] < gaps[0] / 2
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_run_with_an_added_term_opens_without_it_but_does_not_resume(cli, folders):
     flags = [folders, TINY, "--freeze_backbone --n_epochs 1 --steps_per_epoch 2"]
     cli(flags, "--icon_mean_gap_weight 2").ok()
@@ -73,11 +73,11 @@ def test_a_run_with_an_added_term_opens_without_it_but_does_not_resume(cli, fold
 
 
 def test_a_train_run_takes_no_new_term_midway_and_is_evaluated_without_its_own(cli):
-    cli(DIGITS, "--icon_mean_gap_weight 1 --log_dir with").ok()
-    cli(DIGITS, "--log_dir without").ok()
-    cli(DIGITS, "--log_dir without --icon_mean_gap_weight 1 --resume").refused("was 0.0, not 1.0")
+    cli(ICON, "--icon_mean_gap_weight 1 --log_dir with").ok()
+    cli(ICON, "--log_dir without").ok()
+    cli(ICON, "--log_dir without --icon_mean_gap_weight 1 --resume").refused("was 0.0, not 1.0")
     terms.ADDED_TERMS.clear()
-    cli(DIGITS, "--log_dir with --eval_only").ok()
+    cli(ICON, "--log_dir with --eval_only").ok()
 
 
 @pytest.mark.parametrize("name", ["source", "objective", "pairs_same", "step", "Mean gap", ""])

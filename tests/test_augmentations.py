@@ -121,7 +121,9 @@ def test_a_random_crop_stays_within_its_image(seed):
     assert (crops[..., -1] - crops[..., 0]).min() > 0.2
 
 
-@pytest.mark.parametrize(("dataset", "side"), [("iwildcam", 24), ("camelyon17", 112)])
+@pytest.mark.parametrize(
+    ("dataset", "side"), [("iwildcam", 24), pytest.param("camelyon17", 112, marks=pytest.mark.slow)]
+)
 def test_the_device_makes_the_loaders_plain_view_from_one_small_copy(miniature, dataset, side):
     flags = {"algorithm": "ERM", "target_resolution": (side, side)}
     theirs, ours = (
@@ -151,8 +153,9 @@ def test_each_image_of_a_training_batch_has_draws_of_its_own(miniature):
 def test_stain_jitter_as_the_transform_takes_randaugments_place(miniature, device_views):
     def views(probability):
         source = shift_of(
-            miniature("camelyon17"),
-            "camelyon17",
+            miniature("fmow"),
+            "fmow",
+            target_resolution=(32, 32),
             algorithm="ERM",
             additional_train_transform="stain_jitter",
             augment_kwargs={"probability": probability},
@@ -176,7 +179,7 @@ def test_every_algorithm_learns_from_stain_jitter(cli, miniature, algorithm):
         cli(
             f"train -d fmow --algorithm {algorithm} --loop builtin --overwrite --root_dir",
             miniature("fmow"),
-            f"{QUICK} {SMALL['fmow']} --evaluate_all_splits False --save_best {taught}",
+            f"{QUICK} {SMALL['fmow']} --frac 0.25 --evaluate_all_splits False --save_best {taught}",
             f"--additional_train_transform stain_jitter --augment_kwargs sigma={sigma}",
         ).ok()
         return checkpoint()["algorithm"]
@@ -218,7 +221,7 @@ def test_copy_paste_keeps_the_animal_before_another_cameras_empty_frame(masks):
         CopyPaste(subset, str(folder / "absent"))
 
 
-def test_a_run_pastes_in_s_alone(masks, miniature):
+def test_a_run_pastes_only_in_the_labelled_data(masks, miniature):
     flags = {"augment": "copy_paste", "augment_kwargs": {"masks": str(masks[0]), "probability": 1}}
     shift = shift_of(miniature("iwildcam"), "iwildcam", device_views=True, **flags)
     rows = np.arange(12)

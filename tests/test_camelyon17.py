@@ -1,4 +1,7 @@
-"""camelyon17 on real digits in its layout, and on its synthetic miniature, which shows plumbing."""
+"""camelyon17 on tiles of another stain, and on its synthetic miniature, which shows plumbing.
+
+`benchmarks/stand_ins.py` compares the recipe with its teacher on real images, which takes minutes.
+"""
 
 import json
 from pathlib import Path
@@ -10,7 +13,7 @@ import torch
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 from small import summary
-from stand_ins import STAND_INS, Picture, shuffled, write_hospitals
+from stand_ins import Picture, write_hospitals
 
 from wilds_icon.wilds.data.datasets import Datasets
 from wilds_icon.wilds.models.backbones import build_backbone
@@ -41,27 +44,6 @@ def saved(name="last"):
     return torch.load(f"logs/camelyon17_seed:0_epoch:{name}_model.pth", weights_only=True)
 
 
-@pytest.mark.slow
-def test_the_default_recipe_beats_its_teacher_on_real_digits(cli):
-    """MNIST trains, and the UCI digits are both unseen hospitals.
-
-    Where a tenth of T is of class 1, the gain is within one run's noise of 2 points, so that
-    student may lose a little. The former values took it close to chance.
-    """
-    mnist, uci = shuffled("mnist", None), shuffled("uci", None)
-    for name in ("even", "skewed"):
-        write_hospitals(Path(name), [mnist, uci[:600], uci[600:]], skewed=name == "skewed")
-    flags = ICON, STAND_INS["uci"].flags
-    cli(*flags, "--root_dir even").ok()
-    cli(*flags, "--root_dir skewed --log_dir second --teacher_model_path logs/teacher").ok()
-    teacher = accuracy("logs/teacher", "test")
-    even, skewed = (accuracy(folder, "test") - teacher for folder in ("logs", "second"))
-    assert even > 0
-    assert even + skewed > 0
-    assert skewed > -0.03
-    assert not summary()["teacher"]["student_is_worse"]
-
-
 def stained_tiles(count, stain, seed):
     """Tiles whose nuclei are larger in a tumour. `stain` is each colour's optical density."""
     rng, pictures = np.random.default_rng(seed), []
@@ -90,6 +72,11 @@ def test_the_default_crosses_a_change_of_stain_on_which_plain_training_collapses
     assert accuracy("logs", "test") > 0.9
     assert summary()["class_shares"]["warning"] is None
     assert summary()["pairs_right"]["confident_same"] > 0.9
+
+    # Where a tenth of the new data is tumour, a student could collapse to the other class.
+    write_hospitals(Path("skewed"), domains, skewed=True)
+    cli(ICON, small, "--root_dir skewed --log_dir second --teacher_model_path logs/teacher").ok()
+    assert accuracy("second", "test") > 0.9
 
 
 @pytest.mark.slow
@@ -129,8 +116,10 @@ def test_labels_in_the_unlabelled_metadata_are_erased_on_loading(miniature):
 
 @pytest.mark.slow
 def test_the_real_densenet_trains_at_96_pixels(cli, loop, root):
-    flags = "--frac 0.1 --batch_size 8 --unlabeled_batch_size 8 --teacher_n_epochs 1"
-    cli(ICON, loop, root, flags).ok()
+    flags = "--frac 0.02 --unlabeled_frac 0.001 --batch_size 6 --unlabeled_batch_size 6"
+    cli(
+        ICON, loop, root, flags, "--n_epochs 1 --teacher_n_epochs 1 --evaluate_all_splits False"
+    ).ok()
     student = saved()["algorithm"]
     teacher = torch.load("logs/teacher/camelyon17_seed:0_epoch:best_model.pth")["algorithm"]
     assert student["model.classifier.weight"].shape == (2, 1024)

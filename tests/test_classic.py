@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import REPO
-from own_files import CLASSES, image_datasets, read_csv, write_domain
+from own_files import CLASSES, contents, image_datasets, read_csv, write_domain
 from safetensors.torch import load_file
 from small import summary
 
@@ -190,28 +190,28 @@ def test_the_authors_flags_become_the_terms_that_they_mean(cli):
     assert [config[f"icon_{name}"] for name in names] == ["cosine", 0.92, 50, 3, 9]
 
 
+def assert_resnet_50_trained(printed, run, *, is_visda):
+    assert "oracle" in printed
+    assert ("Desk_Lamp" in printed) == is_visda
+    assert load_file(run / "model.safetensors")["bottleneck.0.weight"].shape[1] == 2048
+    assert ("eqinv_contrast" in pd.read_csv(run / "terms.csv")) == is_visda
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("command", "name"), [(OFFICE_HOME, "Ar2Cl"), (VISDA, "visda")])
-def test_the_authors_commands_train_a_resnet_50(tmp_path, command, name):
-    for number, domain in enumerate(["Art", "Clipart", "train", "validation"]):
+def test_the_authors_script_and_command_for_office_home_train_a_resnet_50(tmp_path):
+    for number, domain in enumerate(["Art", "Clipart"]):
         write_domain(tmp_path / "DIR" / domain, number, 10)
-    words = [*command.split(), *SHORT.split(), "-j", "1"]
-    done = subprocess.run(
-        [sys.executable, REPO / "run_icon.py", *words],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    assert "oracle" in done.stdout
-    assert ("Desk_Lamp" in done.stdout) == (name == "visda")
-    assert (
-        load_file(tmp_path / "LOGS" / name / "model.safetensors")["bottleneck.0.weight"].shape[1]
-        == 2048
-    )
-    assert ("eqinv_contrast" in pd.read_csv(tmp_path / "LOGS" / name / "terms.csv")) == (
-        name == "visda"
-    )
+    command = [sys.executable, REPO / "run_icon.py", *f"{OFFICE_HOME} {SHORT} -i 1 -j 1".split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert_resnet_50_trained(done.stdout, tmp_path / "LOGS/Ar2Cl", is_visda=False)
+
+
+@pytest.mark.slow
+def test_the_authors_command_for_visda_trains_a_resnet_50(cli):
+    for number, domain in enumerate(["train", "validation"]):
+        write_domain(Path("DIR", domain), number, 10)
+    printed = cli("classic", VISDA, SHORT).ok().out
+    assert_resnet_50_trained(printed, Path("LOGS/visda"), is_visda=True)
 
 
 def test_sam_takes_two_passes_but_advances_the_memories_and_the_rate_once(cli, monkeypatch):
@@ -258,15 +258,12 @@ def test_the_features_for_umap_are_sent_to_other_processes_once(cli, monkeypatch
     assert max(sent) < 1.75 * features[:48].nbytes
 
 
-def files_of(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
-def test_phase_test_scores_the_saved_model_and_phase_analysis_reports_on_it(cli, monkeypatch):
+@pytest.mark.usefixtures("no_pictures")
+def test_phase_test_scores_the_saved_model_and_phase_analysis_reports_on_it(cli):
     tllib(Path("DIR"))
     command = "classic DIR -d OfficeHome -s Ar -t Cl", TINY
     cli(*command, "--phase train").ok()
-    before, scores = files_of("logs"), summary("logs/Ar2Cl")["metrics"]["target"]
+    before, scores = contents("logs"), summary("logs/Ar2Cl")["metrics"]["target"]
     shutil.rmtree("DIR/Art")
     printed = cli(*command, "--phase test --overwrite").ok().out
     assert f"Accuracy on Cl: {scores['acc_avg']:.4f}" in printed
@@ -280,11 +277,8 @@ def test_phase_test_scores_the_saved_model_and_phase_analysis_reports_on_it(cli,
     printed = cli(other, "--per-class-eval").ok().out
     assert scores["acc_avg"] < 1
     assert all(words in printed for words in ("from Ar to Cl", "on Pr: 1.0000", folder.name))
-    assert files_of("logs") == before
+    assert contents("logs") == before
 
-    monkeypatch.setattr(
-        "wilds_icon.outputs.report.figures._flattened", lambda points: points[:, :2]
-    )
     assert "report.html" in cli(*command, "--phase analysis").ok().out
     assert "A map of both" in Path("logs/Ar2Cl/report.html").read_text(encoding="utf-8")
 

@@ -37,7 +37,7 @@ def test_digits_has_the_stated_splits(subsets):
         assert split.metadata_array[:, 0].unique().tolist() == [int(name in ("val", "test"))]
 
 
-def test_t_is_the_images_of_test_without_their_labels(subsets):
+def test_the_unlabelled_split_is_the_images_of_test_without_their_labels(subsets):
     target, test = subsets.target, subsets.splits["test"]
     assert len(target) == len(test)
     assert all(torch.equal(target[row][0], test[row][0]) for row in range(len(test)))
@@ -53,7 +53,7 @@ def test_unlabeled_frac_is_one_share_for_every_seed_and_cuts_nothing_else():
 
 
 @given(size=st.integers(2, 40), batch_size=st.integers(2, 9))
-def test_an_epoch_has_each_row_of_s_once_and_no_batch_of_one(subsets, size, batch_size):
+def test_an_epoch_has_each_labelled_row_once_and_no_batch_of_one(subsets, size, batch_size):
     config = resolve({"dataset": "digits", "algorithm": "ICON", "batch_size": batch_size})
     subset = subsets.splits["train"].dataset.get_subset("train")
     subset.indices = subset.indices[::100][:size]
@@ -74,7 +74,7 @@ def test_an_epoch_has_each_row_of_s_once_and_no_batch_of_one(subsets, size, batc
 
 
 @pytest.mark.parametrize(("share", "size"), [(0.1, 64), (0.01, 14)])
-def test_batches_of_t_are_full_and_carry_no_label_or_metadata(share, size):
+def test_unlabelled_batches_are_full_and_carry_no_label_or_metadata(share, size):
     config, subsets = digits(unlabeled_frac=share)
     draw = wilds_sampler(
         config, subsets, shift := wilds_training_data(config, subsets, digit_views)

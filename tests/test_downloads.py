@@ -50,7 +50,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     """Each answer ends at the next of `cuts`, while there are any."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(downloads, "PAUSES", (0, 0), raising=False)
+    monkeypatch.setattr(downloads, "PAUSES", (0, 0))
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(body=packed(), cuts=[], starts=[], ranges=True, lengths=True)
         server.url = f"http://127.0.0.1:{server.server_port}/data"
@@ -156,7 +156,7 @@ def test_the_molecules_are_downloaded_after_a_failure(server, tmp_path, monkeypa
         for inner, content in {"": b"", "raw/": b"", **files}.items():
             zipped.writestr(f"pcba/{inner}", content)
     server.body, server.cuts = buffer.getvalue(), [9000] * 9
-    monkeypatch.setattr(downloads, "OGB_URLS", [server.url] * 2, raising=False)
+    monkeypatch.setattr(downloads, "OGB_URLS", [server.url] * 2)
     (tmp_path / name / "raw").mkdir(parents=True)  # as OGB's own download leaves it
     arguments = "ogb-molpcba", "unlabeled" in name, {"root_dir": tmp_path, "download": True}
     with (

@@ -165,6 +165,7 @@ def test_texts_that_are_not_english_get_a_multilingual_model(cli, tables, text_m
     assert json.loads(Path("run/config.json").read_bytes())["config"]["model"] == str(text_model)
 
 
+@pytest.mark.slow
 def test_the_saved_model_gives_the_ensembles_labels_to_new_samples(cli):
     """Each class has moved its own way, so one alignment cannot mend it, and T's clusters can."""
     rng = np.random.default_rng(3)

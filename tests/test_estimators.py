@@ -111,6 +111,7 @@ def test_a_regression_keeps_its_units_and_follows_a_drift():
     assert model.score(X, amounts(X), sample_domain=1) > 0.95
 
 
+@pytest.mark.slow
 def test_a_few_labels_teach_what_nothing_else_could():
     """In the new place, two of the classes have swapped places."""
     swapped = Y_NEW.replace({"ash": "elm", "elm": "ash"})

@@ -64,7 +64,14 @@ def test_only_the_given_labels_reach_the_model(cli, new_kind):
 
 
 @pytest.mark.parametrize(
-    "flags", [FROZEN, f"{TUNED} --steps_per_epoch 4 --algorithm FixMatch --verdict False"]
+    "flags",
+    [
+        FROZEN,
+        pytest.param(
+            f"{TUNED} --steps_per_epoch 4 --algorithm FixMatch --verdict False",
+            marks=pytest.mark.slow,
+        ),
+    ],
 )
 def test_a_run_on_images_with_labels_resumes_to_the_same_end(cli, aligned_folders, flags):
     write_table("few.csv", [("Bike\\31000.png", "Bike")], ("id", "label"))

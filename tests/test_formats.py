@@ -5,9 +5,14 @@ runs within their second epoch. The rest is their data and backbone, and two exp
 
 The same holds for format_2.tar.xz: an export of a `train` run, and its predictions for that T.
 And for those of formats 3 and 4: runs of `adapt` that have each newer key, with their data.
+
+Each format_N_stopped.tar.xz is from the last code that wrote that format. It has a run of `TABLE`
+within its second epoch, the predictions of that run when it is not stopped, and a pickled
+`ICONClassifier` with its probabilities for the rows of both tables.
 """
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -16,7 +21,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import REPO
-from own_files import read_csv
+from own_files import contents, read_csv
 from small import summary
 
 TRAIN = (
@@ -29,12 +34,15 @@ ADAPT = (
     "adapt --source S --target T --model backbone --image_size 32 --freeze_backbone "
     "--bottleneck_dim 8 --n_epochs 2 --steps_per_epoch 20 --lr 0.02 --precision fp32"
 )
+TABLE = (
+    "adapt --source old.csv --target new.csv --bottleneck_dim 16 --n_epochs 3 "
+    "--steps_per_epoch 10 --lr 0.01"
+)
 
 
 @pytest.fixture(autouse=True)
-def examples(tmp_path, monkeypatch):
+def examples(tmp_path):
     shutil.unpack_archive(REPO / "tests" / "format_1.tar.xz", tmp_path)
-    monkeypatch.setattr("wilds_icon.outputs.report.figures.domain_map", lambda _: "")
 
 
 def assert_same_predictions(first, second):
@@ -73,6 +81,7 @@ def test_an_export_of_train_predicts(cli):
     assert_same_predictions("again.csv", "train.csv")
 
 
+@pytest.mark.usefixtures("no_pictures")
 @pytest.mark.parametrize("run", ["classes", "number", "labels", "deep", "own"])
 def test_a_run_of_format_3_predicts_and_is_reported(cli, run):
     shutil.unpack_archive(REPO / "tests" / "format_3.tar.xz")
@@ -82,6 +91,7 @@ def test_a_run_of_format_3_predicts_and_is_reported(cli, run):
     cli("report", run).ok()
 
 
+@pytest.mark.usefixtures("no_pictures")
 @pytest.mark.parametrize("run", ["places", "large"])
 def test_a_run_of_format_4_predicts_for_both_places_and_is_reported(cli, run):
     shutil.unpack_archive(REPO / "tests" / "format_4.tar.xz")
@@ -89,6 +99,48 @@ def test_a_run_of_format_4_predicts_for_both_places_and_is_reported(cli, run):
     stored = pd.read_csv(f"{run}_predicted.csv")
     pd.testing.assert_frame_equal(pd.read_csv("again.csv"), stored, atol=0.002, rtol=0)
     cli("report", run).ok()
+
+
+@pytest.mark.parametrize(("number", "domain"), [(3, "target"), (4, "auto")])
+def test_a_stopped_run_on_a_table_resumes_to_the_same_predictions(cli, number, domain):
+    """A model of format 3 took every row to be from the new place."""
+    shutil.unpack_archive(REPO / "tests" / f"format_{number}_stopped.tar.xz")
+    assert "Resuming from epoch 1, step 14." in cli(TABLE, "--log_dir stopped --resume").ok().err
+    resumed, whole = map(pd.read_csv, ("stopped/predictions.csv", "whole_predictions.csv"))
+    assert resumed.prediction.tolist() == whole.prediction.tolist()
+    cli("predict stopped new.csv --out again.csv --domain", domain).ok()
+    assert_same_predictions("again.csv", "whole_predictions.csv")
+
+
+@pytest.mark.usefixtures("cli")
+@pytest.mark.parametrize("number", [3, 4])
+def test_a_pickled_estimator_predicts_the_same(number):
+    shutil.unpack_archive(REPO / "tests" / f"format_{number}_stopped.tar.xz")
+    estimator = pickle.loads(Path("classifier.pkl").read_bytes())
+    both = pd.concat(map(pd.read_csv, ("old.csv", "new.csv"))).drop(columns="label")
+    expected = pd.read_csv("classifier_probabilities.csv")
+    assert estimator.classes_.tolist() == list(expected)
+    np.testing.assert_allclose(estimator.predict_proba(both), expected, atol=1e-4)
+
+
+FORMAT_3 = "--bottleneck_dim 8 --verdict False --n_epochs 1 --steps_per_epoch 30 --lr 0.02"
+FORMAT_4 = "--bottleneck_dim 8 --verdict False --n_epochs 2"
+
+
+@pytest.mark.parametrize(
+    ("number", "command"),
+    [
+        (1, f"{ADAPT} --log_dir adapt"),
+        (3, f"adapt --source old.csv --target new.csv --log_dir classes --unknown {FORMAT_3}"),
+        (4, f"adapt --source places_old.csv --target places_new.csv --log_dir places {FORMAT_4}"),
+    ],
+    ids=["1", "3", "4"],
+)
+def test_resuming_a_finished_run_says_so_and_changes_nothing(cli, number, command):
+    shutil.unpack_archive(REPO / "tests" / f"format_{number}.tar.xz")
+    before = contents(".")
+    assert "has finished" in cli(command, "--resume").ok().err
+    assert contents(".") == before
 
 
 def test_a_released_run_serves_the_old_place_with_its_baseline(cli):

@@ -11,12 +11,12 @@ import tokenizers
 import torch
 import transformers
 from joblib import Parallel, delayed
-from own_files import measurements, write_distilbert
+from own_files import measurements
 from own_models import save_model
 from simulated_cuda import simulated_cuda
 from sklearn.model_selection import cross_val_score
 from small import QUICK
-from test_gpu_runs import DIGITS, TINY_BERT
+from test_gpu_runs import DIGITS
 from torch import nn
 
 from wilds_icon.data.batches import split_of
@@ -55,10 +55,9 @@ def test_a_transformer_fetches_no_kernels(tmp_path, way):
 
 
 @pytest.mark.upstream
-@pytest.mark.usefixtures("gpu")
+@pytest.mark.usefixtures("gpu", "small_models")
 @pytest.mark.parametrize("algorithm", ["ERM", "ICON"])
 def test_a_checkouts_transformer_fetches_none_either(cli, miniature, wilds_dir, algorithm):
-    write_distilbert(".", **TINY_BERT)
     data = "-d civilcomments --max_token_length 16 --root_dir", miniature("civilcomments")
     cli("train --wilds_dir", wilds_dir, *data, QUICK, "--algorithm", algorithm).ok()
 

@@ -10,28 +10,21 @@ import pandas as pd
 import pytest
 import torch
 from accelerate import PartialState
-from own_files import CLASSES, measurements, write_distilbert, write_domain
+from own_files import CLASSES, measurements, write_domain
 from own_models import save_model
-from small import QUICK, SMALL, small_detector, summary
-from test_leaderboard import in_this_process
-from test_miniatures import FROM_THE_START, LENIENT
-from test_shortcuts import linear_umap  # noqa: F401
-from test_training import STATEFUL
+from small import QUICK, SMALL, STATEFUL, interrupt, summary
+from test_miniatures import FROM_THE_START, LENIENT, SHARE
 
 from wilds_icon.data.device_views import DRAWS, OPERATIONS, BatchViews
 from wilds_icon.data.image_views import StainJitter, TissueJitter
 from wilds_icon.estimators import ICONClassifier, ICONRegressor
 from wilds_icon.method.terms import TERMS
-from wilds_icon.training.learner import Learner
-from wilds_icon.wilds import sweep as sweeps
-from wilds_icon.wilds.models import backbones
 
 pytestmark = pytest.mark.usefixtures("gpu")
 slow = pytest.mark.slow
-DIGITS = "train --algorithm ICON --dataset digits --frac 0.05 --n_epochs 2"
-STEPS = "--n_epochs 2 --steps_per_epoch 2 --batch_size 8"
+DIGITS = "train --algorithm ICON --dataset digits --frac 0.03 --n_epochs 2"
+STEPS = "--n_epochs 2 --steps_per_epoch 2 --batch_size 4"
 TUNED = f"{STEPS} --head_first_steps 3"
-TINY_BERT = {"vocab_size": 32, "dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2}
 
 
 @contextmanager
@@ -43,24 +36,18 @@ def without_a_gpu():
         yield
 
 
-def stop_and_resume(cli, *flags):
-    """Interrupt a run in its last epoch, after its baseline or teacher, and then finish it."""
-    step = Learner.step
-
-    def interrupted(learner, *batches):
-        is_last = learner.position.epoch == learner.settings.n_epochs - 1
-        has_stepped = learner.position.done >= learner.settings.accumulation
-        if learner.settings.name != "ERM" and is_last and has_stepped:
-            raise KeyboardInterrupt
-        return step(learner, *batches)
-
-    with patch.object(Learner, "step", interrupted):
-        stopped = cli(*flags, "--checkpoint_minutes 0")
-    assert stopped.status == 130, stopped.err
+def stop_and_resume(cli, *flags, **when):
+    """Interrupt a run after its baseline or its teacher, and then finish it."""
+    stopped = interrupt(cli, *flags, **{"epoch": 1, "after": 1} | when)
     resumed = cli(*flags, "--resume").ok()
     assert "on cuda" in stopped.err
     assert "Resuming" in resumed.err + resumed.out
     return stopped
+
+
+def stop_and_resume_on_a_table(cli, *flags):
+    """A table's loss reads no new data, so the baseline's two steps are counted too."""
+    stop_and_resume(cli, *flags, adapting=False, after=3)
 
 
 def assert_predicts_alike_without_a_gpu(cli, run, data, flags="--probabilities"):
@@ -74,12 +61,12 @@ def assert_predicts_alike_without_a_gpu(cli, run, data, flags="--probabilities")
     np.testing.assert_allclose(on_gpu[on_cpu.columns], on_cpu, atol=0.02)  # a GPU may use TF32
 
 
-@pytest.mark.usefixtures("linear_umap")
+@pytest.mark.usefixtures("linear_umap", "no_pictures")
 def test_train_resumes_evaluates_reports_and_exports(cli, loop):
     short = "--gradient_accumulation_steps 2 --icon_umap_dim 8 --icon_umap_samples 50"
-    flags = DIGITS, STATEFUL, short, "--batch_size 16 --unlabeled_batch_size 16", loop
+    flags = DIGITS, STATEFUL, short, "--batch_size 34 --unlabeled_batch_size 16", loop
     is_native = torch.cuda.is_bf16_supported(including_emulation=False)
-    assert ("in bf16" in stop_and_resume(cli, *flags).err) == is_native
+    assert ("in bf16" in stop_and_resume(cli, *flags, after=2).err) == is_native
     cli(*flags, "--eval_only").ok()
     *_, again = pd.read_csv("logs/test_eval.csv")["acc_avg"]
     assert again == pytest.approx(summary()["metrics"]["test"]["acc_avg"], abs=0.03)
@@ -93,29 +80,22 @@ def test_a_trial_tells_the_gpus_memory(cli):
     assert "Peak memory of a GPU" in cli(DIGITS, "--batch_size 4 --trial").ok().out
 
 
-@pytest.mark.usefixtures("linear_umap")
+@slow
+@pytest.mark.usefixtures("small_models")
 @pytest.mark.parametrize(
-    "dataset",
-    [
-        *("poverty", "ogb-molpcba", "globalwheat", "civilcomments"),
-        *(pytest.param(x, marks=slow) for x in ("iwildcam", "fmow", "amazon")),
-    ],
+    "dataset", ["iwildcam", "poverty", "ogb-molpcba", "globalwheat", "civilcomments"]
 )
-def test_each_data_set_trains_and_resumes(cli, miniature, monkeypatch, dataset):
-    monkeypatch.setattr(backbones, "faster_rcnn", small_detector)
-    if dataset in ("amazon", "civilcomments"):
-        write_distilbert(".", **TINY_BERT)
+def test_each_kind_of_data_set_trains_and_resumes(cli, miniature, dataset):
     flags = "train --algorithm ICON -d", dataset, "--root_dir", miniature(dataset)
-    share = "--frac", {"globalwheat": 0.6, "poverty": 0.2}.get(dataset, 0.3)
-    short = QUICK, *share, SMALL[dataset], FROM_THE_START, "--gradient_accumulation_steps 1"
-    stop_and_resume(cli, *flags, *short, LENIENT.get(dataset, ""))
+    short = QUICK, SHARE[dataset], SMALL[dataset], FROM_THE_START, "--gradient_accumulation_steps 1"
+    stop_and_resume(cli, *flags, *short, LENIENT.get(dataset, ""), epoch=0)
     assert np.isfinite(pd.read_csv("logs/terms.csv")[["source", "cluster"]]).all(axis=None)
 
 
+@pytest.mark.usefixtures("small_models")
 @slow
 @pytest.mark.parametrize("dataset", ["digits", "globalwheat"])
-def test_a_model_learns_from_its_own_guesses(cli, miniature, monkeypatch, dataset):
-    monkeypatch.setattr(backbones, "faster_rcnn", small_detector)
+def test_a_model_learns_from_its_own_guesses(cli, miniature, dataset):
     if dataset == "digits":
         weights = [
             f"--icon_{x}_weight 0.5 --icon_{x}_start_epoch 0" for x in TERMS if x != "source"
@@ -130,7 +110,7 @@ def test_a_model_learns_from_its_own_guesses(cli, miniature, monkeypatch, datase
 @slow
 def test_the_main_command_trains(cli, miniature):
     """It is not resumed, since this data set takes long to open."""
-    data = "-d camelyon17 --frac 0.1 --unlabeled_frac 0.0001 --root_dir", miniature("camelyon17")
+    data = "-d camelyon17 --frac 0.04 --unlabeled_frac 0.001 --root_dir", miniature("camelyon17")
     small = "--model texture_cnn --target_resolution 32 32 --n_epochs 2"
     assert "on cuda" in cli("train --algorithm ICON", *data, QUICK, small).ok().err
 
@@ -141,7 +121,9 @@ def test_the_modern_recipe_trains_through_workers_and_exports(cli, miniature, tm
     data = "-d iwildcam --frac 0.4 --evaluate_all_splits False --root_dir", miniature("iwildcam")
     flags = "--recipe modern --model dino --target_resolution 32 32 --head_first_steps 3"
     workers = "--loader_kwargs num_workers=1 --unlabeled_loader_kwargs num_workers=1"
-    stop_and_resume(cli, "train --algorithm ICON", *data, QUICK, flags, workers, "--lora_rank 2")
+    stop_and_resume(
+        cli, "train --algorithm ICON", *data, QUICK, flags, workers, "--lora_rank 2", epoch=0
+    )
     assert_predicts_alike_without_a_gpu(cli, "logs", write_domain(tmp_path / "T", 3, 2))
 
 
@@ -154,8 +136,7 @@ def test_a_checkouts_own_algorithm_trains_and_resumes(cli, wilds_dir, algorithm)
 
 
 @slow
-def test_a_sweep_is_submitted(cli, miniature, monkeypatch):
-    monkeypatch.setattr(sweeps, "in_turn", in_this_process)
+def test_a_sweep_is_submitted(cli, miniature, launched):
     data = "-d iwildcam --root_dir", miniature("iwildcam")
     swept = cli("sweep", *data, QUICK, SMALL["iwildcam"], "--algorithm ERM --log_dir sweep").ok()
     assert "on cuda" in swept.err
@@ -163,6 +144,7 @@ def test_a_sweep_is_submitted(cli, miniature, monkeypatch):
         cli("submit sweep --out submission.tar.gz").ok()
 
 
+@slow
 def test_pretrain_resumes_and_train_starts_from_it(cli, miniature):
     pytest.importorskip("lightly")
     from wilds_icon.wilds.pretrain import Pretrainer
@@ -185,6 +167,8 @@ def test_pretrain_resumes_and_train_starts_from_it(cli, miniature):
     cli("train", *data, small, QUICK, erm, "--pretrained_model_path", weights).ok()
 
 
+@slow
+@pytest.mark.usefixtures("no_pictures")
 def test_adapt_fine_tunes_a_transformer_offline_and_every_command_reads_its_run(
     cli, aligned_folders, tmp_path
 ):
@@ -209,7 +193,10 @@ def test_adapt_fine_tunes_a_transformer_offline_and_every_command_reads_its_run(
 )
 def test_adapt_on_images_with_other_recipes(cli, aligned_folders, tmp_path, flags):
     save_model(tmp_path / "vit", "test_vit", bare=True)
-    stop_and_resume(cli, aligned_folders, STEPS, "--model vit --image_size 32 --workers 0", flags)
+    after = 4 if "sam" in flags else 1  # the losses of one step
+    stop_and_resume(
+        cli, aligned_folders, STEPS, "--model vit --image_size 32 --workers 0", flags, after=after
+    )
     assert_predicts_alike_without_a_gpu(cli, "run", "T")
 
 
@@ -233,6 +220,7 @@ def test_adapt_starts_from_a_users_classifier_and_learns_from_given_labels(
     assert_predicts_alike_without_a_gpu(cli, "run", "T")
 
 
+@slow
 def test_adapt_on_texts(cli, tables):
     stop_and_resume(cli, tables, STEPS, "--precision auto")
     assert_predicts_alike_without_a_gpu(cli, "run", "T.csv")
@@ -242,7 +230,7 @@ def test_adapt_on_texts(cli, tables):
     "task", ["", pytest.param("--task regression --label_column a", marks=slow)]
 )
 def test_adapt_on_a_table(cli, numbers, task):
-    stop_and_resume(cli, numbers, STEPS, task)
+    stop_and_resume_on_a_table(cli, numbers, STEPS, task)
     assert_predicts_alike_without_a_gpu(cli, "run", "T.csv", "")
 
 
@@ -252,7 +240,7 @@ def test_adapt_on_several_labels(cli, numbers):
         table = pd.read_csv(name)
         label = table.pop("label")
         table.assign(p=1 * (label == "ash"), q=1 * (label != "elm")).to_csv(name, index=False)
-    stop_and_resume(cli, numbers, STEPS, "--task multilabel --label_columns p q")
+    stop_and_resume_on_a_table(cli, numbers, STEPS, "--task multilabel --label_columns p q")
     assert_predicts_alike_without_a_gpu(cli, "run", "T.csv")
 
 
@@ -265,16 +253,14 @@ def test_a_run_is_exported_as_onnx(cli, numbers):
 
 
 @pytest.mark.usefixtures("linear_umap")
-@pytest.mark.parametrize(
-    "flags",
-    ["", pytest.param("--optim sgd --dim-reduction umap --reduced-dim 8 --eqinv", marks=slow)],
-)
+@slow
+@pytest.mark.parametrize("flags", ["", "--optim sgd --dim-reduction umap --reduced-dim 8 --eqinv"])
 def test_classic_resumes_and_is_tested(cli, tmp_path, flags):
     write_domain(tmp_path / "office" / "amazon", 0, 4)
     write_domain(tmp_path / "office" / "dslr", 3, 4)
     command = "classic office -s A -t D -a test_resnet --no-pretrained --image-size 32 -j 0", flags
     short = "--bottleneck-dim 16 --epochs 2 -i 2 -b 8 --inv-start-epoch 1"
-    stop_and_resume(cli, *command, short)
+    stop_and_resume(cli, *command, short, after=1 if flags else 2)  # SAM takes two losses a step
     cli(*command, short, "--phase test").ok()
 
 
@@ -297,7 +283,7 @@ def test_an_estimator_fine_tunes_a_module_that_is_on_the_gpu(tmp_path):
     settings = {"steps_per_epoch": 2, "batch_size": 8, "image_size": 32, "head_first_steps": 3}
     estimator = ICONClassifier(module, freeze_backbone=False, n_epochs=1, settings=settings)
     estimator.fit(source, [path.parent.name for path in source], target)
-    assert set(estimator.predict(target)) <= set(CLASSES)
+    np.testing.assert_allclose(estimator.predict_proba(target).sum(1), np.ones(24), rtol=1e-5)
     assert next(module.parameters()).is_cuda
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from conftest import REPO
-from own_files import TINY, measurements, read_csv, reviews, write_domain, write_table
+from own_files import TUNED, measurements, read_csv, reviews, write_domain, write_table
 from small import summary
 from test_own_model import fine_tuned
 from torch import nn
@@ -86,6 +86,7 @@ def write_everything(text_model):
     return new.label
 
 
+@pytest.mark.slow
 def test_every_way_in_runs(cli, text_model):
     answers = write_everything(text_model)
     lines = "".join(blocks("docs/own-data.md", "sh", "## Adapt other forms of data")).splitlines()
@@ -98,7 +99,7 @@ def test_every_way_in_runs(cli, text_model):
             few.assign(label=answers[few.id].to_numpy()).to_csv("few.csv", index=False)
             continue
         has_images = "unlabelled" in words or "--image_column" in words
-        cli(words, QUICK, TINY * has_images).ok()
+        cli(words, TUNED * has_images, QUICK).ok()
         assert read_csv(f"{words[-1]}/predictions.csv")
     assert len(summary("taught")["target_labels"]) == 30
     assert summary("mine")["verdict"]["baseline"] == summary("next")["verdict"]["baseline"] == "own"
@@ -111,6 +112,7 @@ def test_the_estimator_in_the_readme_adapts(capsys):
     assert float(capsys.readouterr().out.split()[0]) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heading", ["## The scikit-learn estimators", "### Data in memory"])
 def test_the_code_for_data_in_memory_runs(cli, heading):
     old, new = (measurements(drift=x).iloc[:, :4].to_numpy() for x in (0, 5))

@@ -98,7 +98,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: addresses)
     monkeypatch.setattr(psutil, "net_if_stats", lambda: states)
     monkeypatch.setattr(socket, "gethostname", lambda: "this")
-    monkeypatch.setattr(processes, "_own_address_towards", routes.get, raising=False)
+    monkeypatch.setattr(processes, "_own_address_towards", routes.get)
     monkeypatch.setattr(processes, "PartialState", lambda **_: SimpleNamespace(device=None))
     environment = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "main"}
     monkeypatch.setattr(processes.os, "environ", environment)

@@ -10,12 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import words_of
-from small import QUICK, SMALL, summary
+from conftest import launch_in_this_process, words_of
+from small import DIGITS, QUICK, SMALL, summary, with_loops
 
 from wilds_icon.cli.main import main
 from wilds_icon.wilds import launchers
-from wilds_icon.wilds import sweep as sweeps
 from wilds_icon.wilds.launchers import Job, on_gpus, on_slurm
 from wilds_icon.wilds.settings.resolve import resolve
 from wilds_icon.wilds.submission import faults
@@ -24,20 +23,18 @@ from wilds_icon.wilds.train.folder import TrainFolder
 SPLITS = ("val", "test", "id_val", "id_test")
 
 
-def in_this_process(jobs):
-    """Stands in for a launcher, to spare each replicate the imports."""
-    return {job.name: "failed" for job in jobs if main(job.command[len(sweeps.TRAIN) - 1 :])}
-
-
 def sweep_flags(dataset, root):
-    return list(words_of(["sweep -d", dataset, "--root_dir", root, QUICK, SMALL[dataset]]))
+    no_teacher = "--icon_self_training_weight 0 --batch_size 16"
+    return list(
+        words_of(["sweep -d", dataset, "--root_dir", root, QUICK, no_teacher, SMALL[dataset]])
+    )
 
 
 @pytest.fixture(scope="module")
 def finished(miniature, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sweeps, "in_turn", in_this_process)
+        launch_in_this_process(patch)
         assert (
             main([*sweep_flags("iwildcam", miniature("iwildcam")), "--log_dir", str(folder)]) == 0
         )
@@ -284,7 +281,7 @@ def test_the_folds_of_poverty_must_share_their_seed():
 
 
 def test_a_replicate_that_stopped_within_its_first_epoch_starts_again(cli, loop):
-    flags = "train --algorithm ICON -d digits --frac 0.05 --n_epochs 1 --resume", loop
+    flags = "train --algorithm ICON --n_epochs 1 --resume", DIGITS, loop
     cli(*flags).ok()
     expected = summary()["metrics"]
     for name in ("summary.json", "digits_seed:0_epoch:last_model.pth"):
@@ -325,11 +322,11 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 @pytest.mark.upstream
 @pytest.mark.slow
-@pytest.mark.parametrize("dataset", ["iwildcam", "poverty", "globalwheat"])
-def test_wilds_own_scorer_agrees(cli, loop, wilds_dir, miniature, dataset, monkeypatch):
-    monkeypatch.setattr(sweeps, "in_turn", in_this_process)
+@pytest.mark.usefixtures("small_models", "launched")
+@with_loops(["iwildcam", "poverty", "globalwheat"], also_in_wilds=["iwildcam"])
+def test_wilds_own_scorer_agrees(cli, loop, wilds_dir, miniature, dataset):
     root = miniature(dataset)
-    cli(sweep_flags(dataset, root), loop, "--icon_self_training_weight 0 --log_dir runs").ok()
+    cli(sweep_flags(dataset, root), loop, "--log_dir runs").ok()
     printed = [line.split()[:4] for line in cli("submit runs --out entry").ok().out.splitlines()]
     scorer = [sys.executable, "-B", "-c", SCORER, wilds_dir / "examples" / "evaluate.py"]
     subprocess.run(

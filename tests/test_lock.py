@@ -28,7 +28,7 @@ os._exit(0)
 
 @pytest.fixture(autouse=True)
 def short_lease(monkeypatch):
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.5, raising=False)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.5)
 
 
 def without_flock(monkeypatch, number=errno.ENOSYS):

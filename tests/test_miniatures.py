@@ -5,10 +5,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from own_files import write_distilbert
-from small import QUICK, REAL, SMALL, checkpoint, small_detector, summary
+from small import QUICK, REAL, SMALL, checkpoint, summary
 
 from wilds_icon.wilds.data.datasets import Datasets
-from wilds_icon.wilds.models import backbones
 from wilds_icon.wilds.settings.train import TrainConfig
 from wilds_icon.wilds.train.checkpoints import read_predictions
 from wilds_icon.wilds.train.folder import TrainFolder
@@ -19,6 +18,7 @@ FROM_THE_START = (
 )
 TERMS = {"source", "self_training", "cluster", "consistency", "invariance"}
 EQINV = {"eqinv_cluster", "eqinv_contrast", "eqinv_variance"}
+MOLECULES = pytest.param("ogb-molpcba", marks=pytest.mark.slow)  # 128 tasks take long to score
 
 
 @pytest.fixture
@@ -28,11 +28,6 @@ def train(cli, miniature):
         return cli("train --algorithm ICON -d", dataset, "--root_dir", root, QUICK, *flags)
 
     return run
-
-
-@pytest.fixture
-def quick_detector(monkeypatch):
-    monkeypatch.setattr(backbones, "faster_rcnn", small_detector)
 
 
 def assert_whole_run(dataset):
@@ -55,17 +50,32 @@ LENIENT = {
 }
 
 
+# The least of each miniature that still has every class and group to score.
+SHARE = {
+    "camelyon17": "--frac 0.04",
+    "iwildcam": "--frac 0.4",
+    "fmow": "--frac 0.3",
+    "poverty": "--frac 0.2",
+    "globalwheat": "--frac 0.5",
+    "ogb-molpcba": "--frac 0.5",
+    "civilcomments": "--frac 0.5",
+    "amazon": "--frac 0.5",
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dataset", REAL)
 def test_the_real_model_trains_with_every_term_and_predicts_every_split(train, loop, dataset):
-    train(dataset, loop, REAL[dataset], FROM_THE_START, LENIENT.get(dataset, "")).ok()
+    train(
+        dataset, loop, REAL[dataset], SHARE[dataset], FROM_THE_START, LENIENT.get(dataset, "")
+    ).ok()
     assert_whole_run(dataset)
 
 
-@pytest.mark.usefixtures("quick_detector")
-@pytest.mark.parametrize("dataset", SMALL)
+@pytest.mark.usefixtures("small_models")
+@pytest.mark.parametrize("dataset", [x for x in SMALL if x != "ogb-molpcba"] + [MOLECULES])
 def test_a_small_model_does_too_and_evaluates_the_same_again(train, dataset):
-    flags = SMALL[dataset], FROM_THE_START, LENIENT.get(dataset, "")
+    flags = SMALL[dataset], SHARE[dataset], FROM_THE_START, LENIENT.get(dataset, "")
     train(dataset, *flags).ok()
     assert_whole_run(dataset)
     train(dataset, *flags, "--eval_only").ok()
@@ -98,7 +108,7 @@ def test_text_learns_with_pseudo_labels(train, loop):
     assert first == 0 < last
 
 
-@pytest.mark.usefixtures("quick_detector")
+@pytest.mark.usefixtures("small_models")
 @pytest.mark.slow
 def test_detection_learns_from_a_teachers_boxes(train):
     flags = (
@@ -116,22 +126,24 @@ def test_detection_learns_from_a_teachers_boxes(train):
     assert history.nlargest(5).mean() > 0.5
 
 
-@pytest.mark.usefixtures("quick_detector")
-@pytest.mark.parametrize("algorithm", ["ERM", "FixMatch", "PseudoLabel", "NoisyStudent"])
-@pytest.mark.parametrize("dataset", ["poverty", "globalwheat", "ogb-molpcba"])
+@pytest.mark.usefixtures("small_models")
+@pytest.mark.parametrize("algorithm", ["FixMatch", "PseudoLabel", "NoisyStudent"])
+@pytest.mark.parametrize("dataset", ["poverty", "globalwheat", MOLECULES])
 def test_each_baseline_runs_on_each_kind_of_task(train, dataset, algorithm):
-    flags = "--frac 0.5 --evaluate_all_splits False --algorithm", algorithm
+    flags = SHARE[dataset], "--evaluate_all_splits False --algorithm", algorithm
     train(dataset, SMALL[dataset], *flags).ok()
     terms = pd.read_csv("logs/terms.csv")
-    assert ("self_training" in terms) == (algorithm != "ERM")
-    assert "cluster" not in terms
+    assert ("self_training" in terms, "cluster" in terms) == (True, False)
+    if algorithm == "NoisyStudent":  # whose teacher is ERM's
+        assert "self_training" not in pd.read_csv("logs/teacher/terms.csv")
 
 
-@pytest.mark.usefixtures("quick_detector")
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_models")
 @pytest.mark.parametrize("dataset", ["globalwheat", "ogb-molpcba"])
 def test_graphs_and_boxes_pass_through_loader_workers(train, dataset):
     workers = "--loader_kwargs num_workers=1 --unlabeled_loader_kwargs num_workers=1"
-    train(dataset, SMALL[dataset], FROM_THE_START, workers).ok()
+    train(dataset, SMALL[dataset], SHARE[dataset], FROM_THE_START, workers).ok()
     assert_whole_run(dataset)
 
 

@@ -106,7 +106,7 @@ def test_a_teacher_of_either_loop_teaches_in_the_other(cli, wilds_dir, miniature
         miniature(dataset),
         QUICK,
         MODELS[dataset],
-        "--frac 0.5",
+        "--frac 0.25 --evaluate_all_splits False",
     )
     for teacher, student in [("wilds", "builtin"), ("builtin", "wilds")]:
         cli(*common, loops[teacher], "--algorithm ERM --log_dir", teacher).ok()
@@ -117,6 +117,7 @@ def test_a_teacher_of_either_loop_teaches_in_the_other(cli, wilds_dir, miniature
         assert all(torch.equal(learnt[key], given[key]) for key in given if key.endswith("weight"))
 
 
+@pytest.mark.usefixtures("small_models", "cli")
 @pytest.mark.parametrize("hidden_layer", [False, True])
 def test_distilberts_hidden_layer_comes_and_goes_with_the_file(tmp_path, hidden_layer):
     (saved, classifier), (loaded, new) = (
@@ -126,10 +127,11 @@ def test_distilberts_hidden_layer_comes_and_goes_with_the_file(tmp_path, hidden_
     loaded.set_hidden_layer(not hidden_layer)
     torch.save({"algorithm": export_weights(DISTILBERT, saved, classifier)}, tmp_path / "a.pth")
     load_weights(tmp_path / "a.pth", DISTILBERT, loaded, new)
-    tokens = torch.tensor([[[101, 1], [2204, 1], [102, 1], [0, 0]]])
+    tokens = torch.tensor([[[14, 1], [2, 1], [15, 1], [0, 0]]])
     assert torch.equal(new(loaded.eval()(tokens)), classifier(saved.eval()(tokens)))
 
 
+@pytest.mark.usefixtures("small_models", "cli")
 @pytest.mark.parametrize("prefix", ["", "distilbert.", "model.0.", "model.featurizer."])
 def test_distilberts_encoder_loads_under_each_of_its_names(tmp_path, prefix):
     backbone, classifier = build_backbone(DISTILBERT, ONE_LAYER, 3)

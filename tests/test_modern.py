@@ -1,7 +1,6 @@
 """`--recipe modern`: head first, graded rates and LoRA, in every command and both loops."""
 
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import timm
 import torch
 from own_files import TINY, read_csv
 from safetensors.torch import load_file
-from small import QUICK, checkpoint, interrupt, summary
+from small import QUICK, checkpoint, interrupt, summary, with_loops
 from test_train_models import image_model  # noqa: F401
 from torch import nn
 
@@ -33,8 +32,9 @@ def train(cli, miniature, image_model, text_model):  # noqa: F811
         model = ["--target_resolution 32 32 --model", image_model]
         if dataset in ("civilcomments", "amazon"):
             model = ["--max_token_length 16 --model", text_model]
-        if dataset == "camelyon17":
-            model.append("--frac 0.1 --unlabeled_frac 0.001")
+        model.append(
+            "--frac 0.05 --unlabeled_frac 0.001" if dataset == "camelyon17" else "--frac 0.4"
+        )
         data = ["-d", dataset, "--root_dir", miniature(dataset)]
         return ["train --algorithm ICON", SHORT, QUICK, data, model]
 
@@ -45,7 +45,8 @@ def same(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
 
 
-@pytest.mark.parametrize("dataset", DATASETS)
+@pytest.mark.slow
+@with_loops(DATASETS, also_in_wilds=["iwildcam", "amazon"])
 def test_the_recipe_trains_a_teacher_and_a_student_on_each_miniature(cli, train, loop, dataset):
     cli(train(dataset), loop).ok()
     teacher, student = summary("logs/teacher"), summary()
@@ -137,7 +138,7 @@ def test_each_block_learns_more_slowly_than_the_next():
     assert "weight_decay" not in groups[backbone.blocks[0].attn.qkv.weight]
 
 
-def test_the_heads_learn_s_before_the_backbone_moves(cli, aligned_folders, monkeypatch):
+def test_the_heads_learn_before_the_backbone_moves(cli, aligned_folders, monkeypatch):
     start_epoch, seen = Learner.start_epoch, {}
 
     def watched(learner, epoch):
@@ -177,9 +178,10 @@ def test_merged_adapters_give_the_same_features_under_the_backbones_own_keys(nam
     torch.testing.assert_close(merged(images), backbone(images), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--lora_rank 2 --augment stain_jitter"])
 def test_adapt_resumes_bit_for_bit_and_predicts_as_it_scored(cli, aligned_folders, flags):
-    run = aligned_folders, TINY, SHORT, "--n_epochs 2 --steps_per_epoch 5 --batch_size 8", flags
+    run = aligned_folders, TINY, SHORT, "--n_epochs 2 --steps_per_epoch 4 --batch_size 4", flags
     cli(*run, "--log_dir whole").ok()
     interrupt(cli, *run)
     cli(*run, "--resume").ok()
@@ -193,14 +195,19 @@ def test_adapt_resumes_bit_for_bit_and_predicts_as_it_scored(cli, aligned_folder
 
 
 def test_a_run_killed_after_its_heads_does_not_train_them_again(cli, aligned_folders):
-    run = aligned_folders, TINY, SHORT, "--n_epochs 1 --steps_per_epoch 2 --verdict False"
+    run = (
+        aligned_folders,
+        TINY,
+        SHORT,
+        "--n_epochs 1 --steps_per_epoch 2 --batch_size 4 --verdict False",
+    )
     cli(*run, "--log_dir whole").ok()
-    with patch.object(Learner, "step", side_effect=KeyboardInterrupt):
-        assert cli(*run).status == 130
+    interrupt(cli, *run, epoch=0, after=0)
     assert "heads first" not in cli(*run, "--resume").ok().err
     assert same(*(load_file(f"{folder}/model.safetensors") for folder in ("whole", "run")))
 
 
+@pytest.mark.slow
 def test_train_with_lora_resumes_bit_for_bit_and_keeps_plain_checkpoints(cli, train, loop):
     run = train("fmow"), loop, "--lora_rank 2 --n_epochs 2"
     cli(*run, "--log_dir whole").ok()
@@ -221,8 +228,10 @@ def test_train_with_lora_resumes_bit_for_bit_and_keeps_plain_checkpoints(cli, tr
     cli("export logs --out model.safetensors").ok()
 
 
-def test_heads_train_first_where_s_has_one_view_and_t_two(cli, folders):
-    flags = "--algorithm FixMatch --head_first_steps 5 --n_epochs 1 --steps_per_epoch 1"
+def test_heads_train_first_where_only_the_new_data_has_two_views(cli, folders):
+    flags = (
+        "--algorithm FixMatch --head_first_steps 5 --n_epochs 1 --steps_per_epoch 1 --batch_size 4"
+    )
     assert "heads first" in cli(folders, TINY, flags, "--verdict False").ok().err
 
 
@@ -235,11 +244,12 @@ def test_one_of_wilds_models_is_pretrained_too_and_its_teacher_has_the_students_
     assert teacher.lr == 0.01
 
 
+@pytest.mark.slow
 def test_classic_trains_the_recipe(cli, folders, tmp_path):
     for ours, theirs in (("S", "amazon"), ("T", "webcam")):
         (tmp_path / "office31" / theirs).mkdir(parents=True)
         (tmp_path / ours).rename(tmp_path / "office31" / theirs / "images")
-    small = "-a test_resnet --no-pretrained --image-size 32 --epochs 1 -i 3 -b 8 --lora-rank 2"
+    small = "-a test_resnet --no-pretrained --image-size 32 --epochs 1 -i 3 -b 4 --lora-rank 2"
     command = "classic office31 -s A -t W --recipe modern", small
     assert "Training the heads first" in cli(*command).ok().err
     found = summary("logs/A2W")

@@ -16,7 +16,7 @@ TAUGHT = "--icon_self_training noisy_student --icon_self_training_weight 1"
 
 
 @pytest.mark.parametrize("flags", [FROZEN, TUNED])
-def test_the_student_learns_the_classes_of_the_model_of_s_alone(cli, folders, flags, monkeypatch):
+def test_the_student_learns_the_classes_of_the_baseline(cli, folders, flags, monkeypatch):
     views, labels, step = set(), [], Learner.step
 
     def watched(learner, source, target):
@@ -40,8 +40,11 @@ def test_the_student_learns_the_classes_of_the_model_of_s_alone(cli, folders, fl
     "flags",
     [
         f"{FROZEN} {TAUGHT} --icon_relabel_every 0 --icon_balanced --gradient_accumulation_steps 2",
-        f"{TUNED} {TAUGHT} --icon_relabel_from best --gradient_accumulation_steps 2 "
-        "--optimizer sam",
+        pytest.param(
+            f"{TUNED} {TAUGHT} --icon_relabel_from best --gradient_accumulation_steps 2 "
+            "--optimizer sam",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_student_that_accumulates_resumes_to_the_same_end(cli, aligned_folders, flags):

@@ -116,7 +116,7 @@ def test_any_module_is_adapted_as_a_copy(cli, numbers):
         api.predict("run", new, model=nn.Linear(4, 3))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in (1, 2, 3))])
 def test_an_untrained_module_is_taught_from_the_start(cli, seed, caplog):
     old, new = (measurements(drift=x).drop(columns="site") for x in (0, 5))
     torch.manual_seed(seed)
@@ -138,7 +138,7 @@ def test_an_untrained_module_learns_a_number(cli):
 def test_a_module_without_a_head_is_a_backbone_for_images(cli, folders):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Conv2d(3, 16, 5), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
-    found = api.adapt("S", "T", "run", model=module, image_size=32, n_epochs=2)
+    found = api.adapt("S", "T", "run", model=module, image_size=32, n_epochs=1, steps_per_epoch=5)
     assert (found["classes"], found["verdict"]["baseline"]) == (list(CLASSES), "ERM")
     again = [row.prediction for row in api.predict("run", "T", model=module)]
     assert again == [row["prediction"] for row in read_csv("run/predictions.csv")]

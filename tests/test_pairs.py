@@ -3,7 +3,7 @@
 import obvious
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wilds_icon.method import pairs
@@ -81,6 +81,7 @@ def test_batches_of_over_100_000_pairs_pool_only_ten(size, kept):
     assert len(label.pool) == kept
 
 
+@settings(max_examples=8)
 @given(seed=seeds, size=st.integers(150, 400))
 def test_environments_remember_the_latest_500_samples_a_class(seed, size):
     torch.manual_seed(seed)

@@ -119,7 +119,9 @@ def test_one_onnx_file_serves_both_places(cli, model):
     assert "like no place" in cli("predict model.safetensors third.csv --out out.csv").ok().err
 
 
-@pytest.mark.parametrize("tuning", ["--freeze_backbone", "--freeze_backbone False"])
+@pytest.mark.parametrize(
+    "tuning", ["--freeze_backbone", pytest.param("--freeze_backbone False", marks=pytest.mark.slow)]
+)
 def test_one_model_serves_two_cameras(cli, tuning):
     write_domain("S", 0, per_class=12)
     for path in write_domain("T", 1, per_class=12).glob("*/*"):

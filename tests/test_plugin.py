@@ -1,6 +1,5 @@
 """The plugin in a real WILDS checkout. Other files run their tests in this loop as well."""
 
-import json
 import re
 import subprocess
 from argparse import Namespace
@@ -13,6 +12,9 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from sklearn.metrics import f1_score
+from small import summary
+from test_miniatures import SHARE
 
 from wilds_icon.cli.wilds import flag_names
 from wilds_icon.method.terms import TERMS
@@ -24,7 +26,7 @@ from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
 pytestmark = pytest.mark.upstream
 
-SHORT = "--dataset digits --frac 0.1 --n_epochs 2"
+SHORT = "--dataset digits --frac 0.05 --n_epochs 2"
 TINY = (
     "--n_epochs 1 --batch_size 8 --unlabeled_batch_size 8 --loader_kwargs num_workers=0 "
     "pin_memory=False --unlabeled_loader_kwargs num_workers=0 pin_memory=False"
@@ -35,10 +37,6 @@ IMAGES = "--model resnet18 --model_kwargs pretrained=False --target_resolution 3
 @pytest.fixture
 def train(cli, wilds_dir):
     return lambda *flags: cli("train --wilds_dir", wilds_dir, *flags)
-
-
-def summary(folder="logs"):
-    return json.loads(Path(folder, "summary.json").read_text())
 
 
 def test_both_loops_give_the_same_loss_and_gradients(wilds_loop, tmp_path):
@@ -189,7 +187,10 @@ def test_wilds_own_algorithms_run_on_iwildcam(train, miniature, algorithm):
         TINY, IMAGES, "--dataset iwildcam", flags, "--root_dir", root, "--algorithm", algorithm
     ).ok()
     assert summary()["metrics"].keys() == {"train", "val", "test", "id_val", "id_test"}
-    assert 0 <= summary()["metrics"]["test"]["F1-macro_all"] <= 1
+    truth = pd.read_csv(root / "iwildcam_v2.0/metadata.csv").query("split == 'test'").y
+    predicted = np.loadtxt("logs/iwildcam_split:test_seed:0_epoch:best_pred.csv")
+    expected = f1_score(truth, predicted, labels=truth.unique(), average="macro")
+    assert summary()["metrics"]["test"]["F1-macro_all"] == pytest.approx(expected)
     own_term = {"ERM": "objective", "deepCORAL": "penalty", "AFN": "feature_norm_penalty"}
     assert (pd.read_csv("logs/train_algo.csv")[own_term[algorithm]] > 0).all()
 
@@ -243,7 +244,7 @@ def test_irm_refuses_unlabelled_data(train):
 # Between them these runs need every repair.
 REPAIRED = {
     "fmow": f"{IMAGES} --algorithm FixMatch --unlabeled_split test_unlabeled",
-    "poverty": "--target_resolution 32 32 --algorithm ERM --frac 0.2",
+    "poverty": "--target_resolution 32 32 --algorithm ERM",
     "globalwheat": f"{WHEAT} --algorithm PseudoLabel --unlabeled_split test_unlabeled "
     "--self_training_threshold 0.5",
     "ogb-molpcba": "--algorithm NoisyStudent --unlabeled_split test_unlabeled --teacher_n_epochs 1",
@@ -256,7 +257,8 @@ REPAIRED = {
 @pytest.mark.slow
 @pytest.mark.parametrize("dataset", REPAIRED)
 def test_wilds_trains_and_reloads_on_its_other_data_sets(train, miniature, dataset):
-    flags = TINY, REPAIRED[dataset], "--dataset", dataset, "--root_dir", miniature(dataset)
+    data = "--dataset", dataset, "--root_dir", miniature(dataset)
+    flags = TINY, SHARE[dataset], REPAIRED[dataset], *data
     train(*flags).ok()
     found = summary()
     assert found["metrics"]["val"][found["config"]["val_metric"]] is not None

@@ -16,6 +16,7 @@ from wilds_icon.wilds.pretrain import Pretrainer
 
 SMALL = "--model small_cnn --loader_kwargs num_workers=0 --batch_size 16 --prototypes 6"
 FMOW = f"-d fmow {SMALL} --model_kwargs pretrained=False --crop_counts 2 1 --crop_sizes 32 16"
+SHORT = "--n_epochs 2 --frac 0.3 --unlabeled_frac 0.3"
 
 
 def weights(path):
@@ -42,6 +43,7 @@ def test_swav_lowers_its_loss_on_camelyon17_and_icon_starts_from_it(cli, loop, m
         assert torch.equal(started[f"model.{key}"], learnt[f"base_model.{key}"])
 
 
+@pytest.mark.slow
 def test_eight_bands_pretrain_and_their_weights_go_into_the_teacher(cli, loop, miniature):
     data = "-d poverty --frac 0.2 --root_dir", miniature("poverty")
     swav = "--model resnet18_ms --crop_sizes 32 16 --crop_counts 2 1 --n_epochs 1 --log_dir swav"
@@ -53,7 +55,7 @@ def test_eight_bands_pretrain_and_their_weights_go_into_the_teacher(cli, loop, m
 
 
 def test_an_interrupted_run_resumes_to_the_same_end(pretrain, monkeypatch):
-    pretrain("--n_epochs 2 --log_dir whole").ok()
+    pretrain(SHORT, "--log_dir whole").ok()
     train_epoch = Pretrainer.train_epoch
 
     def interrupted(self, epoch):
@@ -63,10 +65,10 @@ def test_an_interrupted_run_resumes_to_the_same_end(pretrain, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(Pretrainer, "train_epoch", interrupted)
-        assert pretrain("--n_epochs 2").status == 130
-    pretrain("--n_epochs 2").refused("--resume", "--overwrite")
-    pretrain("--n_epochs 2 --resume --lr 0.1").refused("--lr was 0.3375")
-    assert "Resuming from epoch 1" in pretrain("--n_epochs 2 --resume").ok().err
+        assert pretrain(SHORT).status == 130
+    pretrain(SHORT).refused("--resume", "--overwrite")
+    pretrain(SHORT, "--resume --lr 0.1").refused("--lr was 0.3375")
+    assert "Resuming from epoch 1" in pretrain(SHORT, "--resume").ok().err
     ends = weights("logs/fmow_swav.pth"), weights("whole/fmow_swav.pth")
     torch.testing.assert_close(*ends, rtol=0, atol=0)
 

@@ -9,12 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from small import checkpoint, summary
+from small import DIGITS, ICON, SHORT, checkpoint, interrupt, summary
 
-from wilds_icon.cli.main import main
-from wilds_icon.training.learner import Learner
 from wilds_icon.wilds import submission
-from wilds_icon.wilds import sweep as sweeps
 from wilds_icon.wilds.data.digits import DigitsDataset
 from wilds_icon.wilds.settings.resolve import resolve
 from wilds_icon.wilds.submission import faults
@@ -22,9 +19,7 @@ from wilds_icon.wilds.train import folder as folders
 from wilds_icon.wilds.train.checkpoints import write_predictions
 from wilds_icon.wilds.train.folder import TrainFolder
 
-TINY = "--dataset digits --frac 0.05 --precision fp32"
-ICON = f"train {TINY} --algorithm ICON --n_epochs 2"
-ERM = f"train {TINY} --algorithm ERM --n_epochs 2"
+ERM = f"{SHORT} --algorithm ERM"
 WORKERS = (
     "--loader_kwargs num_workers=1 prefetch_factor=3 pin_memory=False "
     "--unlabeled_loader_kwargs num_workers=1 pin_memory=False"
@@ -32,16 +27,7 @@ WORKERS = (
 
 
 def stop_after_one_epoch(cli, *flags):
-    start_epoch = Learner.start_epoch
-
-    def stopping(learner, epoch):
-        if epoch == 1:
-            raise KeyboardInterrupt
-        return start_epoch(learner, epoch)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Learner, "start_epoch", stopping)
-        assert cli(*flags).status == 130
+    interrupt(cli, *flags, after=0)
 
 
 def names_with_colons(folder="."):
@@ -50,9 +36,10 @@ def names_with_colons(folder="."):
 
 @pytest.fixture
 def windows(monkeypatch):
-    monkeypatch.setattr(folders, "COLONS_ALLOWED", False, raising=False)
+    monkeypatch.setattr(folders, "COLONS_ALLOWED", False)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_other_workers_and_keeps_its_teacher(cli, loop):
     flags = ICON, loop, "--icon_self_training noisy_student --teacher_n_epochs 1"
     cli(*flags, "--log_dir whole").ok()
@@ -62,12 +49,8 @@ def test_a_run_resumes_with_other_workers_and_keeps_its_teacher(cli, loop):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_a_sweep_skips_replicates_that_had_other_workers(cli, monkeypatch):
-    def in_this_process(jobs):
-        return {job.name: "failed" for job in jobs if main(job.command[len(sweeps.TRAIN) - 1 :])}
-
-    monkeypatch.setattr(sweeps, "in_turn", in_this_process)
-    flags = f"sweep {TINY} --algorithm ERM --n_epochs 1 --log_dir runs"
+def test_a_sweep_skips_replicates_that_had_other_workers(cli, launched):
+    flags = f"sweep {DIGITS} --algorithm ERM --n_epochs 1 --log_dir runs"
     cli(flags).ok()
     assert cli(flags, WORKERS).ok().out.count("skipped") == 3
 
@@ -161,7 +144,7 @@ def val_scores(monkeypatch):
 
     def scored(dataset, predictions, labels, metadata, *args, **kwargs):
         metrics, text = evaluate(dataset, predictions, labels, metadata, *args, **kwargs)
-        on_val = len(labels) == round(0.05 * len(dataset.get_subset("val")))
+        on_val = len(labels) == round(0.03 * len(dataset.get_subset("val")))
         if on_val and not torch.equal(predictions, labels) and scores:
             metrics["acc_avg"] = scores.pop(0)
         return metrics, text

@@ -16,7 +16,7 @@ from wilds_icon.wilds.data.training_data import truth_of, wilds_training_data
 from wilds_icon.wilds.data.views import build_views
 from wilds_icon.wilds.settings.resolve import resolve
 
-TINY = "train --dataset digits --algorithm ICON --frac 0.05 --n_epochs 1 --log_every 1"
+TINY = "train --dataset digits --algorithm ICON --frac 0.03 --n_epochs 1 --log_every 1"
 
 
 class Recorder:

@@ -1,10 +1,11 @@
 """Runs that are killed, told to stop, or out of disk, and then resumed."""
 
 import errno
+import multiprocessing
 import os
 import random
+import shutil
 import signal
-import subprocess
 import sys
 import time
 from dataclasses import astuple
@@ -13,18 +14,17 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import words_of
-from own_files import FROZEN, TINY
+from own_files import FROZEN, TUNED, contents
 from safetensors.torch import load_file
-from small import checkpoint, summary
+from small import ICON, SHORT, STATEFUL, checkpoint, summary
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_classic import downloaded
-from test_training import ICON, SHORT, STATEFUL, contents
 
+from wilds_icon.cli.main import main
 from wilds_icon.method.objective import Objective
 from wilds_icon.runs.lock import locked
 
 LAST = Path("run/digits_seed:0_epoch:last_model.pth")
-TUNED = f"{TINY} --n_epochs 2 --steps_per_epoch 5 --batch_size 8 --log_every 3"
 
 
 def assert_same_run(first="run", second="whole"):
@@ -65,16 +65,33 @@ def crash():
     raise SystemError
 
 
-@pytest.fixture(params=["train", "adapt", "frozen"])
+@pytest.fixture(params=["train", pytest.param("adapt", marks=pytest.mark.slow), "frozen"])
 def command(request, aligned_folders):
     train = [ICON, STATEFUL, "--log_every 2 --log_dir run"]
-    adapt = {"adapt": [aligned_folders, TUNED], "frozen": [aligned_folders, FROZEN]}
+    adapt = {
+        "adapt": [aligned_folders, TUNED, "--log_every 2"],
+        "frozen": [aligned_folders, FROZEN],
+    }
     return adapt.get(request.param, train)
 
 
-def test_a_signal_saves_the_step_and_no_step_is_repeated(cli, command, losses):
-    cli(command, "--log_dir whole").ok()
-    total, losses.count = losses.count, 0
+@pytest.fixture
+def total(cli, command, losses, finished_commands, tmp_path_factory):
+    """Puts the command's finished run in the folder `whole`, and returns its number of losses."""
+    if (key := ("whole", *command)) not in finished_commands:
+        cli(command, "--log_dir whole").ok()
+        kept = shutil.move("whole", tmp_path_factory.mktemp("finished"))
+        finished_commands[key], losses.count = (losses.count, kept), 0
+    count, kept = finished_commands[key]
+    shutil.copytree(kept, "whole")
+    return count
+
+
+# `adapt` keeps its checkpoints in one way, whether its backbone is frozen or not.
+each_kind_of_checkpoint = pytest.mark.parametrize("command", ["train", "frozen"], indirect=True)
+
+
+def test_a_signal_saves_the_step_and_no_step_is_repeated(cli, command, losses, total):
     for flags, call, number in [
         ("", total // 6, signal.SIGTERM),
         ("--resume", total * 2 // 3, signal.SIGINT),
@@ -87,9 +104,10 @@ def test_a_signal_saves_the_step_and_no_step_is_repeated(cli, command, losses):
     assert_same_run()
 
 
-def test_a_crash_within_an_epoch_loses_only_the_time_since_the_checkpoint(cli, command, losses):
-    cli(command, "--log_dir whole").ok()
-    total, losses.count = losses.count, 0
+@each_kind_of_checkpoint
+def test_a_crash_within_an_epoch_loses_only_the_time_since_the_checkpoint(
+    cli, command, losses, total
+):
     losses.at[total - 1] = crash
     with pytest.raises(SystemError):
         cli(command, "--checkpoint_minutes 0")
@@ -104,9 +122,9 @@ def test_a_crash_within_an_epoch_loses_only_the_time_since_the_checkpoint(cli, c
     ]
 
 
-def test_a_truncated_checkpoint_gives_way_to_the_one_before(cli, command, losses):
-    cli(command, "--log_dir whole").ok()
-    losses.at[2 * losses.count - 1] = crash
+@each_kind_of_checkpoint
+def test_a_truncated_checkpoint_gives_way_to_the_one_before(cli, command, losses, total):
+    losses.at[total - 1] = crash
     with pytest.raises(SystemError):
         cli(command, "--checkpoint_minutes 0")
     newest = LAST if LAST.exists() else Path("run/checkpoint.pth")
@@ -115,27 +133,29 @@ def test_a_truncated_checkpoint_gives_way_to_the_one_before(cli, command, losses
     assert_same_run()
 
 
-def test_a_full_disk_ends_the_run_and_leaves_the_checkpoint(cli, command, losses, monkeypatch):
+@each_kind_of_checkpoint
+def test_a_full_disk_ends_the_run_and_leaves_the_checkpoint(
+    cli, command, losses, total, monkeypatch
+):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    cli(command, "--log_dir whole").ok()
     with monkeypatch.context() as patch:
-        losses.at[2 * losses.count - 1] = lambda: patch.setattr(os, "fsync", full)
+        losses.at[total - 1] = lambda: patch.setattr(os, "fsync", full)
         cli(command).refused("No space left", "still whole", "--resume")
     assert "Resuming from epoch 1" in cli(command, "--resume").ok().err
     assert_same_run()
 
 
-def test_a_damaged_checkpoint_with_none_before_it_is_not_replaced_unasked(cli):
-    cli(ICON, "--log_dir run").ok()
+def test_a_damaged_checkpoint_with_none_before_it_is_not_replaced_unasked(cli, cli_once):
+    cli_once(ICON, "--log_dir run")
     LAST.write_bytes(b"PK")
     before = contents("run")
     cli(ICON, "--log_dir run --resume").refused("is damaged", "--overwrite")
     assert contents("run") == before
 
 
-def test_adapt_refuses_other_settings_while_s_alone_trains(cli, folders, losses):
+def test_adapt_refuses_other_settings_while_the_baseline_trains(cli, folders, losses):
     losses.at[3] = lambda: signal.raise_signal(signal.SIGTERM)
     assert cli(folders, FROZEN).status == 143
     cli(folders, FROZEN, "--resume --recipe paper").refused("--recipe was ensemble")
@@ -149,6 +169,7 @@ def test_damaged_frozen_features_are_computed_again(cli, folders):
     assert_same_run()
 
 
+@each_kind_of_checkpoint
 def test_two_runs_cannot_share_a_folder(cli, command):
     with locked(Path("run")):
         for flag in ("", "--resume", "--overwrite"):
@@ -177,9 +198,18 @@ def test_wilds_own_algorithms_resume_to_the_same_end(cli, wilds_dir, flags, monk
     assert_same_run()
 
 
+def run_in_a_group_of_its_own(words):
+    os.setsid()
+    with Path("stderr.txt").open("w", buffering=1) as sys.stderr:
+        os._exit(main(words))
+
+
 def start(*arguments):
-    command = [sys.executable, "-m", "wilds_icon", *words_of(arguments)]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    """Start a command in another process. A forked one need not import torch again."""
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
+    process = context.Process(target=run_in_a_group_of_its_own, args=[list(words_of(arguments))])
+    process.start()
+    return process
 
 
 def steps_logged():
@@ -187,17 +217,19 @@ def steps_logged():
     return sum(len(path.read_bytes().splitlines()) for path in tables if path.exists())
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["train", "adapt", "classic"])
 def test_a_run_that_is_killed_three_times_ends_bit_for_bit_the_same(cli, folders, name):
+    torch.set_num_threads(1)  # a forked process cannot use its parent's threads
     downloaded(Path("DIR"))
     workers = "--loader_kwargs num_workers=1 --unlabeled_loader_kwargs num_workers=1"
     *flags, place = {
-        "train": [ICON, STATEFUL, workers, "--frac 0.6 --n_epochs 3 --log_every 1", "--log_dir"],
-        "adapt": [folders, TUNED, "--steps_per_epoch 30 --workers 2 --log_every 1", "--log_dir"],
+        "train": [ICON, STATEFUL, workers, "--frac 0.1 --n_epochs 3 --log_every 1", "--log_dir"],
+        "adapt": [folders, TUNED, "--steps_per_epoch 12 --workers 2 --log_every 1", "--log_dir"],
         "classic": [
             "classic DIR -d OfficeHome -s Ar -t Cl -a test_resnet --no-pretrained --image-size 32",
-            "--epochs 2 -i 30 -b 8 -j 2 -p 1 --eqinv --con-mode sim --log-root .",
+            "--epochs 2 -i 15 -b 4 -j 2 -p 1 --eqinv --con-mode sim --log-root .",
             "--exp-name",
         ],
     }[name]
@@ -207,13 +239,13 @@ def test_a_run_that_is_killed_three_times_ends_bit_for_bit_the_same(cli, folders
     chance, resumed = random.Random(name), []
     signals = [signal.SIGKILL] * 3 + [signal.SIGTERM]
     for fifth, number in enumerate(signals, 1):
-        with start(flags) as process:
-            moment = rows * (fifth - chance.random() / 2) / 5
-            while process.poll() is None and steps_logged() < moment:
-                time.sleep(chance.random() / 50)
-            os.killpg(process.pid, number)  # the workers too, as a scheduler does
-            resumed.append("Resuming from" in process.stderr.read())
-        assert process.returncode == (143 if number == signal.SIGTERM else -number)
+        process, moment = start(flags), rows * (fifth - chance.random() / 2) / 5
+        while process.is_alive() and steps_logged() < moment:
+            time.sleep(chance.random() / 50)
+        os.killpg(process.pid, number)  # the workers too, as a scheduler does
+        process.join()
+        resumed.append("Resuming from" in Path("stderr.txt").read_text())
+        assert process.exitcode == (143 if number == signal.SIGTERM else -number)
     assert resumed == [False, True, True, True]
     cli(flags).ok()
     assert_same_run()

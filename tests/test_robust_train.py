@@ -1,4 +1,4 @@
-"""`train --recipe robust`: the model of S alone, the alignment and the verdict, in both loops."""
+"""`train --recipe robust`: the baseline, the alignment and the verdict, in both loops."""
 
 import json
 from pathlib import Path
@@ -6,8 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from small import QUICK, SMALL, checkpoint, interrupt, summary
-from test_training import ICON
+from small import ICON, QUICK, SMALL, checkpoint, interrupt, summary, with_loops
 
 from wilds_icon.data.batches import Split, TrainingData
 from wilds_icon.data.inputs import FrozenInputs
@@ -22,11 +21,11 @@ from wilds_icon.wilds.data.datasets import Datasets
 from wilds_icon.wilds.settings.resolve import resolve
 from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
-ROBUST = f"{ICON} --recipe robust --teacher_n_epochs 2"
+ROBUST = f"{ICON} --recipe robust --teacher_n_epochs 1"
 
 
-def test_it_starts_from_a_model_of_s_alone_aligns_and_is_judged(cli, loop, monkeypatch):
-    printed = cli(ROBUST, loop).ok().out
+def test_it_starts_from_a_baseline_aligns_and_is_judged(cli, cli_once, loop, monkeypatch):
+    printed = cli_once(ROBUST, loop).out
     assert pd.read_csv("logs/terms.csv")["neighbours_mutual"].between(0.01, 0.99).all()
     found = summary()["verdict"]
     assert found["reason"] in printed
@@ -53,17 +52,21 @@ def test_it_starts_from_a_model_of_s_alone_aligns_and_is_judged(cli, loop, monke
     assert summary("again")["verdict"]["checks"] == found["checks"]
 
 
-@pytest.mark.parametrize("dataset", ["iwildcam", "fmow", "civilcomments", "amazon"])
 @pytest.mark.slow
-def test_every_data_set_with_classes_gets_a_verdict(cli, loop, miniature, dataset):
+@pytest.mark.usefixtures("small_models")
+@with_loops(["iwildcam", "fmow", "civilcomments", "amazon"], also_in_wilds=["fmow", "amazon"])
+def test_every_data_set_with_classes_is_aligned_and_judged(cli, loop, miniature, dataset):
     flags = "-d", dataset, "--root_dir", miniature(dataset), QUICK, SMALL[dataset]
-    cli("train --algorithm ICON --recipe robust --evaluate_all_splits False", loop, *flags).ok()
-    assert summary()["verdict"]["outcome"] in ("helped", "hurt", "unclear")
-    assert checkpoint()["icon"]["aligner"].keys() == {"scale", "offset"}
+    done = cli("train --algorithm ICON --recipe robust --evaluate_all_splits False", loop, *flags)
+    printed, found = done.ok().out, summary()["verdict"]
+    assert f"It changed {found['changed']:.1%}" in printed
+    for model in ("source_only", "adapted"):  # a run that cannot be judged has no checks
+        assert found["checks"][model]["neighbours"] > 0
+    assert (checkpoint()["icon"]["aligner"]["scale"] != 1).any()
 
 
 @pytest.mark.parametrize("counts", [(500, 500), (900, 100), (100, 900)])
-def test_the_shares_of_t_do_not_move_the_classifiers_boundary(counts):
+def test_the_new_class_shares_do_not_move_the_classifiers_boundary(counts):
     """T differs from S where the classifier does not look, in a way that mimics other shares."""
     torch.manual_seed(0)
 
@@ -114,8 +117,9 @@ def test_the_students_alignment_does_not_change_the_teachers_labels(cli):
     )
 
 
-def test_an_aligned_run_resumes_to_the_same_end(cli, loop):
-    cli(ROBUST, loop, "--log_dir whole").ok()
+def test_an_aligned_run_resumes_to_the_same_end(cli, cli_once, loop):
+    cli_once(ROBUST, loop)
+    Path("logs").rename("whole")
     interrupt(cli, ROBUST, loop)
     cli(ROBUST, loop, "--resume").ok()
     torch.testing.assert_close(

@@ -8,16 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from small import summary
-from test_leaderboard import in_this_process, sweep_flags
+from test_leaderboard import sweep_flags
 
-from wilds_icon.wilds import sweep as sweeps
 from wilds_icon.wilds.settings.resolve import resolve
 from wilds_icon.wilds.submission import TEST_DOMAIN, marks
 from wilds_icon.wilds.sweep import best_trial, search_ranges, trial_values
 
 
-def test_a_search_chooses_on_val_and_prints_the_replicates_command(cli, miniature, monkeypatch):
-    monkeypatch.setattr(sweeps, "in_turn", in_this_process)
+def test_a_search_chooses_on_val_and_prints_the_replicates_command(cli, miniature, launched):
     words = sweep_flags("fmow", miniature("fmow")), "--algorithm ERM --log_dir runs"
     cli(*words, "--search 2").ok()
     first = Path("runs/search_1/summary.json").stat().st_mtime_ns

@@ -12,9 +12,10 @@ import pytest
 import timm
 import torch
 from conftest import REPO
-from own_files import FROZEN, TINY, read_csv, reviews, write_table
+from own_files import FROZEN, TUNED, read_csv, reviews, write_table
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from small import DIGITS
 
 from wilds_icon.outputs.report import figures
 
@@ -37,13 +38,9 @@ def without_this_package(code):
     return done.stdout.splitlines()
 
 
-@pytest.fixture
-def quick_map(monkeypatch):
-    """t-SNE takes a few seconds."""
-    monkeypatch.setattr(figures, "_flattened", lambda points: points[:, :2])
-
-
-@pytest.mark.parametrize("flags", [FROZEN, f"{TINY} --n_epochs 1 --precision bf16"])
+@pytest.mark.parametrize(
+    "flags", [FROZEN, f"{TUNED} --n_epochs 1 --verdict False --precision bf16"]
+)
 def test_predict_repeats_the_run_from_its_folder_or_its_export_alone(cli, folders, flags):
     cli(folders, flags).ok()
     shutil.rmtree("S")
@@ -77,7 +74,10 @@ def test_predict_needs_neither_the_text_models_folder_nor_the_columns_name_again
     for name, topic in (("S.csv", "book"), ("T.csv", "oven")):
         write_table(name, reviews(topic), ("review", "stars"))
     shutil.copytree(text_model, "model")
-    cli(tables, "--model model --n_epochs 1 --text_column review --label_column stars").ok()
+    cli(
+        tables,
+        "--model model --n_epochs 1 --verdict False --text_column review --label_column stars",
+    ).ok()
     shutil.rmtree("model")
     cli("predict run T.csv --out again.csv").ok()
     assert read_csv("again.csv") == read_csv("run/predictions.csv")
@@ -162,7 +162,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.mark.usefixtures("quick_map")
+@pytest.mark.usefixtures("no_pictures")
 def test_names_stay_text_in_the_csv_and_the_report(cli, folders):
     for old, new in (("Alarm_Clock", "=1+1"), ("Bike", "<b>"), ("Desk_Lamp", "-1")):
         Path("S", old).rename(Path("S", new))
@@ -178,22 +178,21 @@ def test_names_stay_text_in_the_csv_and_the_report(cli, folders):
     assert all(name in page.text for name in ("=1+1", "<b>", "<script>", "<i>"))
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_sweeps_folder_stands_for_its_finished_runs(cli):
     for folder in ("sweep/seed_0", "sweep/seed_1", "sweep/seed_2/teacher"):
-        cli(
-            "train --algorithm ERM --dataset digits --frac 0.05 --n_epochs 1 --log_dir", folder
-        ).ok()
+        cli("train --algorithm ERM --n_epochs 1", DIGITS, "--log_dir", folder).ok()
     cli("report sweep").ok()
     assert set(re.findall(r"seed_\d", Page("sweep/report.html").text)) == {"seed_0", "seed_1"}
     cli("report sweep/seed_2").refused("not a finished run")
 
 
-@pytest.mark.usefixtures("quick_map")
+@pytest.mark.usefixtures("no_pictures")
 def test_one_page_covers_runs_of_every_kind_and_needs_no_other_file(cli, folders, tables):
     cli(folders, FROZEN).ok()
     write_table("T.csv", [(f"<u>{text}",) for text, _ in reviews("oven")], ["text"])
     cli(tables, "--freeze_backbone --n_epochs 1 --algorithm ERM --log_dir texts").ok()
-    cli("train --algorithm ICON --dataset digits --frac 0.05 --n_epochs 1").ok()
+    cli("train --algorithm ICON --n_epochs 1", DIGITS).ok()
     for name in ("S", "T"):
         shutil.rmtree(name)
     for _ in range(2):  # a report may replace a report
@@ -208,7 +207,7 @@ def test_one_page_covers_runs_of_every_kind_and_needs_no_other_file(cli, folders
     assert re.search(rf"Bike\s+33\.3%\s+[\d.]+%\s+\S+\s+{accuracy:.0%}", page.text)
 
 
-def test_the_picture_of_s_and_t_keeps_apart_what_is_apart():
+def test_the_map_of_both_data_sets_keeps_apart_what_is_apart():
     torch.manual_seed(0)
     points = torch.randn(60, 8) + 20 * (torch.arange(60) < 30)[:, None]
     flat = torch.tensor(figures._flattened(points.numpy()))

@@ -4,35 +4,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from own_files import TINY
-from safetensors.torch import load_file
+from own_files import TUNED
 from simulated_cuda import simulated_cuda
 from sklearn.datasets import load_digits
+from small import ICON, SHORT, STATEFUL, summary, weights
 from test_resume import assert_same_run
-from test_training import ICON, SHORT, STATEFUL, summary
 
 from wilds_icon.method.config import IconConfig
 from wilds_icon.method.pairs import rank_pairs
 from wilds_icon.training import embedding, learner
 from wilds_icon.training.embedding import Embedder, centred_if_degenerate
-
-
-@pytest.fixture
-def linear_umap(monkeypatch):
-    """UMAP takes half a minute to compile. Returns the rows of each fit and each placing."""
-    calls = []
-
-    class Reducer:
-        def __init__(self, features):
-            calls.append(("fit", len(features)))
-            self.embedding_ = features[:, :8].numpy()
-
-        def transform(self, features):
-            calls.append(("place", len(features)))
-            return features[:, :8]
-
-    monkeypatch.setattr(Embedder, "_fit", lambda _, features: Reducer(features))
-    return calls
 
 
 @pytest.mark.parametrize("limit", [50, 1000])
@@ -117,11 +98,19 @@ def test_a_weak_view_that_only_guesses_needs_no_gradient(cli, monkeypatch, flags
 
 @pytest.mark.slow
 def test_a_compiled_backbone_trains_the_same_model(cli, folders):
-    flags = folders, TINY, "--n_epochs 1 --steps_per_epoch 3 --optimizer sgd --verdict False"
+    """The traced graphs run as they are, since building their kernels takes a CPU minutes."""
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    flags = folders, TUNED, "--n_epochs 1 --optimizer sgd --verdict False"
     cli(*flags).ok()
-    cli(*flags, "--compile --log_dir compiled").ok()
-    plain, compiled = (load_file(f"{run}/model.safetensors") for run in ("run", "compiled"))
-    torch.testing.assert_close(compiled, plain, atol=1e-3, rtol=1e-3)
+    with torch.compiler.set_stance(force_backend=backend):
+        cli(*flags, "--compile --log_dir compiled").ok()
+    assert graphs
+    torch.testing.assert_close(weights("compiled"), weights("run"), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.gpu

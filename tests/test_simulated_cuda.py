@@ -7,8 +7,8 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from small import STATEFUL
 from test_gpu_runs import DIGITS, without_a_gpu
-from test_training import STATEFUL
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("gpu")

@@ -88,7 +88,8 @@ def test_the_confidence_falls_where_the_columns_that_matter_are_lost(fault, adap
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("is_empty", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_empty", [True, False])
 def test_given_labels_overrule_what_the_old_data_taught(is_empty):
     X, new = parts(600, 0)[0], parts(600, 1)[0]
     truth, new = (new.x7 > 0).to_numpy(int), new.assign(x6=np.nan) if is_empty else new
@@ -122,6 +123,7 @@ def test_a_fall_back_is_the_model_that_never_saw_the_new_data(stack):
     np.testing.assert_allclose(fallen_back, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_pictures")
 def test_large_amounts_and_features_keep_their_digits(cli):
     (X, _), (new, _) = parts(500, 0), parts(200, 1)

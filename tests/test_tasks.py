@@ -78,7 +78,7 @@ def test_regression_takes_labels_with_or_without_their_last_axis():
 
 
 @given(objects=st.integers(0, 900), background=st.integers(0, 900))
-def test_t_gives_512_regions_of_which_at_most_256_are_objects(objects, background):
+def test_the_new_data_gives_512_regions_of_which_at_most_256_are_objects(objects, background):
     labels = torch.tensor([1] * objects + [0] * background)
     rows = Detection(2).choose_regions(labels)
     assert labels[rows].sum() == min(objects, 256)

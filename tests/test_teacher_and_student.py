@@ -7,11 +7,9 @@ import pytest
 import torch
 from small import checkpoint, summary
 
-from wilds_icon.cli.main import main
-from wilds_icon.wilds import sweep
 from wilds_icon.wilds.train.folder import is_worse
 
-DIGITS = "--dataset digits --frac 0.1 --batch_size 16 --unlabeled_batch_size 16 --n_epochs 1"
+DIGITS = "--dataset digits --frac 0.1 --batch_size 16 --unlabeled_batch_size 8 --n_epochs 1"
 STUDENT = f"{DIGITS} --algorithm ICON --icon_self_training noisy_student --teacher_n_epochs 2"
 # A student that forgets all it knew.
 FORGETFUL = "--weight_decay 30 --lr 0.03"
@@ -37,7 +35,13 @@ def test_a_worse_student_is_kept_with_a_warning(cli, loop):
     assert not torch.equal(kept["model.fc.weight"], teachers["model.fc.weight"])
 
 
-@pytest.mark.parametrize("algorithm", ["ICON --icon_self_training noisy_student", "NoisyStudent"])
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        "ICON --icon_self_training noisy_student",
+        pytest.param("NoisyStudent", marks=pytest.mark.slow),
+    ],
+)
 def test_a_given_teacher_is_scored_on_the_students_val(cli, loop, algorithm):
     cli("train --algorithm ERM --log_dir erm", DIGITS, loop, "--lr 1e-6").ok()
     shutil.copy(next(Path("erm").glob("*best_model.pth")), "teacher.pth")
@@ -49,11 +53,8 @@ def test_a_given_teacher_is_scored_on_the_students_val(cli, loop, algorithm):
     assert not list(Path().rglob(".scratch*"))
 
 
-def test_a_sweep_shows_both_for_each_replicate(cli, monkeypatch):
-    def launch(jobs):
-        return {job.name: "failed" for job in jobs if main(job.command[len(sweep.TRAIN) - 1 :])}
-
-    monkeypatch.setattr(sweep, "in_turn", launch)
+@pytest.mark.slow
+def test_a_sweep_shows_both_for_each_replicate(cli, launched):
     lines = cli("sweep --log_dir runs", STUDENT, FORGETFUL).ok().out.splitlines()
     *rows, warning = lines[-7:-3]
     assert lines[-1].startswith("Warning, for seed_2: The predictions for the new data have coll")

@@ -7,8 +7,8 @@ from unittest.mock import Mock, create_autospec
 import pandas as pd
 import pytest
 from own_files import FROZEN
+from small import ICON, STATEFUL
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_training import ICON, STATEFUL
 
 from wilds_icon.training.log import require_tracker
 

@@ -11,7 +11,7 @@ import timm
 import torch
 from own_files import read_csv, write_table
 from small import QUICK, SMALL, checkpoint, summary
-from test_shipping import Page, quick_map  # noqa: F401
+from test_shipping import Page
 from torchvision.transforms.functional import normalize
 
 from wilds_icon.data.batches import split_of
@@ -45,7 +45,7 @@ def train(cli, miniature, image_model, text_model):
             model = ["--target_resolution 32 32 --model", image_model]
         elif is_hub_model:
             model = ["--max_token_length 16 --model", text_model]
-        data = "-d", dataset, "--root_dir", miniature(dataset)
+        data = "-d", dataset, "--root_dir", miniature(dataset), "--frac 0.5"
         return cli("train --algorithm ICON --precision fp32", *data, QUICK, *model, *flags)
 
     return run
@@ -85,11 +85,12 @@ def test_a_hub_model_is_pretrained_where_the_recipes_is_not(cli, loop):
     cli(*command, "--model timm/resnet18 -d poverty").refused("only RGB images or texts")
 
 
+@pytest.mark.usefixtures("small_models")
 @pytest.mark.parametrize(
     ("dataset", "is_hub_model"),
     [
         ("fmow", False),
-        ("fmow", True),
+        pytest.param("fmow", True, marks=pytest.mark.slow),
         ("civilcomments", True),
         pytest.param("civilcomments", False, marks=pytest.mark.slow),
     ],
@@ -120,6 +121,7 @@ def test_predict_and_an_export_repeat_the_runs_outputs(cli, loop, train, dataset
     assert read_csv("again.csv") == read_csv("new_classes.csv")
 
 
+@pytest.mark.usefixtures("small_models")
 @pytest.mark.slow
 @pytest.mark.parametrize("dataset", ["fmow", "civilcomments"])
 def test_onnx_gives_the_runs_logits(cli, train, dataset):
@@ -129,7 +131,7 @@ def test_onnx_gives_the_runs_logits(cli, train, dataset):
         inputs = torch.randn(3, 3, 32, 32)
         named = {"pixel_values": inputs}
     else:
-        inputs = torch.stack([torch.randint(999, (3, 9)), torch.ones(3, 9).tril(5).long()], dim=2)
+        inputs = torch.stack([torch.randint(30, (3, 9)), torch.ones(3, 9).tril(5).long()], dim=2)
         named = dict(zip(("input_ids", "attention_mask"), inputs.unbind(2), strict=True))
     (logits,) = onnxruntime.InferenceSession("model.onnx").run(
         None, {k: x.numpy() for k, x in named.items()}
@@ -156,7 +158,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(train, loop, is_hub_
     assert not any(x for key, x in student.items() if key.endswith("num_batches_tracked"))
 
 
-@pytest.mark.usefixtures("quick_map")
+@pytest.mark.usefixtures("no_pictures")
 @pytest.mark.parametrize(
     ("dataset", "algorithm"), [("fmow", "ERM"), ("civilcomments", "ICON --verdict")]
 )

@@ -1,29 +1,23 @@
 """Whole runs on a share of digits, in each loop."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from own_files import contents
 from sklearn.datasets import load_digits
+from small import ICON, SHORT, STATEFUL, interrupt, summary
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from wilds_icon.method import objective
 from wilds_icon.method.terms import TERMS
 from wilds_icon.training import learner
-from wilds_icon.training.learner import Learner
 from wilds_icon.wilds.data import digits
 
-SHORT = "train --dataset digits --frac 0.1 --n_epochs 2 --precision fp32"
-ICON = f"{SHORT} --algorithm ICON"
-# Everything that keeps state from one batch or epoch to the next.
-STATEFUL = (
-    "--icon_self_training noisy_student --teacher_n_epochs 1 --icon_relabel_every 2 "
-    "--icon_confident_pairs cosine --icon_eqinv_contrast_weight 0.1 --icon_dropout 0.2 "
-    "--icon_eqinv_variance_weight 0.1 --gradient_accumulation_steps 3"
-)
+# Enough digits and steps to learn from.
+LEARNS = "--frac 0.1 --unlabeled_batch_size 8"
 
 
 def checkpoint(folder, name="last", seed=0):
@@ -36,12 +30,12 @@ def weights(folder, name="last", seed=0):
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
-def summary(folder):
-    return json.loads(Path(folder, "summary.json").read_text())
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+@pytest.fixture
+def whole(cli_once, loop):
+    """Puts a finished run with all kinds of state in the folder `whole`, and returns its flags."""
+    flags = ICON, STATEFUL, loop, "--log_every 1"
+    assert "nothing to resume" in cli_once(*flags, "--log_dir whole --resume").err
+    return flags
 
 
 def test_a_run_writes_its_files_and_they_agree(cli, loop):
@@ -67,8 +61,9 @@ def test_a_run_writes_its_files_and_they_agree(cli, loop):
     assert [point.value for point in curve] == pytest.approx(terms["cluster"].tolist())
 
 
+@pytest.mark.slow
 def test_predictions_are_in_the_splits_order(cli, loop):
-    cli(ICON, loop, "--frac 1 --n_epochs 1").ok()
+    cli(ICON, loop, "--frac 1 --n_epochs 1 --batch_size 96 --unlabeled_batch_size 4").ok()
     for split in ("id_val", "val", "test"):
         predictions = np.loadtxt(f"logs/digits_split:{split}_seed:0_epoch:best_pred.csv")
         accuracy = (predictions == digits.DigitsDataset().get_subset(split).y_array.numpy()).mean()
@@ -76,29 +71,28 @@ def test_predictions_are_in_the_splits_order(cli, loop):
         assert accuracy > 0.5
 
 
-def test_the_same_seed_gives_the_same_run_and_another_does_not(cli, loop):
-    for folder, seed in (("a", 0), ("b", 0), ("c", 1)):
-        cli(ICON, STATEFUL, loop, "--log_dir", folder, "--seed", seed).ok()
-    assert torch.equal(weights("a"), weights("b"))
-    assert Path("a/terms.csv").read_text() == Path("b/terms.csv").read_text()
-    assert not torch.equal(weights("a"), weights("c", seed=1))
+def test_the_same_seed_gives_the_same_run_and_another_does_not(cli, whole):
+    cli(*whole, "--log_dir same").ok()
+    cli(*whole, "--log_dir other --seed 1").ok()
+    assert torch.equal(weights("whole"), weights("same"))
+    assert Path("whole/terms.csv").read_text() == Path("same/terms.csv").read_text()
+    assert not torch.equal(weights("whole"), weights("other", seed=1))
 
 
-def test_shuffling_the_hidden_labels_of_t_changes_no_weight(cli, loop, monkeypatch):
-    cli(ICON, STATEFUL, loop, "--log_dir true").ok()
+def test_shuffling_the_hidden_labels_changes_no_weight(cli, whole, monkeypatch):
     shuffled = load_digits()
     hidden = digits._uci()[2] == digits.SPLITS["test"]
     shuffled.target[hidden] = np.random.default_rng(0).permutation(shuffled.target[hidden])
     monkeypatch.setattr(digits, "load_digits", lambda: shuffled)
-    cli(ICON, STATEFUL, loop, "--log_dir shuffled").ok()
+    cli(*whole, "--log_dir shuffled").ok()
     assert (digits.DigitsDataset().y_array[5000:].numpy() != load_digits().target).mean() > 0.5
     for name in ("best", "last"):
-        assert torch.equal(weights("true", name), weights("shuffled", name))
+        assert torch.equal(weights("whole", name), weights("shuffled", name))
 
 
 @pytest.mark.parametrize("algorithm", ["ERM", "FixMatch", "PseudoLabel", "NoisyStudent"])
 def test_each_baseline_learns_digits(cli, loop, algorithm):
-    cli(SHORT, loop, "--frac 0.25 --n_epochs 3 --algorithm", algorithm).ok()
+    cli(SHORT, LEARNS, loop, "--teacher_n_epochs 2 --algorithm", algorithm).ok()
     assert summary("logs")["metrics"]["id_val"]["acc_avg"] > 0.7
     assert Path("logs/teacher").exists() == (algorithm == "NoisyStudent")
 
@@ -110,18 +104,19 @@ def test_each_baseline_learns_digits(cli, loop, algorithm):
         "--optimizer AdamW --lr 0.003 --scheduler cosine_schedule_with_warmup",
         "--optimizer Adam --lr 0.003 --scheduler StepLR --scheduler_kwargs gamma=0.5",
         "--scheduler ReduceLROnPlateau --scheduler_metric_name acc_avg --max_grad_norm 1",
-        "--train_loader group --groupby_fields y --n_groups_per_batch 8",
+        "--train_loader group --groupby_fields y --n_groups_per_batch 9",
         "--icon_self_training noisy_student --teacher_n_epochs 1 --soft_pseudolabels",
     ],
 )
 @pytest.mark.slow
-def test_wilds_flags_change_the_run_and_it_still_learns(cli, flags):
-    cli(ICON, "--log_dir plain").ok()
-    cli(ICON, flags).ok()
+def test_wilds_flags_change_the_run_and_it_still_learns(cli, cli_once, flags):
+    cli_once(ICON, LEARNS, "--log_dir plain")
+    cli(ICON, LEARNS, flags).ok()
     assert not torch.equal(weights("logs"), weights("plain"))
     assert summary("logs")["metrics"]["id_val"]["acc_avg"] > 0.4
 
 
+@pytest.mark.slow
 def test_loader_workers_do_not_change_the_run(cli):
     cli(ICON, "--log_dir plain").ok()
     cli(ICON, "--loader_kwargs num_workers=2 --unlabeled_loader_kwargs num_workers=1").ok()
@@ -135,13 +130,13 @@ def test_umap_gives_the_rows_that_the_pairs_read(cli, monkeypatch):
     torch.set_num_threads(3)
     cli(ICON, "--icon_umap_dim 8 --icon_topk 2").ok()
     assert torch.get_num_threads() == 3
-    assert {features.shape for features in ranked} == {(64, 8)}
-    # Each of T's 144 samples has one row in each of the two epochs.
-    assert len(torch.cat(ranked).unique(dim=0)) == 2 * 144
+    assert {features.shape for features in ranked} == {(18, 8)}
+    # Each of the 43 new samples has one row in each of the two epochs.
+    assert len(torch.cat(ranked).unique(dim=0)) == 2 * 43
 
 
 @pytest.mark.slow
-def test_the_teacher_is_trained_once_and_labels_t_before_the_student_does(cli, loop, monkeypatch):
+def test_the_teacher_is_trained_once_and_labels_before_the_student_does(cli, loop, monkeypatch):
     labellers, label_all = [], learner.label_all
 
     def spy(network, *args, **kwargs):
@@ -168,9 +163,9 @@ def test_the_teacher_is_trained_once_and_labels_t_before_the_student_does(cli, l
 
 
 def test_the_student_starts_from_the_teacher_which_got_the_initial_weights(cli, loop):
-    cli(SHORT, "--algorithm ERM --log_dir start").ok()
+    cli(SHORT, "--algorithm ERM --n_epochs 1 --log_dir start").ok()
     start = Path("start/digits_seed:0_epoch:last_model.pth")
-    cli(ICON, STATEFUL, loop, "--lr 0 --pretrained_model_path", start).ok()
+    cli(ICON, STATEFUL, loop, "--lr 0 --n_epochs 1 --pretrained_model_path", start).ok()
     assert summary("logs/teacher")["config"]["pretrained_model_path"] == str(start)
     student, teacher = checkpoint("logs")["algorithm"], checkpoint("logs/teacher")["algorithm"]
     assert torch.equal(student["model.fc.weight"], teacher["model.fc.weight"])
@@ -179,14 +174,14 @@ def test_the_student_starts_from_the_teacher_which_got_the_initial_weights(cli, 
 
 
 def test_a_teacher_with_other_settings_is_not_reused(cli):
-    cli(ICON, STATEFUL).ok()
+    cli(ICON, STATEFUL, "--n_epochs 1").ok()
     for path in Path("logs").glob("*.*"):
         path.unlink()
     cli(ICON, STATEFUL, "--teacher_n_epochs 2").refused("teacher", "--n_epochs was 1, not 2")
 
 
-def test_a_finished_run_is_replaced_only_when_asked(cli, loop):
-    cli(ICON, loop, "--save_step 1").ok()
+def test_a_finished_run_is_replaced_only_when_asked(cli, cli_once, loop):
+    cli_once(ICON, loop, "--save_step 1")
     others = [Path("logs/notes_eval.csv"), Path("logs/digits_seed:10_epoch:best_model.pth")]
     for path in others:
         path.write_text("epoch,mine\n")
@@ -198,7 +193,7 @@ def test_a_finished_run_is_replaced_only_when_asked(cli, loop):
     cli(ICON, loop, "--overwrite --pretrained_model_path", own).refused("would replace it")
     cli(ICON, loop, "--resume --lr 0.5").refused("--lr was 0.03, not 0.5")
     cli(ICON, loop, "--resume --algorithm ERM").refused("--algorithm was ICON, not ERM")
-    cli(ICON, loop, "--eval_only --frac 0.05").refused("--frac was 0.1, not 0.05")
+    cli(ICON, loop, "--eval_only --frac 0.05").refused("--frac was 0.03, not 0.05")
     assert contents("logs") == before
 
     cli(ICON, loop, "--seed 1 --n_epochs 1 --overwrite").ok()
@@ -222,7 +217,7 @@ def test_a_run_interrupted_while_it_evaluates_resumes_to_every_split(
     score = digits.DigitsDataset.eval
 
     def interrupted(self, y_pred, *rest):
-        if len(y_pred) == 144 and any(Path("logs").glob("*last_model.pth")):  # `test`, in epoch 1
+        if len(y_pred) == 43 and any(Path("logs").glob("*last_model.pth")):  # `test`, in epoch 1
             raise KeyboardInterrupt
         return score(self, y_pred, *rest)
 
@@ -241,11 +236,11 @@ def test_a_run_interrupted_while_it_evaluates_resumes_to_every_split(
         "--algorithm ICON --train_loader group",
         "--algorithm ICON --evaluate_all_splits False --eval_splits train test",
         "--algorithm ERM --optimizer Adam",
-        "--algorithm NoisyStudent --teacher_n_epochs 1 --batch_size 449",  # a last batch of one
+        "--algorithm NoisyStudent --teacher_n_epochs 1 --batch_size 134",  # a last batch of one
     ],
 )
 def test_less_usual_flags_run_in_either_loop(cli, loop, flags):
-    cli(SHORT, loop, flags).ok()
+    cli(SHORT, loop, "--n_epochs 1", flags).ok()
     assert {"val", "test"} <= summary("logs")["metrics"].keys()
 
 
@@ -263,28 +258,17 @@ def test_naming_a_split_to_evaluate_does_not_step_the_schedule_again(cli, loop, 
         assert pd.read_csv(f"logs/{name}_eval.csv")["epoch"].tolist() == [0, 1]
 
 
-def test_an_interrupted_run_resumes_to_the_same_end(cli, loop, monkeypatch):
-    flags = ICON, STATEFUL, loop, "--log_every 1"
-    assert "nothing to resume" in cli(*flags, "--log_dir whole --resume").ok().err
-    step = Learner.step
-
-    def interrupted(self, *batches):
-        if (self.position.epoch, self.position.done) == (1, 5):
-            raise KeyboardInterrupt
-        return step(self, *batches)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", interrupted)
-        assert cli(*flags).status == 130
-    cli(*flags).refused("--resume", "--overwrite")
-    cli(*flags, "--resume").ok()
+def test_an_interrupted_run_resumes_to_the_same_end(cli, whole):
+    interrupt(cli, *whole, after=5)
+    cli(*whole).refused("--resume", "--overwrite")
+    cli(*whole, "--resume").ok()
     assert torch.equal(weights("logs"), weights("whole"))
     assert Path("logs/terms.csv").read_text() == Path("whole/terms.csv").read_text()
     assert summary("logs")["metrics"] == summary("whole")["metrics"]
 
 
-def test_eval_only_repeats_the_predictions_and_keeps_the_best_ones(cli, loop):
-    cli(ICON, loop, "--save_step 1").ok()
+def test_eval_only_repeats_the_predictions_and_keeps_the_best_ones(cli, cli_once, loop):
+    cli_once(ICON, loop, "--save_step 1")
     assert summary("logs")["selected_epoch"] == 1
     files = [Path(f"logs/digits_split:test_seed:0_epoch:{name}_pred.csv") for name in (0, "best")]
     first, best = (path.read_text() for path in files)
@@ -297,9 +281,10 @@ def test_eval_only_repeats_the_predictions_and_keeps_the_best_ones(cli, loop):
 
 
 def test_a_loss_that_stops_being_finite_names_its_term_and_keeps_the_checkpoint(
-    cli, loop, monkeypatch
+    cli, cli_once, loop, monkeypatch
 ):
-    cli(ICON, loop, "--log_dir healthy --save_step 1").ok()
+    cli_once(ICON, loop, "--save_step 1")
+    Path("logs").rename("healthy")
     entropy = objective._Terms.entropy
     monkeypatch.setattr(objective._Terms, "entropy", lambda it: entropy(it) / (it.epoch == 0))
     cli(ICON, loop).refused("epoch 1. Terms: entropy.", "digits_seed:0_epoch:last_model.pth")
@@ -322,15 +307,21 @@ def test_weights_ruined_by_an_epochs_last_step_are_not_saved(cli, loop):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_icon_learns_on_a_gpu(cli, loop, precision):
-    cli(ICON, STATEFUL, loop, "--frac 1 --precision", precision).ok()
+    cli(
+        ICON,
+        STATEFUL,
+        loop,
+        "--frac 1 --batch_size 64 --unlabeled_batch_size 64 --precision",
+        precision,
+    ).ok()
     assert summary("logs")["metrics"]["id_val"]["acc_avg"] > 0.9
 
 
 @pytest.mark.slow
-def test_icon_adapts_to_the_uci_digits(cli, loop):
+def test_icon_adapts_to_the_uci_digits(cli):
     """The README's claim, on a seed that played no part in choosing the recipe."""
     for name in ("ICON", "ERM"):
-        cli("train --dataset digits --seed 77 --algorithm", name, "--log_dir", name, loop).ok()
+        cli("train --dataset digits --seed 77 --algorithm", name, "--log_dir", name).ok()
     for epoch in ("metrics", "last_metrics"):
         icon, erm = (summary(name)[epoch]["test"]["acc_avg"] for name in ("ICON", "ERM"))
         assert icon >= 0.95

@@ -1,19 +1,16 @@
 """The places where WILDS would silently corrupt an ICON run."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from small import QUICK, SMALL, checkpoint, small_detector, summary
+from small import QUICK, SMALL, checkpoint, summary
 
 from wilds_icon.data.inputs import join, stack
 from wilds_icon.method.objective import Objective
 from wilds_icon.training import learner as learners
 from wilds_icon.training.learner import Learner
 from wilds_icon.wilds.data.datasets import Datasets
-from wilds_icon.wilds.models import backbones
 from wilds_icon.wilds.settings.resolve import resolve
 from wilds_icon.wilds.settings.train import TrainConfig
 from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
@@ -31,7 +28,10 @@ def icon(dataset, root):
     return ["train --algorithm ICON -d", dataset, "--root_dir", root, QUICK, SMALL[dataset]]
 
 
-@pytest.mark.parametrize("dataset", HIDDEN_LABELS)
+@pytest.mark.usefixtures("small_models")
+@pytest.mark.parametrize(
+    "dataset", [pytest.param("iwildcam", marks=pytest.mark.slow), "civilcomments"]
+)
 def test_shuffling_the_hidden_labels_changes_no_weight(cli, loop, own_miniature, dataset):
     root, (file, column) = own_miniature(dataset), HIDDEN_LABELS[dataset]
     table = pd.read_csv(root / file, index_col=0)
@@ -57,7 +57,8 @@ def test_true_labels_in_the_unlabelled_metadata_are_erased(miniature, dataset):
     assert datasets.labeled.metadata_array[:, column].any()
 
 
-def test_civilcomments_draws_each_class_of_s_equally_often(own_miniature):
+@pytest.mark.usefixtures("small_models", "cli")
+def test_civilcomments_draws_each_labelled_class_equally_often(own_miniature):
     root = own_miniature("civilcomments")
     path = root / "civilcomments_v1.0" / "all_data_with_identities.csv"
     table = pd.read_csv(path, index_col=0)
@@ -93,29 +94,27 @@ def test_pseudo_labels_keep_their_rows_under_frac(cli, loop, miniature, monkeypa
     torch.testing.assert_close(trained_on, expected)
 
 
+@pytest.mark.usefixtures("small_models")
 def test_wheat_is_labelled_and_trained_on_unflipped_images(cli, loop, miniature, monkeypatch):
-    seen = []
+    labelled, trained_on, label_all, step = [], [], learners.label_all, Learner.step
 
-    class Seen(Exception):
-        pass
+    def labelling(network, task, batches, **options):
+        labelled.extend(batch for _ in range(4) for batch in batches)
+        return label_all(network, task, batches, **options)
 
-    def stop(network, task, batches, **kwargs):
-        seen.extend(batch for _ in range(4) for batch in batches)
-        raise Seen
+    def stop(learner, source, target):
+        if target is None:
+            return step(learner, source, target)
+        trained_on.extend([learner.data.target.inputs, *learner.target_loader])
+        raise KeyboardInterrupt
 
-    flags = icon("globalwheat", miniature("globalwheat")), loop
-    monkeypatch.setattr(backbones, "faster_rcnn", small_detector)
-    monkeypatch.setattr(Learner, "_labeller", lambda self, _: seen.append(self) or self.network)
-    monkeypatch.setattr(learners, "label_all", stop)
-    monkeypatch.setattr("wilds_icon.wilds.train.learner._check_input", lambda *_: None)
-    monkeypatch.setattr("wilds_icon.wilds.train.learner.load_weights", lambda *_, **__: None)
-    monkeypatch.setattr("wilds_icon.wilds.train.stages._score_given_teacher", lambda *_: None)
-    Path("unread.pth").touch()
-    with pytest.raises(Seen):
-        cli(*flags, "--teacher_model_path unread.pth")
-    learner, *labelling = seen
-    target = learner.data.target.inputs
-    for batch in [*labelling, *learner.target_loader]:
+    monkeypatch.setattr(learners, "label_all", labelling)
+    monkeypatch.setattr(Learner, "step", stop)
+    flags = icon("globalwheat", miniature("globalwheat")), loop, "--evaluate_all_splits False"
+    assert cli(*flags).status == 130
+    target, *batches = trained_on
+    assert labelled
+    for batch in [*labelled, *batches]:
         (images,) = batch.views.values()
         for image, row in zip(images, batch.rows, strict=True):
             red = np.asarray(target.decode(target.contents[row]))[..., 0] / 255
@@ -123,10 +122,10 @@ def test_wheat_is_labelled_and_trained_on_unflipped_images(cli, loop, miniature,
 
 
 def test_a_last_batch_of_one_graph_stops_neither_the_teacher_nor_icon(cli, loop, miniature):
-    flags = "--batch_size 127 --unlabeled_batch_size 63"  # of 128 and 64 molecules
+    flags = "--frac 0.25 --batch_size 31 --unlabeled_batch_size 15"  # of 32 and 16 molecules
     cli(icon("ogb-molpcba", miniature("ogb-molpcba")), loop, flags).ok()
-    assert len(checkpoint()["icon"]["pseudo_labels"]) == 64
-    assert summary("logs/teacher")["config"]["batch_size"] == 127
+    assert len(checkpoint()["icon"]["pseudo_labels"]) == 16
+    assert summary("logs/teacher")["config"]["batch_size"] == 31
 
 
 def test_a_batch_of_graphs_carries_no_labels_and_joins_in_order(miniature):
@@ -151,7 +150,7 @@ def test_released_goes_back_to_the_best_epoch_to_relabel(cli, loop, miniature, m
     monkeypatch.setattr(learners, "label_all", spy)
     # The count of `val`'s first region never changes, so the first epoch stays the best.
     flags = "--recipe released --icon_relabel_every 2 --n_epochs 3 --val_metric count_region:Asia"
-    cli(icon("fmow", miniature("fmow")), loop, flags, "--save_step 1").ok()
+    cli(icon("fmow", miniature("fmow")), loop, flags, "--save_step 1 --frac 0.3").ok()
     assert TrainConfig.from_flags(summary()["config"]).icon.relabel_from == "best"
     torch.testing.assert_close(starts[1], checkpoint(epoch=0)["icon"]["heads"], rtol=0, atol=0)
     assert not torch.equal(

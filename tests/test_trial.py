@@ -7,20 +7,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from small import QUICK, SMALL, small_detector, summary
+from small import QUICK, SMALL, summary, with_loops
 
-from wilds_icon.cli.main import main
 from wilds_icon.runtime import stopwatch
 from wilds_icon.runtime.stopwatch import Timing
 from wilds_icon.training.learner import Learner
-from wilds_icon.wilds import sweep
-from wilds_icon.wilds.models import backbones
 from wilds_icon.wilds.train.trial import Size, forecast_seconds
 
-DIGITS = "--algorithm ICON --dataset digits --frac 0.05 --batch_size 16 --unlabeled_batch_size 16"
+DIGITS = "--algorithm ICON --dataset digits --frac 0.03 --batch_size 16 --unlabeled_batch_size 16"
 TRIAL = f"train --trial {DIGITS}"
 EIGHT = SMALL | {
-    "camelyon17": "--model small_cnn --target_resolution 16 16 --unlabeled_frac 0.001",
+    "camelyon17": "--model small_cnn --target_resolution 16 16 --frac 0.2 --unlabeled_frac 0.0002",
     "iwildcam": f"{SMALL['iwildcam']} --icon_umap_dim 8",
 }
 WITH_TEACHER = {"teacher: training", "teacher: evaluation", "teacher: saving", "labelling"}
@@ -31,11 +28,10 @@ def stages(outcome):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dataset", EIGHT)
-def test_a_trial_goes_through_every_stage_and_leaves_nothing(
-    cli, loop, miniature, monkeypatch, dataset
-):
-    monkeypatch.setattr(backbones, "faster_rcnn", small_detector)
+@pytest.mark.usefixtures("small_models", "linear_umap")
+@with_loops(EIGHT, also_in_wilds=["iwildcam", "civilcomments", "ogb-molpcba"])
+def test_a_trial_goes_through_every_stage_and_leaves_nothing(cli, loop, miniature, dataset):
+    before = list(Path().iterdir())
     flags = "-d", dataset, "--root_dir", miniature(dataset), QUICK, EIGHT[dataset]
     outcome = cli("train --trial --algorithm ICON", loop, *flags)
     expected = {"set-up", "training", "evaluation", "saving", "in all"}
@@ -44,7 +40,7 @@ def test_a_trial_goes_through_every_stage_and_leaves_nothing(
     assert stages(outcome) == expected | ({"UMAP"} if dataset == "iwildcam" else set())
     for words in ("Loading the checkpoint", "Peak memory", "Disk", "The trial passed"):
         assert words in outcome.out
-    assert not list(Path().iterdir())
+    assert list(Path().iterdir()) == before
 
 
 def test_a_trial_turns_on_at_once_the_terms_that_the_run_reaches(cli, monkeypatch):
@@ -82,14 +78,7 @@ def test_a_run_that_will_not_fit_is_told_what_to_change(cli, monkeypatch):
     assert not list(Path().iterdir())
 
 
-def test_a_sweep_starts_its_replicates_only_after_the_trial_has_passed(cli, monkeypatch):
-    launched = []
-
-    def launch(jobs):
-        launched.extend(job.name for job in jobs)
-        return {job.name: "failed" for job in jobs if main(job.command[len(sweep.TRAIN) - 1 :])}
-
-    monkeypatch.setattr(sweep, "in_turn", launch)
+def test_a_sweep_starts_its_replicates_only_after_the_trial_has_passed(cli, launched):
     flags = "sweep --trial --log_dir runs --n_epochs 1", DIGITS
     outcome = cli(*flags, "--model_kwargs width=3")
     assert (outcome.status, launched) == (2, ["trial"])

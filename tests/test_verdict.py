@@ -68,7 +68,11 @@ def test_a_large_domain_is_sampled_and_keeps_every_class():
     assert set(labels[rows]) == {0, 1, 2}
 
 
-@pytest.mark.parametrize("flags", [SHARED, f"{TUNED} --n_epochs 1"], ids=["frozen", "tuned"])
+@pytest.mark.parametrize(
+    "flags",
+    [SHARED, pytest.param(f"{TUNED} --n_epochs 1", marks=pytest.mark.slow)],
+    ids=["frozen", "tuned"],
+)
 def test_the_baseline_is_erms_model_and_leaves_the_adapted_one_as_it_is(
     cli, aligned_folders, flags
 ):

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -24,7 +23,7 @@ from wilds_icon.method.alignment import out_of_reach
 from wilds_icon.modalities import MODALITIES
 from wilds_icon.pipeline import datasets_from, read_data
 
-QUICK = "--n_epochs 2 --verdict False"
+QUICK = "--n_epochs 1 --verdict False"
 IMAGES = {"model": "test_resnet", "pretrained": False, "image_size": 32, "freeze_backbone": True}
 IMAGES |= {"n_epochs": 2, "steps_per_epoch": 10, "verdict": False}
 
@@ -85,16 +84,9 @@ def test_arrays_are_the_same_in_any_file_and_in_memory(cli, numbers):
     rows = torch.utils.data.TensorDataset(torch.from_numpy(x), labels)
     rows.classes = ["ash", "elm", "oak"]
     for name, source in {"pair": (x, y), "torch": rows}.items():
-        api.adapt(source, torch.from_numpy(x_new), name, n_epochs=2, verdict=False)
+        api.adapt(source, torch.from_numpy(x_new), name, n_epochs=1, verdict=False)
     for run in ("apart", "pair", "torch"):
         assert read_csv(f"{run}/predictions.csv") == read_csv("run/predictions.csv")
-
-    cli("export run --out model.onnx").ok()
-    session = onnxruntime.InferenceSession("model.onnx")
-    (logits,) = session.run(["logits"], {"rows": x_new.astype(np.float32)})
-    np.testing.assert_allclose(
-        torch.tensor(logits).softmax(1), api.outputs("run", x_new).scores, atol=1e-4
-    )
 
 
 def test_a_real_difference_is_left_alone_and_a_drift_is_aligned():
@@ -160,8 +152,12 @@ def test_each_class_keeps_a_sample_and_gives_its_share(counts, seed, grouped):
         assert np.abs(held - 0.2 * np.array(counts)).max() <= 2
 
 
-@pytest.mark.parametrize("flags", ["", "--recipe paper", "--algorithm NoisyStudent"])
-def test_a_regression_predicts_the_number(cli, numbers, flags, monkeypatch):
+@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.parametrize(
+    "flags",
+    ["", pytest.param("--recipe paper", marks=pytest.mark.slow), "--algorithm NoisyStudent"],
+)
+def test_a_regression_predicts_the_number(cli, numbers, flags):
     for name, seed in (("S.csv", 0), ("T.csv", 1)):
         table = measurements(seed=seed)
         table.assign(label=(-500 * table.a).round(1)).to_csv(name, index=False)
@@ -174,12 +170,12 @@ def test_a_regression_predicts_the_number(cli, numbers, flags, monkeypatch):
     assert found.confidence.isna().all()
     again = [row.prediction for row in api.predict("run", "T.csv")]
     np.testing.assert_allclose(again, found.prediction, rtol=1e-5)
-    monkeypatch.setattr("wilds_icon.outputs.report.figures.domain_map", lambda _: "")
     cli("report run").ok()
     assert "up to -" in Path("run/report.html").read_text(encoding="utf-8")
 
 
-def test_several_labels_a_sample_are_the_same_in_a_list_or_in_columns(cli, numbers, monkeypatch):
+@pytest.mark.usefixtures("no_pictures")
+def test_several_labels_a_sample_are_the_same_in_a_list_or_in_columns(cli, numbers):
     for name, seed in (("S", 0), ("T", 1)):
         table = measurements(seed=seed).drop(columns="label")
         marks = pd.DataFrame({"big a": table.a > 11.5, "north": table.site == "north"})
@@ -187,7 +183,7 @@ def test_several_labels_a_sample_are_the_same_in_a_list_or_in_columns(cli, numbe
         table.assign(label=["|".join(row) for row in lists]).to_csv(f"{name}.csv", index=False)
         table.assign(label=lists).to_parquet(f"{name}.parquet")
         table.join(marks.astype(int)).to_csv(f"{name}.tsv", sep="\t", index=False)
-    flags = "--task multilabel", QUICK
+    flags = "--task multilabel --n_epochs 2", "--verdict False"
     cli(numbers, *flags).ok()
     cli("adapt --source S.parquet --target T.parquet --log_dir lists", *flags).ok()
     columns = {"task": "multilabel", "label_columns": ["big a", "north"]}
@@ -199,7 +195,6 @@ def test_several_labels_a_sample_are_the_same_in_a_list_or_in_columns(cli, numbe
     )
     assert score(metric="F1-macro_all") == score("columns", "F1-macro_all") > 0.95
     assert api.predict("columns", "T.tsv")[0].prediction == lists[0]
-    monkeypatch.setattr("wilds_icon.outputs.report.figures.domain_map", lambda _: "")
     cli("report run").ok()
 
 
