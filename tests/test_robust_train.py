@@ -21,7 +21,7 @@ from wilds_icon.wilds.data.datasets import Datasets
 from wilds_icon.wilds.settings.resolve import resolve
 from wilds_icon.wilds.train.builtin_loop import BuiltinLoop
 
-ROBUST = f"{ICON} --recipe robust --teacher_n_epochs 1"
+ROBUST = f"{ICON} --recipe robust --teacher_n_epochs 2"
 
 
 def test_it_starts_from_a_baseline_aligns_and_is_judged(cli, cli_once, loop, monkeypatch):
