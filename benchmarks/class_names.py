@@ -5,16 +5,15 @@ from itertools import product
 import pandas as pd
 from markdown_tables import show
 from runs import Panel, accuracy, panel_parser
-from shifts import FAMILIES, JOINT, LANGUAGES, LATER, TUNING, Shift
+from shifts import IMAGES_AND_TEXTS, JOINT
 
-COLUMNS = ("ERM", "no names", "names")
+COLUMNS = ("no names", "names")
 
 
 def main() -> None:
     given = panel_parser(__doc__).parse_args()
     panel = Panel(given.data, given.work)
-    shifts = [*JOINT, *(Shift("english", language) for language in LANGUAGES[1:])]
-    shifts += [shift for shift in (*TUNING, *LATER) if FAMILIES[shift.source] == "reviews"]
+    shifts = [*JOINT, *(x for x in IMAGES_AND_TEXTS if x.data_set in ("topics", "reviews"))]
     rows = [
         (shift.name, column, accuracy(panel.run(shift, column, seed), panel.pair(shift)[1].labels))
         for shift, column, seed in product(shifts, COLUMNS, given.seeds)

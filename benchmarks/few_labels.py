@@ -1,7 +1,4 @@
-"""What a few labels from T gain, and whether those that `suggest` chooses gain more.
-
-Each run gets three labels a class. All are scored on the rows that none of them was given.
-"""
+"""What a few labels from the new data gain, what they settle, and how well they measure a model."""
 
 from functools import partial
 from itertools import product
@@ -10,53 +7,101 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from markdown_tables import show, with_mean
-from runs import Panel, accuracy, panel_parser, train
-from shifts import ASIDE, TUNING, Shift
+from runs import Panel, accuracy, panel_parser, right, train
+from scipy.stats import binomtest
+from shifts import SHIFTS, Shift, imbalanced, one_unit, split_1
 
+from wilds_icon.judging.estimate import estimate_from_labels
 from wilds_icon.judging.worth_labelling import worth_labelling
+from wilds_icon.outputs.suggest import DISPUTED
 
-EACH = 3
+RANDOM, DRAWS = 40, 50
+RIVALS = [
+    *map(Shift, ["older_patients", "age_with_an_offset", "age_in_months", "stronger_wine"]),
+    Shift("month_26", "month_26", split_1),
+    Shift("month_26", "month_26", one_unit),
+]
+TAUGHT = [
+    Shift("webcam", "amazon"),
+    Shift("kitchen", "books", imbalanced),
+    Shift("english", "yoruba"),
+    Shift("scale1", "scale3"),
+    Shift("radboud_train", "utrecht_test"),
+    Shift("batch1", "batch5"),
+    Shift("switzerland", "hungary"),
+    Shift("white", "red"),
+    Shift("emergency_room", "transfer"),
+    Shift("first_year", "month_26"),
+]
 
 
-def choices(labels: np.ndarray, first: dict[str, Any], seed: int) -> dict[str, np.ndarray]:
-    """Choose as many rows in each way. Only the first way needs to know the labels beforehand."""
-    order = np.random.default_rng(seed).permutation(len(labels))
-    by_class = np.concatenate([order[labels[order] == c][:EACH] for c in np.unique(labels)])
-    outputs = first["features"].float().numpy(), first["scores"].numpy(), "classification"
-    suggested = worth_labelling(*outputs, len(by_class), np.zeros(len(labels), bool))
-    return {"3 a class": by_class, "random": order[: len(by_class)], "suggested": suggested}
+def suggested(run: dict[str, Any], count: int) -> np.ndarray:
+    """Choose rows as `suggest` does."""
+    rows, known = run["disputed"][: min(count, DISPUTED)], np.zeros(len(run["scores"]), bool)
+    known[rows] = True
+    if len(rows) < count:
+        outputs = run["features"].float().numpy(), run["scores"].numpy(), "classification"
+        rows = [*rows, *worth_labelling(*outputs, count - len(rows), known)]
+    return np.array(rows)
 
 
-def scored(panel: Panel, shift: Shift, seed: int) -> dict[str, Any]:
-    pair, first = panel.pair(shift), panel.run(shift, "ensemble", seed)
-    labels, chosen = pair[1].labels, choices(pair[1].labels, first, seed)
-    rest = np.setdiff1d(np.arange(len(labels)), np.concatenate([*chosen.values()]))
-    row = {"shift": shift.name, "none": accuracy(first, labels, rest)}
-    for name, rows in chosen.items():
-        # The run's own baseline is ERM on S and the given labels. One way of choosing shows it.
-        flags = {"seed": seed, "verdict": name == "3 a class"}
-        run = panel.kept(shift, f"{name}_{seed}", partial(train, pair, flags, rows))
-        if "baseline" in run:
-            row["ERM, 3 a class"] = 100 * (run["baseline"].numpy() == labels)[rest].mean()
-        row[name], estimate = accuracy(run, labels, rest), run["estimate"]
-        truth = accuracy(run, labels, np.setdiff1d(np.arange(len(labels)), rows)) / 100
-        row[f"{name}: error"] = 100 * abs(estimate["accuracy"] - truth)
-        row[f"{name}: held"] = 100 * (estimate["low"] <= truth <= estimate["high"])
-        row[f"{name}: width"] = 100 * (estimate["high"] - estimate["low"])
-    return row | {"none: width": 100 * (first["estimate"]["high"] - first["estimate"]["low"])}
+def settled(panel: Panel, shift: Shift, seed: int) -> dict[str, Any]:
+    """Score a run with a dozen suggested labels beside each reading, on the other rows."""
+    pair, first = panel.pair(shift, seed), panel.run(shift, "default", seed)
+    labels, rows = pair[1].labels, suggested(first, DISPUTED)
+    rest = np.setdiff1d(np.arange(len(labels)), rows)
+    aligned = partial(train, pair, {"seed": seed, "align_gap": 0.0, "verdict": False})
+    taught = partial(train, pair, {"seed": seed}, rows)
+    return {
+        "shift": shift.name,
+        "nothing aligned": right(first["baseline"], labels, rest),
+        "all aligned": accuracy(panel.kept(shift, f"aligned_{seed}", aligned), labels, rest),
+        "no labels": accuracy(first, labels, rest),
+        "12 labels": accuracy(panel.kept(shift, f"settled_{seed}", taught), labels, rest),
+    }
+
+
+def _judged(estimate: dict[str, float], truth: float, count: int) -> dict[str, float]:
+    wilson = binomtest(round(estimate["accuracy"] * count), count).proportion_ci(0.9, "wilson")
+    return {
+        "error": abs(100 * estimate["accuracy"] - truth),
+        "held": 100 * (100 * estimate["low"] <= truth <= 100 * estimate["high"]),
+        "width": 100 * (estimate["high"] - estimate["low"]),
+        "Wilson's width": 100 * (wilson.high - wilson.low),
+    }
+
+
+def taught(panel: Panel, shift: Shift, seed: int) -> dict[str, Any]:
+    """Hand over random labels, and score the run and its estimate on the other rows."""
+    pair, first = panel.pair(shift, seed), panel.run(shift, "default", seed)
+    labels = pair[1].labels
+    rows, rest = np.split(np.random.default_rng(seed).permutation(len(labels)), [RANDOM])
+    run = panel.kept(shift, f"random_{seed}", partial(train, pair, {"seed": seed}, rows))
+    row = {"shift": shift.name, "no labels": accuracy(first, labels, rest)}
+    row["40 labels"] = accuracy(run, labels, rest)
+    return row | _judged(run["estimate"], row["40 labels"], RANDOM)
+
+
+def measured(panel: Panel, shift: Shift, seed: int) -> pd.DataFrame:
+    """Score a run on random labels that it never learnt, many times over."""
+    run, labels = panel.run(shift, "default", seed), panel.pair(shift, seed)[1].labels
+    confidence, classes = (column.numpy() for column in run["scores"].max(1))
+    rng, found = np.random.default_rng(seed), []
+    for rows in rng.integers(len(labels), size=(DRAWS, RANDOM)):
+        hits = (classes == labels)[rows]
+        estimate = estimate_from_labels(hits, confidence[rows], confidence.mean(), 0)
+        found.append(_judged(estimate._asdict(), accuracy(run, labels), RANDOM))
+    return pd.DataFrame(found).assign(part="held out" if shift.is_held_out else "tuning")
 
 
 def main() -> None:
-    parser = panel_parser(__doc__)
-    parser.add_argument("--aside", action="store_true", help="use the shifts that are set aside")
-    given = parser.parse_args()
-    panel, shifts = Panel(given.data, given.work), ASIDE if given.aside else TUNING
-    runs = pd.DataFrame(
-        [scored(panel, shift, seed) for seed, shift in product(given.seeds, shifts)]
-    )
-    table = runs.groupby("shift", sort=False).mean()
-    show("Accuracy", with_mean(table[[name for name in table if ":" not in name]]))
-    show("The estimate", table[[name for name in table if ":" in name]].mean().to_frame("mean"))
+    given = panel_parser(__doc__).parse_args()
+    panel = Panel(given.data, given.work)
+    for title, shifts, score in (("Suggested", RIVALS, settled), ("Random", TAUGHT, taught)):
+        runs = pd.DataFrame([score(panel, *job) for job in product(shifts, given.seeds)])
+        show(f"{title} labels, handed over", with_mean(runs.groupby("shift", sort=False).mean()))
+    draws = pd.concat(measured(panel, shift, given.seeds[0]) for shift in SHIFTS)
+    show("Random labels that only score", draws.groupby("part").mean())
 
 
 if __name__ == "__main__":

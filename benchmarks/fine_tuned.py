@@ -1,6 +1,6 @@
 """Fine-tuning with `adapt` on real shifts, cut down to suit a CPU, for the docs' tables.
 
-DATA is that of shifts.py, with aerial/SCALE/CLASS/IMAGE too. Finished runs are kept in WORK and
+DATA is that of places_data.py. Finished runs are kept in WORK and
 skipped, so several commands can share the work.
 """
 
@@ -24,11 +24,12 @@ PLACES = {
     **{name: f"wbc/{name}" for name in ("jiangxi", "cellavision")},
     **{name: f"office31/{name}/images" for name in ("amazon", "webcam")},
     **{name: f"aerial/{name}" for name in ("scale1", "scale3")},
+    **{name: f"tissue/{name.replace('_', '/')}" for name in ("radboud_train", "utrecht_test")},
     **{name: f"reviews/{name}.csv.gz" for name in ("books", "kitchen")},
 }
 SHIFTS = (
     "jiangxi-cellavision", "cellavision-jiangxi", "amazon-webcam", "webcam-amazon",
-    "scale1-scale3", "books-kitchen",
+    "scale1-scale3", "books-kitchen", "radboud_train-utrecht_test",
 )  # fmt: skip
 PAPER_TERMS = {
     "icon_cluster_weight": 1.0,
@@ -44,6 +45,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "ensemble, no head first": ENSEMBLE | {"head_first_steps": 0},
     "ensemble, head first": ENSEMBLE | {"head_first_steps": 500},
     "ensemble, frozen": ENSEMBLE | {"freeze_backbone": True},
+    "ensemble, stain jitter": ENSEMBLE | {"head_first_steps": 500, "augment": "stain_jitter"},
     "stain jitter": {"augment": "stain_jitter"},
     "no align": ALONE | {"align": False},
     "no neighbours": ALONE | {"icon_neighbours_weight": 1e-9},

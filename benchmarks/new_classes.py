@@ -1,4 +1,4 @@
-"""How well `novelty` finds samples of classes that S lacks. A third of S's classes are removed."""
+"""How well `novelty` finds new classes, once a third of the labelled data's are removed."""
 
 from functools import partial
 from itertools import product
@@ -7,13 +7,19 @@ import numpy as np
 import pandas as pd
 from markdown_tables import show, with_mean
 from runs import Panel, panel_parser, train
-from shifts import ASIDE, LATER, TABLES, TUNING, Shift
+from shifts import Shift, halves
 from sklearn.metrics import roc_auc_score
 
-from wilds_icon.judging.novelty import NOTABLE, UNFAMILIAR
+from wilds_icon.judging.novelty import UNFAMILIAR
 
-OFFICE = [("amazon", "webcam"), ("amazon", "dslr"), ("webcam", "amazon"), ("dslr", "amazon")]
-OTHERS = [("scale1", "scale2"), ("scale2", "scale4"), ("english", "german"), ("english", "thai")]
+SHIFTS = [
+    Shift("amazon", "webcam"),
+    Shift("webcam", "amazon"),
+    Shift("english", "german"),
+    Shift("scale1", "scale2"),
+    Shift("batch3", "batch3", halves),
+    Shift("batch1", "batch2"),
+]
 
 
 def scored(panel: Panel, shift: Shift, seed: int) -> dict[str, float]:
@@ -23,34 +29,23 @@ def scored(panel: Panel, shift: Shift, seed: int) -> dict[str, float]:
     source = source.only(~np.isin(source.labels, removed))
     source = source._replace(labels=np.unique(source.labels, return_inverse=True)[1], names=None)
     flags = {"seed": seed, "verdict": False}
-    novelty = panel.kept(shift, f"new_{seed}", partial(train, (source, target), flags))["novelty"]
+    run = panel.kept(shift, f"new_{seed}", partial(train, (source, target), flags))
+    novelty = run["novelty"]
     is_new, marked = np.isin(target.labels, removed), novelty.numpy() > UNFAMILIAR
     return {
         "AUROC": 100 * roc_auc_score(is_new, novelty),
         "new marked": 100 * marked[is_new].mean(),
         "known marked": 100 * marked[~is_new].mean(),
-        "warned": 100 * (marked.mean() > NOTABLE),
+        "warned": 100 * run["new classes"],
     }
 
 
 def main() -> None:
     given = panel_parser(__doc__).parse_args()
     panel = Panel(given.data, given.work)
-    for title, pairs in {"Office-31": OFFICE, "Set aside": OTHERS}.items():
-        jobs = product([Shift(*pair) for pair in pairs], given.seeds)
-        runs = pd.DataFrame([{"shift": x.name} | scored(panel, x, seed) for x, seed in jobs])
-        show(title, with_mean(runs.groupby("shift", sort=False).mean()))
-    warned = {}
-    for title, shifts in {
-        "images and texts": TUNING + LATER,
-        "tables": TABLES,
-        "aside": ASIDE,
-    }.items():
-        runs = (panel.run(shift, "ensemble", seed) for shift, seed in product(shifts, given.seeds))
-        warned[title] = 100 * np.mean(
-            [(x["novelty"] > UNFAMILIAR).numpy().mean() > NOTABLE for x in runs]
-        )
-    show("Warnings with no new class, in percent of runs", pd.Series(warned).to_frame("warned"))
+    jobs = product(SHIFTS, given.seeds)
+    runs = pd.DataFrame([{"shift": x.name} | scored(panel, x, seed) for x, seed in jobs])
+    show("New classes", with_mean(runs.groupby("shift", sort=False).mean()))
 
 
 if __name__ == "__main__":

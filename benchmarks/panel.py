@@ -1,11 +1,9 @@
-"""The tables of docs/benchmarks.md and docs/trust.md: every method on every shift.
+"""The tables of docs/benchmarks.md and docs/trust.md: what `adapt` gains, and what it says.
 
 Finished runs are kept in WORK and skipped, so the command can be stopped and started again, and
-several can share the work. It needs skada.
+several can share the work.
 """
 
-from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -13,20 +11,17 @@ import numpy as np
 import pandas as pd
 import torch
 from markdown_tables import show, with_mean
-from peers import SKADA
-from runs import HARMFUL, METHODS, Panel, accuracy, panel_parser, verdict_on
-from shifts import ASIDE, LATER, TABLES, TUNING, Shift
+from runs import METHODS, Panel, accuracy, panel_parser, right
+from shifts import HARD_TABLES, IMAGES_AND_TEXTS, MADE_TABLES, REAL_TABLES, Shift, halves
 from tqdm import tqdm
 
-PARTS = {"images and texts": TUNING + LATER, "tables": TABLES, "set aside": ASIDE}
-BINS = 10
-
-
-def plan(seeds: Iterable[int]) -> Iterator[tuple[int, Shift, str]]:
-    shifts = [shift for part in PARTS.values() for shift in part]
-    yield from product(seeds, shifts, METHODS)
-    yield from product([0], shifts, SKADA)
-    yield from product(seeds, ASIDE, HARMFUL)
+KINDS = {
+    "images and texts": IMAGES_AND_TEXTS,
+    "real shifts of tables": REAL_TABLES,
+    "shifts made from real tables": MADE_TABLES,
+    "hard tables": HARD_TABLES,
+}
+BINS, ACCEPTED = 10, 0.95
 
 
 def calibration_error(scores: torch.Tensor, labels: np.ndarray) -> float:
@@ -36,50 +31,75 @@ def calibration_error(scores: torch.Tensor, labels: np.ndarray) -> float:
     return float(np.abs(np.bincount(bins, confidence - (classes == labels))).sum() / len(labels))
 
 
-def scored(panel: Panel, seed: int, shift: Shift, column: str) -> dict[str, Any]:
+def scored(panel: Panel, shift: Shift, method: str, seed: int) -> dict[str, Any]:
     """Return a run's accuracy in percent, and how true what it says of itself is."""
-    pair, run = panel.pair(shift), panel.run(shift, column, seed)
-    labels = pair[1].labels
-    part = next(name for name, shifts in PARTS.items() if shift in shifts)
-    row = {"part": part, "shift": shift.name, "column": column, "accuracy": accuracy(run, labels)}
-    row["calibration"] = 100 * calibration_error(run["scores"], labels)
-    if column == "ensemble":
-        before, after = (
-            100 * (run[key].numpy() == labels).mean() for key in ("baseline", "adapted")
-        )
-        estimate = {key: 100 * value for key, value in run["estimate"].items()}
-        row |= {"verdict": run["verdict"], "gain": after - before, "estimate": estimate["accuracy"]}
-        row["error"] = abs(estimate["accuracy"] - row["accuracy"])
-        row["held"] = 100 * (estimate["low"] <= row["accuracy"] <= estimate["high"])
-        row["width"] = estimate["high"] - estimate["low"]
-    elif part == "set aside" and column not in ("ERM", *SKADA):
-        plain = panel.run(shift, "ERM", seed)
-        judged = partial(verdict_on, pair, plain["scores"], run["scores"])
-        row |= panel.kept(shift, f"{column}_{seed}_verdict", judged)
-        row["gain"] = row["accuracy"] - accuracy(plain, labels)
+    run, labels = panel.run(shift, method, seed), panel.pair(shift, seed)[1].labels
+    row = {
+        "part": "held out" if shift.is_held_out else "tuning",
+        "kind": next(name for name, shifts in KINDS.items() if shift in shifts),
+        "shift": shift.name,
+        "has no shift": shift.change is halves or shift.source in ("rare_class", "row_numbers"),
+        "method": method,
+        "not adapting": right(run["baseline"], labels),
+        "adapted": right(run["adapted"], labels),
+        "accuracy": accuracy(run, labels),
+        "verdict": run["verdict"],
+        "calibration": 100 * calibration_error(run["scores"], labels),
+        "new classes": 100 * run["new classes"],
+        "has a number": 100 * (run["estimate"] is not None),
+    }
+    row["gain"] = row["accuracy"] - row["not adapting"]
+    if run["estimate"] is not None:
+        value, low, high = (100 * run["estimate"][key] for key in ("accuracy", "low", "high"))
+        row |= {"estimate": value, "error": abs(value - row["accuracy"]), "width": high - low}
+        row["held"] = 100 * (low <= row["accuracy"] <= high)
+    for advice in run["accept"]:
+        if advice["accuracy"] == ACCEPTED and advice["share"]:
+            accepted = run["scores"].amax(1).numpy() >= advice["min_confidence"]
+            row["accepted"] = accuracy(run, labels, accepted)
     return row
 
 
+def trust(runs: pd.DataFrame) -> pd.Series:
+    """Sum up the harm that some default runs do, and the truth of what they say."""
+    gains, accepted = runs.groupby("shift")["gain"].mean(), runs["accepted"].dropna()
+    means = ["has a number", "error", "held", "width", "calibration", "new classes"]
+    return pd.Series({
+        "shifts": len(gains),
+        "mean gain": gains.mean(),
+        "worst shift": gains.min(),
+        "shifts over 2 under": (gains < -2).sum(),
+        "gain with no shift": runs.loc[runs["has no shift"], "gain"].mean(),
+        **runs[means].mean(),
+        "runs that accept at 95%": len(accepted),
+        "their accuracy": accepted.mean(),
+        "of them under 93%": (accepted < 93).sum(),
+    })  # fmt: skip
+
+
 def tables(runs: pd.DataFrame) -> None:
-    for part, some in runs.groupby("part", sort=False):
-        table = some.pivot_table("accuracy", "shift", "column", sort=False)
-        own = some[some.column == "ensemble"].groupby("shift", sort=False)
-        table = table[[*SKADA, *METHODS]].join(own[["gain", "estimate"]].mean())
-        show(f"Accuracy: {part}", with_mean(table))
-    ours = runs[runs.column == "ensemble"].groupby("part", sort=False)
-    show("The estimate", ours[["error", "held", "width", "calibration"]].mean())
-    others = runs[runs.column.isin(METHODS)]
-    show("Calibration error", others.pivot_table("calibration", "part", "column", sort=False))
-    judged = runs.dropna(subset="verdict")
+    ours = runs[runs["method"] == "default"]
+    for (kind, part), some in runs.groupby(["kind", "part"], sort=False):
+        own = some[some["method"] == "default"].groupby("shift", sort=False)
+        table = some.pivot_table("accuracy", "shift", "method", sort=False)
+        table = own[["not adapting"]].mean().join(table).join(own["estimate"].mean())
+        show(f"Accuracy: {kind}, {part}", with_mean(table))
+    parts = {part: trust(some) for part, some in ours.groupby("part", sort=False)}
+    show("The default", pd.DataFrame(parts | {"all": trust(ours)}))
     names = ["lost more than 1", "within 1", "gained more than 1"]
-    gains = pd.cut(judged.gain.round(6), [-100, -1.000001, 1, 100], labels=names)
-    show("Verdicts", pd.crosstab([judged.part, gains], judged.verdict))
-    show("Verdicts by method", pd.crosstab([judged.column, gains], judged.verdict))
+    gains = (runs["adapted"] - runs["not adapting"]).round(6)
+    gains = pd.cut(gains, [-100, -1.000001, 1, 100], labels=names)
+    show("Verdicts on the adapted model", pd.crosstab([runs["method"], gains], runs["verdict"]))
 
 
 def main() -> None:
-    arguments = panel_parser(__doc__).parse_args()
-    panel, jobs = Panel(arguments.data, arguments.work), list(plan(arguments.seeds))
+    parser = panel_parser(__doc__)
+    about = "other methods to run on the images and texts"
+    parser.add_argument("--methods", nargs="*", choices=METHODS, default=["paper"], help=about)
+    given = parser.parse_args()
+    panel, shifts = Panel(given.data, given.work), [x for kind in KINDS.values() for x in kind]
+    jobs = [*product(shifts, ["default"], given.seeds)]
+    jobs += product(IMAGES_AND_TEXTS, given.methods, given.seeds)
     tables(pd.DataFrame([scored(panel, *job) for job in tqdm(jobs, disable=None)]))
 
 

@@ -12,8 +12,9 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 from markdown_tables import show, with_mean
+from places_data import DATA_SETS, Place
 from runs import Panel, listing_of, panel_parser, prepared
-from shifts import ASIDE, FAMILIES, LATER, TABLES, TUNING, Domain, Pair
+from shifts import IMAGES_AND_TEXTS, REAL_TABLES, Pair
 
 from wilds_icon.adapting.adapt import adapt
 from wilds_icon.adapting.starting_model import starting_model
@@ -25,7 +26,7 @@ from wilds_icon.outputs.export import save_onnx
 from wilds_icon.outputs.predict import compute_outputs
 
 
-def scored(model: Model, domain: Domain, told: str) -> tuple[float, bool]:
+def scored(model: Model, domain: Place, told: str) -> tuple[float, bool]:
     """Return the accuracy in percent, and whether the data was called unlike any place."""
     with warnings.catch_warnings(record=True, action="always", category=DataWarning) as caught:
         scores = compute_outputs(
@@ -35,7 +36,7 @@ def scored(model: Model, domain: Domain, told: str) -> tuple[float, bool]:
     return 100 * float((scores.argmax(1) == domain.labels).mean()), warned
 
 
-def onnx_accuracy(model: Model, path: Path, domain: Domain) -> float:
+def onnx_accuracy(model: Model, path: Path, domain: Place) -> float:
     if isinstance(domain.features, pd.DataFrame):
         with warnings.catch_warnings(action="ignore", category=DataWarning):
             cells = domain.features, model.description, ReadOptions(), "target", ""
@@ -70,12 +71,12 @@ def one_shift(pair: Pair, seed: int) -> dict[str, float]:
 
 def main() -> None:
     parser = panel_parser(__doc__)
-    families = sorted(set(FAMILIES.values()))
+    families = sorted(set(DATA_SETS.values()))
     parser.add_argument("--families", nargs="+", choices=families, default=families)
     given = parser.parse_args()
     panel, rows = Panel(given.data, given.work), {}
-    for shift in (*TUNING, *LATER, *TABLES, *ASIDE):
-        if FAMILIES[shift.source] in given.families:
+    for shift in (*IMAGES_AND_TEXTS, *REAL_TABLES):
+        if shift.data_set in given.families:
             runs = [
                 panel.kept(shift, f"places_{seed}", partial(one_shift, panel.pair(shift), seed))
                 for seed in given.seeds

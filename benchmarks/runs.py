@@ -1,49 +1,45 @@
-"""The panel's columns, and one run of a column on a shift. T's labels reach no run unasked."""
+"""One run of `adapt` on a shift, kept on disk. The new data's labels reach no run unasked."""
 
+import ast
 import hashlib
+import warnings
 from argparse import ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from peers import SKADA, peer_predictions
-from shifts import Domain, Pair, Shift, load
+from places_data import Place
+from shifts import Pair, Shift, load
 from torch import nn
 
+import wilds_icon
 from wilds_icon.adapting.adapt import adapt
-from wilds_icon.adapting.result import Candidate
-from wilds_icon.adapting.review import Review
+from wilds_icon.adapting.result import Result
 from wilds_icon.adapting.settings import resolve_adapt
 from wilds_icon.adapting.starting_model import starting_model
-from wilds_icon.adapting.training_data import build_learner, training_data
 from wilds_icon.api import Modality, RawInputs, register_modality
 from wilds_icon.config.adapt import AdaptConfig
 from wilds_icon.data.dataset import Dataset, build_datasets
 from wilds_icon.data.labels import LabelEncoder
 from wilds_icon.data.samples import UNKNOWN, Listing
+from wilds_icon.errors import DataWarning
 from wilds_icon.modalities import modality_named
 from wilds_icon.runtime.files import replacing
 
 ALONE = {"verdict": False, "estimate": False}
-PAPER, ROBUST = ALONE | {"recipe": "paper"}, ALONE | {"recipe": "robust"}
-# The baselines have the ten epochs of `paper` and `robust`.
-METHODS = {
-    "ERM": PAPER | {"algorithm": "ERM"},
-    "FixMatch": PAPER | {"algorithm": "FixMatch"},
-    "paper": PAPER,
-    "robust": ROBUST,
-    "ensemble": {},
+# Flags by name. The default's own baseline stands for not adapting.
+METHODS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "paper": {"recipe": "paper", "fall_back": False},
+    "robust": {"recipe": "robust", "fall_back": False},
+    "FixMatch": {"recipe": "paper", "algorithm": "FixMatch", "fall_back": False},
+    "no names": ALONE | {"use_names": False},
+    "names": ALONE | {"use_names": True},
 }
-# Settings that are bad on purpose, to see whether the verdict is fooled.
-HARMFUL = {
-    "no align": ROBUST | {"align": False},
-    "too many neighbours": ROBUST | {"icon_neighbours_weight": 10.0, "icon_warm_up": 0.0},
-}
-NAMES = {"no names": ALONE | {"use_names": False}, "names": ALONE | {"use_names": True}}
-COLUMNS = METHODS | HARMFUL | NAMES
 
 
 class Features(Modality):
@@ -90,64 +86,83 @@ def prepared(
     return config, *build_datasets(modality, encoder, first, source.labels, second, taught, {})
 
 
-def verdict_on(pair: Pair, plain: torch.Tensor, adapted: torch.Tensor) -> dict[str, str]:
-    """Judge two runs' probabilities for T, as one run with a verdict would have."""
-    config, labelled, new = prepared(pair, {})
-    start = starting_model(config, labelled)
-    data = training_data(config, start.model, labelled, new, None)
-    review = Review(config, build_learner(config, start, data)[0], data, None)
-    classes = (new.in_row_order(scores.argmax(1)) for scores in (plain, adapted))
-    return {"verdict": review.verdict(*classes).outcome}
+def result_of(
+    pair: Pair, flags: dict[str, Any], given: np.ndarray | None = None
+) -> tuple[Result, np.ndarray]:
+    """Do what `adapt` does once it has the features. The rows `given` hand over their labels.
+
+    Returns the result, and its row for each of the new place's.
+    """
+    old = pair[0]
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        config, labelled, new = prepared(pair, flags, given)
+    is_asked = "use_names" in flags or not old.by_sentence_encoder
+    names = old.names if config.uses_names and is_asked else None
+    start = starting_model(config, labelled)._replace(name_embeddings=names)
+    return adapt(start, labelled, new, config), new.rows
 
 
 def train(pair: Pair, flags: dict[str, Any], given: np.ndarray | None = None) -> dict[str, Any]:
-    """Do what `adapt` does once it has the features. The rows `given` hand over their labels."""
-    source = pair[0]
-    config, labelled, new = prepared(pair, flags, given)
-    is_asked = "use_names" in flags or not source.by_sentence_encoder
-    names = source.names if config.uses_names and is_asked else None
-    start = starting_model(config, labelled)._replace(name_embeddings=names)
-    result = adapt(start, labelled, new, config)
-
-    def kept(candidate: Candidate) -> dict[str, Any]:
-        return {
-            "scores": candidate.scores[new.rows],
-            "estimate": candidate.estimate and candidate.estimate._asdict(),
-            "novelty": None if candidate.novelty is None else candidate.novelty[new.rows],
-            "features": candidate.features[new.rows].half() if config.ensemble else None,
-        }
-
-    found = kept(result.chosen)
+    """Return what the benchmarks read of a run, in the order of the new place's rows."""
+    result, rows = result_of(pair, flags, given)
+    chosen, findings = result.chosen, result.findings
+    found = {
+        "scores": chosen.scores[rows],
+        "estimate": chosen.estimate and chosen.estimate._asdict(),
+        "novelty": None if chosen.novelty is None else chosen.novelty[rows],
+        "features": chosen.features[rows].half(),
+        "adapted": result.adapted.predictions[rows],
+        "shift": findings.shift,
+        "accept": list(findings.accept),
+        "new classes": findings.has_new_classes,
+        "disputed": rows.argsort()[list(findings.disputed)].tolist(),
+        "signs": {name: signs._asdict() for name, signs in findings.signs.items()},
+        "rivals": dict(findings.rivals),
+        "fell back": result.falls_back,
+    }
     if result.baseline is not None and result.verdict is not None:
-        found["verdict"] = result.verdict.outcome
-        found["baseline"] = result.baseline.predictions[new.rows]
-        found["adapted"] = result.adapted.predictions[new.rows]
+        found |= {"verdict": result.verdict.outcome, "baseline": result.baseline.predictions[rows]}
     return found
 
 
-def listing_of(domain: Domain) -> Listing:
-    features, count = domain.features, len(domain.labels)
-    contents = features if isinstance(features, pd.DataFrame) else list(features.unbind(1))
+def listing_of(place: Place) -> Listing:
+    features, count = place.features, len(place.labels)
+    contents = features if place.is_table else list(features.unbind(1))
     return Listing(list(range(count)), contents, [()] * count)
 
 
+@cache
+def method_digest(*, with_rule: bool) -> str:
+    """Hash the code and the recipes that decide a run's result. Comments do not count."""
+    package, digest = Path(wilds_icon.__file__).parent, hashlib.sha256()
+    for part in ("adapting", "judging", "method", "training", "config"):
+        for path in sorted((package / part).glob("*.*")):
+            if path.suffix == ".py":
+                digest.update(ast.dump(ast.parse(path.read_bytes())).encode())
+            elif with_rule or path.name != "rule.json":
+                digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
 class Panel:
-    """Keeps each finished run in WORK. Empty WORK/runs after a change to the method."""
+    """Keeps each finished run in WORK, under the version of the method that made it.
 
-    def __init__(self, data: Path, work: Path) -> None:
+    Without `with_rule`, runs outlive a change of the rule, so only their signs may be read.
+    """
+
+    def __init__(self, data: Path, work: Path, *, with_rule: bool = True) -> None:
         self.data, self.work = data, work
+        self.runs = work / "runs" / method_digest(with_rule=with_rule)
 
-    def pair(self, shift: Shift) -> Pair:
-        return load(shift, self.data, self.work)
+    def pair(self, shift: Shift, seed: int = 0) -> Pair:
+        return load(shift, self.data, self.work, seed)
 
-    def run(self, shift: Shift, column: str, seed: int) -> dict[str, Any]:
-        if column in SKADA:
-            return self.kept(shift, column, lambda: _peer(self.pair(shift), column))
-        flags = COLUMNS[column] | {"seed": seed}
-        return self.kept(shift, f"{column}_{seed}", lambda: train(self.pair(shift), flags))
+    def run(self, shift: Shift, method: str, seed: int) -> dict[str, Any]:
+        flags = METHODS[method] | {"seed": seed}
+        return self.kept(shift, f"{method}_{seed}", lambda: train(self.pair(shift, seed), flags))
 
-    def kept(self, shift: Shift, name: str, compute: Any) -> dict[str, Any]:
-        path = self.work / "runs" / shift.name / f"{name}.pt"
+    def kept(self, shift: Shift, name: str, compute: Callable[[], Any]) -> Any:
+        path = self.runs / shift.name / f"{name}.pt"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as aside:
@@ -157,20 +172,17 @@ class Panel:
 
 def panel_parser(description: str) -> ArgumentParser:
     parser = ArgumentParser(description=description)
-    parser.add_argument("data", type=Path, metavar="DATA", help="see shifts.py")
+    parser.add_argument("data", type=Path, metavar="DATA", help="see places_data.py")
     parser.add_argument("work", type=Path, metavar="WORK")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     return parser
 
 
-def _peer(pair: Pair, name: str) -> dict[str, Any]:
-    source, target = (
-        x.features if isinstance(x.features, pd.DataFrame) else x.features[0].numpy() for x in pair
-    )
-    predictions = torch.from_numpy(peer_predictions(name, source, pair[0].labels, target))
-    return {"scores": nn.functional.one_hot(predictions).float()}
+def right(classes: torch.Tensor, labels: np.ndarray, rows: Any = slice(None)) -> float:
+    """Return the accuracy of these classes, in percent."""
+    return 100 * float((classes.numpy() == labels)[rows].mean())
 
 
 def accuracy(run: dict[str, Any], labels: np.ndarray, rows: Any = slice(None)) -> float:
     """Return the accuracy of the model that the user gets, in percent."""
-    return 100 * float((run["scores"].argmax(1).numpy() == labels)[rows].mean())
+    return right(run["scores"].argmax(1), labels, rows)

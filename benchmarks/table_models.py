@@ -8,15 +8,15 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
-from timeit import repeat
 
 import numpy as np
 import pandas as pd
 import torch
 from markdown_tables import show, with_mean
 from peers import SKADA, peer_predictions
-from runs import Panel, accuracy, panel_parser, train
-from shifts import TABLES, TUNING, Shift, table_of
+from places_data import table_of
+from runs import Panel, accuracy, panel_parser, right
+from shifts import REAL_TABLES, Shift
 from sklearn.base import clone
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -40,20 +40,20 @@ print(time.perf_counter() - start, peak() - before)
 """
 
 
-def _boosted(panel: Panel, shift: Shift) -> dict[str, torch.Tensor]:
-    source, target = panel.pair(shift)
-    found = peer_predictions("boosting", source.features, source.labels, target.features)
-    return {"scores": torch.nn.functional.one_hot(torch.from_numpy(found))}
+def _peer(panel: Panel, shift: Shift, name: str) -> torch.Tensor:
+    old, new = panel.pair(shift)
+    return torch.from_numpy(peer_predictions(name, old.features, old.labels, new.features))
 
 
 def classes(panel: Panel, shift: Shift, seeds: list[int]) -> dict[str, float]:
     labels = panel.pair(shift)[1].labels
     row = {
-        "boosting": accuracy(panel.kept(shift, "boosting", partial(_boosted, panel, shift)), labels)
+        name: right(panel.kept(shift, name, partial(_peer, panel, shift, name)), labels)
+        for name in ("boosting", *SKADA)
     }
-    for column in (*SKADA, "ERM", "ensemble"):
-        row[column] = np.mean([accuracy(panel.run(shift, column, seed), labels) for seed in seeds])
-    return row
+    runs = [panel.run(shift, "default", seed) for seed in seeds]
+    row["not adapting"] = np.mean([right(run["baseline"], labels) for run in runs])
+    return row | {"default": np.mean([accuracy(run, labels) for run in runs])}
 
 
 def wine(data: Path, seeds: list[int]) -> dict[str, float]:
@@ -131,16 +131,6 @@ def cost(n_rows: int) -> dict[str, float]:
     return dict(zip(("seconds", "megabytes"), map(float, printed.split()), strict=True))
 
 
-def time_against_robust(panel: Panel, shift: Shift) -> float:
-    """Time both recipes from the features on, each with its baseline and its verdict."""
-    pair = panel.pair(shift)
-    ours, robust = (
-        min(repeat(partial(train, pair, flags), number=1, repeat=2))
-        for flags in ({}, {"recipe": "robust", "estimate": False})
-    )
-    return 100 * ours / robust
-
-
 def main() -> None:
     parser = panel_parser(__doc__)
     parser.add_argument(
@@ -156,10 +146,9 @@ def main() -> None:
         costs = pd.DataFrame({rows: cost(rows) for rows in (2000, 20_000)}).T
         costs.loc["ratio"] = costs.iloc[1] / costs.iloc[0]
         show("Time and memory", costs)
-        ratios = {x.name: time_against_robust(panel, x) for x in (TUNING[0], TUNING[4], TUNING[6])}
-        show("The default's time, in percent of robust's", pd.Series(ratios).to_frame("time"))
         return
-    rows = pd.DataFrame({x.name: classes(panel, x, given.seeds) for x in TABLES}).T
+    shifts = [x for x in REAL_TABLES if x.data_set != "diabetes"]  # the peers read only numbers
+    rows = pd.DataFrame({x.name: classes(panel, x, given.seeds) for x in shifts}).T
     show("Accuracy", with_mean(rows))
     show("Wine", pd.DataFrame({"white-red": wine(given.data, given.seeds)}).T)
 

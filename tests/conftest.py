@@ -257,12 +257,8 @@ def no_pictures(monkeypatch):
 @pytest.fixture
 def adapting_hurts(monkeypatch):
     """The verdict of `adapt` is that it hurt, which no small run gives reliably."""
-    from wilds_icon.adapting import review
-
-    def judge(*evidence, judge=review.judge):
-        return judge(*evidence)._replace(outcome="hurt", reason="It seems to have hurt.")
-
-    monkeypatch.setattr(review, "judge", judge)
+    finding = "hurt", "Adapting may well have hurt."
+    monkeypatch.setattr("wilds_icon.judging.verdict.weigh", lambda *_: finding)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -95,6 +96,39 @@ def test_fitting_a_table_imports_nothing_for_images_texts_or_wilds():
     assert loaded & heavy == set()
 
 
+def test_a_table_takes_the_way_that_the_docs_give(cli, numbers):
+    page = (REPO / "docs" / "architecture.md").read_text(encoding="utf-8")
+    way = re.findall(r"^\| \d+ \| `(\S+)` \| `(\w+)` \|", page, re.M)
+    steps, entered = {(str(PACKAGE / file), name): (file, name) for file, name in way}, {}
+
+    def note(frame, *_):
+        if step := steps.get((frame.f_code.co_filename, frame.f_code.co_name)):
+            entered.setdefault(step)
+
+    before = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        cli(numbers, "--n_epochs 1 --steps_per_epoch 2 --stack False").ok()
+    finally:
+        sys.setprofile(before)
+    assert len(way) == 10
+    assert list(entered) == way
+
+
+def test_every_file_that_the_architecture_names_exists():
+    page = (REPO / "docs" / "architecture.md").read_text(encoding="utf-8")
+    ours = [
+        path.as_posix()
+        for part in ("wilds_icon", "tests", "benchmarks")
+        for path in (REPO / part).rglob("*")
+    ]
+    names = {name.rstrip("/") for name in re.findall(r"`([\w/]+(?:\.py|/))`", page)}
+    assert len(names) > 50
+    assert [
+        name for name in names - {"wilds_icon"} if not any(x.endswith(f"/{name}") for x in ours)
+    ] == []
+
+
 @pytest.mark.slow
 def test_a_wheel_runs_in_an_empty_folder(tmp_path):
     source, site, empty = tmp_path / "source", tmp_path / "site", tmp_path / "empty"
@@ -108,6 +142,7 @@ def test_a_wheel_runs_in_an_empty_folder(tmp_path):
     )
     for name in (
         "py.typed",
+        "judging/rule.json",
         "outputs/report/report.html",
         "config/adapt.toml",
         "wilds/settings/datasets/digits.toml",

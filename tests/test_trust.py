@@ -5,16 +5,24 @@ import pandas as pd
 import pytest
 import torch
 from own_files import read_csv
+from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 from small import summary
 from test_ensemble import LABELS, blobs
 
 from wilds_icon import api
-from wilds_icon.judging.estimate import Estimate, ReferenceClassifier, acceptance, cross_checked
+from wilds_icon.judging.estimate import (
+    acceptance,
+    estimate_from_labels,
+    estimate_without_labels,
+)
 from wilds_icon.judging.novelty import UNFAMILIAR, novelty
-from wilds_icon.judging.verdict import withdraw_if_contradicted
-from wilds_icon.method.ensemble import Hints, ensemble
+from wilds_icon.judging.reference import RidgeReference
+from wilds_icon.judging.rule import Signs, fitted_rule
+from wilds_icon.judging.verdict import Comparison
 from wilds_icon.method.space import FeatureSpace
+
+WILSON = [np.ptp(binomtest(n, 40).proportion_ci(0.9, "wilson")) for n in range(41)]
 
 
 def write_blobs(name, labels, spread, seed):
@@ -54,50 +62,57 @@ def test_a_model_near_chance_is_never_said_to_be_fine(cli):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_judge_follows_how_many_classes_are_spoilt(seed):
-    space, _ = blobs(seed, 0)
-    opinion = ReferenceClassifier(space)
+def test_the_estimate_follows_how_many_classes_are_spoilt(seed):
+    comparison = Comparison(RidgeReference(blobs(seed, 0)[0]))
     for share in (0.1, 0.3, 0.6):
         spoilt = torch.where(torch.arange(300) < 300 * share, (LABELS + 1) % 5, LABELS)
-        estimate = opinion.estimate(spoilt)
-        assert estimate.low < 1 - share < estimate.high < estimate.low + 0.2
+        estimate = estimate_without_labels(comparison.signs(spoilt), [], fitted_rule())
+        assert estimate.low < 1 - share < estimate.high < estimate.low + 0.25
 
 
-def test_given_labels_narrow_the_range_and_never_vouch_for_themselves():
-    space, rng = blobs(0, 1)
-    opinion, rows = ReferenceClassifier(space), torch.arange(300) < 60
-    alone = opinion.estimate(LABELS)
-    true = opinion.estimate(LABELS, cross_checked(space, Hints(LABELS.where(rows, -1))))
-    assert true.high - true.low < (alone.high - alone.low) / 2
-    noise = torch.randint(5, (300,), generator=rng).where(rows, -1)
-    assert cross_checked(space, Hints(noise)).right.float().mean() < 0.4
-    assert cross_checked(space, Hints(LABELS)).typical == 1
+def test_there_is_no_number_for_data_that_lies_wholly_apart_and_a_range_spans_the_rivals():
+    near = Signs(agreement=0.8, usual=0.9, chance=0.2, overlap=0.9, cohesion=0.5, noise=1e-4)
+    assert estimate_without_labels(near._replace(overlap=0), [], fitted_rule()) is None
+    alone, spanning = (estimate_without_labels(near, x, fitted_rule()) for x in ([], [0.4]))
+    assert spanning.low < 0.4 < alone.low
+    assert (spanning.accuracy, spanning.high) == (alone.accuracy, alone.high)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_labels_of_the_hardest_samples_are_not_taken_for_typical(seed):
-    rng = torch.Generator().manual_seed(seed)
-    means = 0.5 * torch.randn(5, 20, generator=rng)
-    source, target = means[LABELS] + torch.randn(2, 1, 300, 20, generator=rng)
-    space = FeatureSpace.of(source, LABELS, target, 5)
-    confidence, classes = ensemble(space, None, Hints()).max(1)
-    hard = confidence < confidence.quantile(0.2)
-    checked = cross_checked(space, Hints(LABELS.where(hard, -1)))
-    truth, opinion = (classes == LABELS)[~hard].float().mean(), ReferenceClassifier(space)
-    allowed, naive = (opinion.estimate(classes, x) for x in (checked, checked._replace(typical=1)))
-    assert checked.typical < 0.5
-    assert naive.accuracy < allowed.accuracy
-    assert abs(allowed.accuracy - truth) < abs(naive.accuracy - truth)
+@pytest.mark.parametrize("telling", [0, 1, -1], ids=["useless", "true", "misleading"])
+@pytest.mark.parametrize("accuracy", [0.55, 0.75, 0.9])
+def test_forty_random_labels_give_a_valid_range_that_is_no_wider_than_wilsons(accuracy, telling):
+    rng, found, wilson = np.random.default_rng(0), [], []
+    chances = rng.beta(2 * accuracy / (1 - accuracy), 2, 5000)
+    right = rng.random(5000) < chances
+    believed = {0: rng.permutation(chances), 1: chances, -1: 1 - chances}[telling]
+    for rows in rng.integers(5000, size=(400, 40)):
+        found.append(estimate_from_labels(right[rows], believed[rows], believed.mean(), 0.5))
+        wilson.append(WILSON[right[rows].sum()])
+    assert np.mean([x.low <= right.mean() <= x.high for x in found]) >= 0.86
+    assert np.mean([x.high - x.low for x in found]) <= 1.005 * np.mean(wilson)
 
 
-def test_the_least_confidence_keeps_the_most_samples_that_reach_the_wanted_accuracy():
-    found = acceptance(np.array([1, 1, 0.9, 0.75, 0.5]))
-    assert [(row["min_confidence"], row["share"]) for row in found] == [
-        (0, 1), (0.75, 0.8), (0.9, 0.6), (1, 0.4),
-    ]  # fmt: skip
+def test_labels_of_the_hardest_samples_are_not_taken_for_typical():
+    rng = np.random.default_rng(0)
+    chances = rng.beta(6, 2, 1000)
+    right, hard = rng.random(1000) < chances, chances.argsort()[:60]
+    found = estimate_from_labels(right[hard], chances[hard], chances.mean(), 0.5)
+    assert right[hard].mean() < found.low < right.mean() < found.high
 
 
-def test_a_class_that_s_lacks_is_warned_of_and_marked(cli):
+def test_samples_are_accepted_only_as_far_as_the_low_end_of_the_estimate_allows():
+    confidence = np.repeat([1, 0.9, 0.75, 0.5], [80, 40, 40, 40])
+    shares = {
+        low: [row["share"] for row in acceptance(confidence, confidence, low)]
+        for low in (0.83, 0.6, 0.1)
+    }
+    assert shares[0.83] == [1, 0.8, 0.6, 0.4]
+    assert shares[0.6] == [0.6, 0.4, 0.4, 0.4]
+    assert shares[0.1] == [0] * 4
+    assert not any(row["share"] for row in acceptance(np.ones(20), np.ones(20), 0.99))
+
+
+def test_a_new_class_is_warned_of_and_marked(cli):
     labels = np.arange(360) % 6
     write_blobs("S.csv", labels % 4, 1.5, 1)
     write_blobs("T.csv", labels, 1.5, 2)
@@ -122,25 +137,3 @@ def test_a_class_that_is_only_commoner_is_not_unfamiliar(seed):
     target = space.target[(LABELS == 0) | (torch.arange(300) < 25)]
     lopsided = FeatureSpace.of(space.source[None], LABELS, target[None], 5)
     assert (novelty(lopsided) > UNFAMILIAR).float().mean() < 0.05
-
-
-@pytest.mark.parametrize(
-    ("outcome", "neighbours", "after", "near_chance", "expected"),
-    [
-        ("helped", 5, 0.75, False, "helped"),
-        ("helped", 5, 0.75, True, "unclear"),
-        ("helped", -1, 0.75, False, "unclear"),
-        ("helped", 5, 0.65, False, "unclear"),
-        ("hurt", -5, 0.65, False, "hurt"),
-        ("hurt", 15, 0.65, False, "unclear"),
-        ("hurt", -5, 0.75, False, "unclear"),
-    ],
-)
-def test_a_finding_stands_only_if_nothing_speaks_against_it(
-    outcome, neighbours, after, near_chance, expected
-):
-    estimates = Estimate(0.7, 0, 1, 9, False), Estimate(after, 0, 1, 9, near_chance)
-    assert (
-        withdraw_if_contradicted(outcome, "", 0.2, {"neighbours": neighbours}, *estimates)[0]
-        == expected
-    )

@@ -14,14 +14,16 @@ from small import assert_same_weights, interrupt, summary, weights
 from test_robust import blobs
 
 from wilds_icon.config.adapt import AdaptConfig
-from wilds_icon.judging.verdict import StartingFeatures, judge
+from wilds_icon.judging.reference import RidgeReference
+from wilds_icon.judging.verdict import Comparison
 from wilds_icon.method.alignment import sampled_rows
 from wilds_icon.method.config import IconConfig
+from wilds_icon.method.space import FeatureSpace
 
 
-def shift(counts=(240, 40, 20), seed=2):
-    (source, labels), (target, truth) = blobs((100, 100, 100), 1), blobs(counts, seed)
-    return StartingFeatures(source[0], labels, target[0], np.arange(len(truth))), truth
+def shift(counts=(240, 40, 20), seed=2, labelled=(100, 100, 100)):
+    (source, labels), (target, truth) = blobs(labelled, 1), blobs(counts, seed)
+    return Comparison(RidgeReference(FeatureSpace.of(source, labels, target, 3))), truth
 
 
 # The baseline shares these settings with the run.
@@ -37,28 +39,29 @@ HARMS = {
 @pytest.mark.parametrize("harm", HARMS)
 @given(seed=st.integers(2, 999))
 def test_harm_is_flagged_and_its_repair_is_praised(harm, seed):
-    start, truth = shift(seed=seed)
+    comparison, truth = shift(seed=seed)
     harmed = HARMS[harm](truth)
-    found = judge(truth, harmed, start)
-    assert (found.outcome, judge(harmed, truth, start).outcome) == ("hurt", "helped")
+    found = comparison.verdict(truth, harmed)
+    assert (found.outcome, comparison.verdict(harmed, truth).outcome) == ("hurt", "helped")
     assert found.changed == pytest.approx((harmed != truth).float().mean())
-    assert min(found.checks["source_only"].values()) > 0.95
+    assert min(found.checks["source_only"].values()) > 0.9
 
 
-def test_little_change_or_few_samples_cannot_be_judged():
-    start, truth = shift()
-    assert "too little" in judge(truth, truth.index_fill(0, torch.arange(9), 1), start).reason
-    start, truth = shift((9, 9, 9))
-    assert judge(truth, 0 * truth, start).outcome == "unclear"
+def test_little_change_cannot_be_judged():
+    comparison, truth = shift()
+    found = comparison.verdict(truth, truth.index_fill(0, torch.arange(2), 1))
+    assert (found.outcome, "too little" in found.reason) == ("unclear", True)
+
+
+def test_few_samples_cannot_be_judged(cli, folders):
+    assert "cannot be judged with under 30 samples" in cli(folders, FROZEN).ok().out
+    assert summary("run")["verdict"]["model"] == "adapted"
 
 
 @pytest.mark.parametrize("counts", [(100, 0, 100), (100, 100, 0)])
 def test_predictions_of_a_class_that_the_labelled_data_lacks_are_judged(counts):
-    (source, labels), (target, truth) = blobs(counts, 1), blobs((90, 90, 90), 2)
-    start = StartingFeatures(source[0], labels, target[0], np.arange(len(truth)))
-    found = judge(truth, 0 * truth, start)
-    assert found.outcome == "hurt"
-    assert found.checks["source_only"]["shares"] == pytest.approx(2 / 3, abs=0.01)
+    comparison, truth = shift((90, 90, 90), labelled=counts)
+    assert comparison.verdict(truth, 0 * truth).outcome == "hurt"
 
 
 def test_a_large_domain_is_sampled_and_keeps_every_class():

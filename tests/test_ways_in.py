@@ -19,7 +19,6 @@ from wilds_icon.adapting.starting_model import starting_model
 from wilds_icon.adapting.training_data import training_data
 from wilds_icon.data.sampling import hold_out
 from wilds_icon.errors import UserError
-from wilds_icon.method.alignment import out_of_reach
 from wilds_icon.modalities import MODALITIES
 from wilds_icon.pipeline import datasets_from, read_data
 
@@ -87,18 +86,6 @@ def test_arrays_are_the_same_in_any_file_and_in_memory(cli, numbers):
         api.adapt(source, torch.from_numpy(x_new), name, n_epochs=1, verdict=False)
     for run in ("apart", "pair", "torch"):
         assert read_csv(f"{run}/predictions.csv") == read_csv("run/predictions.csv")
-
-
-def test_a_real_difference_is_left_alone_and_a_drift_is_aligned():
-    rng = torch.Generator().manual_seed(0)
-    loose, other = torch.randn(2, 500, 10, generator=rng)
-    assert not out_of_reach(loose, other + 0.5, 3).any()
-    assert out_of_reach(loose, other + 4 * torch.eye(10)[2], 3).tolist() == [
-        i == 2 for i in range(10)
-    ]
-    # Where features move together, a small gap across them is one that S never shows.
-    bound, moved = (x[:, :1] + 0.1 * x for x in (loose, other))
-    assert out_of_reach(bound, moved + 0.5 * (-1) ** torch.arange(10), 3).all()
 
 
 def list_images(folder):

@@ -221,17 +221,21 @@ class _Adapter(BaseEstimator):
         check_is_fitted(self)
         X = self._checked(X)
         new = None if sample_domain is None else _is_new(X, sample_domain)
-        if new is None:
-            return self._scores_in(X, "auto")
-        parts = {"source": ~new, "target": new}
-        found = [self._scores_in(_rows(X, x), name) for name, x in parts.items() if x.any()]
-        return np.concatenate(found)[new.argsort(kind="stable").argsort()]
-
-    def _scores_in(self, X: Any, domain: str) -> np.ndarray:
         with _as_estimator():
-            model = self.model_.for_domain(domain)
-            listing = read_for(model, X, self._reading, "X")
-            return compute_outputs(model, listing, self._reading, domain=domain).scores
+            listing = read_for(self.model_, X, self._reading, "X")
+            if new is None:
+                return compute_outputs(self.model_, listing, self._reading).scores
+            found = [
+                compute_outputs(
+                    self.model_.for_domain(name), listing.only(rows), self._reading, domain=name
+                )
+                for name, rows in (
+                    ("source", np.flatnonzero(~new)),
+                    ("target", np.flatnonzero(new)),
+                )
+                if len(rows)
+            ]
+        return np.concatenate([x.scores for x in found])[new.argsort(kind="stable").argsort()]
 
     def _score(self, metric: Any, X: Any, y: Any, weights: Any, sample_domain: Any) -> float:
         """Apply a metric to the rows whose `y` is not masked."""

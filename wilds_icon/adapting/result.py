@@ -1,15 +1,18 @@
 """`Result`: a run's finished models, each with its outputs on the run's data, and the verdict."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from wilds_icon.adapting.columns import ColumnReading
 from wilds_icon.data.batches import GivenLabels
 from wilds_icon.data.labels import decisions
 from wilds_icon.judging.estimate import Estimate
 from wilds_icon.judging.places import fit_gate
+from wilds_icon.judging.rule import Signs
 from wilds_icon.judging.scoring import metrics
 from wilds_icon.judging.verdict import Verdict
 from wilds_icon.method.alignment import LEAST_SAMPLES
@@ -90,6 +93,26 @@ class Candidate(NamedTuple):
         return decisions(self.scores, self.model.task)
 
 
+class Findings(NamedTuple):
+    """What a run says of the new data, and of the model that the user gets.
+
+    `shift` is what it takes the shift to be, and `columns` what moved in a table. `no_estimate`
+    says why there is none. `error` is the estimate for a task without classes. `disputed` are the
+    new rows whose labels would best tell the readings apart. `signs` are what the rule read of each
+    model, and `rivals` that model's accuracy under the other readings.
+    """
+
+    shift: Literal["none", "shares", "people", "instrument", "other"] = "other"
+    columns: ColumnReading | None = None
+    no_estimate: str | None = None
+    error: dict[str, Any] | None = None
+    accept: Sequence[dict[str, float]] = ()
+    disputed: Sequence[int] = ()
+    has_new_classes: bool = False
+    signs: Mapping[str, Signs] = {}
+    rivals: Mapping[str, Sequence[float]] = {}
+
+
 class Result(NamedTuple):
     """What `adapt` returns. With `falls_back`, the user gets the baseline."""
 
@@ -97,11 +120,18 @@ class Result(NamedTuple):
     baseline: Candidate | None = None
     verdict: Verdict | None = None
     falls_back: bool = False
+    findings: Findings = Findings()
 
     @property
     def chosen(self) -> Candidate:
         """The model that the user gets."""
         return self.baseline if self.baseline and self.falls_back else self.adapted
+
+    def with_chosen(self, candidate: Candidate) -> "Result":
+        """Return this result with another version of the model that the user gets."""
+        if self.falls_back:
+            return self._replace(baseline=candidate)
+        return self._replace(adapted=candidate)
 
 
 def loses_the_old_place(told: float, untold: float) -> bool:

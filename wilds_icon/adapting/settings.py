@@ -63,6 +63,8 @@ def resolve_adapt(flags: Mapping[str, Any], modality: Modality) -> AdaptConfig:
             raise UserError(
                 f"model must be a name, a path or an nn.Module, not {type(module).__name__}."
             )
+    if not isinstance(own.get("align", True), bool):  # it names columns
+        own |= {"align": True, "align_columns": own["align"]}
     if isinstance(own.get("source"), list | tuple):
         own["source"], *more_sources = dict.fromkeys(map(fspath, own["source"]))
 
@@ -117,6 +119,14 @@ def adapt_layers(flags: Mapping[str, Any], modality: Modality) -> list[Layer]:
     if facts["algorithm"] == "ICON" and facts["recipe"] in ("ensemble", "robust"):
         layers += command_recipe("robust").applying(facts)
     return layers + (modern_layers(facts) if facts["recipe"] == "modern" else [])
+
+
+def as_the_paper(config: AdaptConfig) -> AdaptConfig:
+    """Return the settings of `--recipe paper` for the same model and data, with nothing added."""
+    paper = resolve_adapt({"recipe": "paper"}, modality_named(config.input))
+    topk = min(paper.icon.topk, (config.bottleneck_dim or paper.icon.topk + 1) - 1)
+    icon = replace(paper.icon, topk=topk)
+    return replace(config, icon=icon, n_epochs=paper.n_epochs, align=False, calibrate=False)
 
 
 def with_defaults_for(

@@ -140,6 +140,8 @@ def _from_earlier_run(
 ) -> tuple[Model, Sequence[str]]:
     if (takes := modality_named(model.description["input"])).name != data.modality.name:
         raise UserError(f"--model {config.model} takes {takes.form}, not {data.modality.form}.")
+    if "share_logits" in model.description:  # those were the shares of that run's new data
+        model = model.for_domain("source")
     names = config.model_classes or model.classes
     if model.task != data.task:
         model.classifier = nn.Identity()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from wilds_icon.adapting.starting_model import StartingModel
 from wilds_icon.config.adapt import AdaptConfig, FeatureOptions
@@ -123,7 +123,11 @@ def _of_the_backbone(description: Description) -> Description:
 
 
 def build_learner(
-    config: AdaptConfig, start: StartingModel, data: TrainingData, log_folder: Path | None = None
+    config: AdaptConfig,
+    start: StartingModel,
+    data: TrainingData,
+    log_folder: Path | None = None,
+    moves: Tensor | None = None,
 ) -> tuple[Learner, PartialAlignment | None]:
     """Build a learner that trains this very model.
 
@@ -151,7 +155,7 @@ def build_learner(
     rows, placement = data.training_rows, None
     if config.align and isinstance(source, FrozenInputs) and isinstance(target, FrozenInputs):
         labelled = source.features[:, rows], data.classes[rows]
-        placement = PartialAlignment.of(*labelled, target.features, config.align_gap)
+        placement = PartialAlignment.of(*labelled, target.features, moves)
         aligned = FrozenInputs(placement(target.features))
         data = replace(data, target=replace(data.domain(TARGET), inputs=aligned))
     elif config.align:
@@ -174,7 +178,7 @@ def build_learner(
         head_first_steps=head_first_steps,
         checks_head=start.has_trained_head,
         predicted_shares_from=0 if head_first_steps and config.classifies else math.inf,
-        align_gap=config.align_gap,
+        moves=moves,
         log_every=config.log_every,
         progress_bar=config.progress_bar and not frozen,
     )

@@ -72,6 +72,7 @@ FLAGS: list[tuple[str, Any, str]] = [
     ("--eqinv", bool, "add EqInv"),
     ("--source-val", float, "the labelled share that is held out; the authors hold out none"),
     ("--select", get_args(Selection), "how the epoch is chosen; none reads the new data's labels"),
+    ("--verdict", bool, "also train without adapting, and judge whether adapting helped"),
     ("--per-class-eval", bool, "score by the mean of the classes' accuracies"),
     ("--seed", int, "seed of the heads, batches and views"),
     ("--precision", ("auto", "fp32", "bf16"), "auto: bf16 where it is native"),

@@ -99,6 +99,16 @@ class KeyValues(argparse.Action):
         setattr(namespace, self.dest, {key: _literal(text) for key, text in pairs})
 
 
+class BooleanOrWords(argparse.Action):
+    """Takes True, False or nothing, as a boolean flag does, or else some words."""
+
+    def __call__(
+        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
+    ) -> None:
+        booleans = {(): True, ("true",): True, ("false",): False}
+        setattr(namespace, self.dest, booleans.get(tuple(map(str.lower, values)), values))
+
+
 def _literal(text: str) -> Any:
     """Read a text as a Python number, tuple, None or boolean if it is one."""
     try:
@@ -142,6 +152,8 @@ def add_flag(group: Any, name: str, kind: Any, description: str) -> None:
     else:
         convert = _or_none(kind) if optional and name not in PATHS else kind
         how = {"type": convert, "metavar": kind.__name__.upper()}
+    if name == "align" and "columns" in description:
+        how = {"action": BooleanOrWords, "nargs": "*", "metavar": "BOOL_OR_COLUMN"}
     if name == "source":
         how["action"] = "append"
     names = ["-d", "--dataset"] if name == "dataset" else [f"--{name}"]

@@ -142,8 +142,15 @@ class LoopOptions:
 class ReviewOptions:
     """What is added to the trained network, and how the result is judged."""
 
-    align: bool = option("move the new data's features onto the labelled data's", False)
-    align_gap: float = option("align only across a gap of so many standard deviations", 0.0, low=0)
+    align: bool = option(
+        "move the new data's features onto the labelled data's; in a table, these columns", False
+    )
+    align_columns: tuple[str, ...] = option("the same as --align COLUMN ...", ())
+    align_gap: float = option(
+        "tables: the distance between the means that other people cannot explain; 0: align all",
+        0.0,
+        low=0,
+    )
     ensemble: bool = option("relabel the new data by a mixture and a graph, and learn that", False)
     stack: bool = option("tables: a logistic regression and boosted trees vote too", False)
     use_names: bool = option(
@@ -194,6 +201,8 @@ class AdaptConfig(
             self.refuse_image_flags("images")
         if self.augment == "copy_paste":
             raise UserError("--augment copy_paste needs iwildcam's cameras, and so `train`.")
+        if self.align_columns and not self.align:
+            raise UserError("--align_columns needs --align.")
         if self.bottleneck_dim == 1:
             raise UserError("--bottleneck_dim must be at least 2, or 0 for no bottleneck.")
         if not self.classifies:

@@ -34,7 +34,7 @@ SAME = (
     "momentum", "weight_decay", "rho", "bottleneck_dim", "center_crop", "per_class_eval", "workers",
     "seed", "image_size", "pretrained", "source_val", "select", "precision", "freeze_backbone",
     "resume", "overwrite", "dry_run", "progress_bar", "compile", "checkpoint_minutes",
-    "gradient_accumulation_steps", "backbone_lr_share", "align", *UNTUNED,
+    "gradient_accumulation_steps", "backbone_lr_share", "align", "verdict", *UNTUNED,
 )  # fmt: skip
 PAPER_ONLY = (
     "w_st", "threshold", "w_transfer", "temperature", "alpha", "w_inv", "inv_start_epoch", "topk",
@@ -58,7 +58,7 @@ PRESET: dict[str, Any] = {
     "crop_share": 0.875,
     "stratify": False,
     "keep_head": False,
-    "estimate": False,
+    "fall_back": False,
     "find_pixel_range": False,
 }
 ALL_OF_VISDA = 250_000

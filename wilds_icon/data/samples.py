@@ -46,6 +46,15 @@ class Listing(NamedTuple):
         ids, names = [x.id for x in samples], [x.names for x in samples]
         return cls(ids, [x.content for x in samples], names)
 
+    def only(self, rows: Any) -> "Listing":
+        """Return these of the samples."""
+
+        def taken(values: Any) -> Any:
+            return values.iloc[rows] if hasattr(values, "iloc") else [values[row] for row in rows]
+
+        groups = self.groups and taken(self.groups)
+        return Listing(taken(self.ids), taken(self.contents), taken(self.names), groups, self.where)
+
     @classmethod
     def joined(cls, listings: Sequence["Listing"]) -> "Listing":
         """Join the listings of several sources into one."""

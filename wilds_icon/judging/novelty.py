@@ -1,4 +1,4 @@
-"""Scores how unlike anything in S each sample of T is. It may then be of a class that S lacks."""
+"""Scores how unlike the labelled data each new sample is. It may then be of a new class."""
 
 import torch
 from torch import Tensor
@@ -8,14 +8,14 @@ from wilds_icon.method.space import FeatureSpace
 
 NEAREST, CHOSEN_WEIGHT, RIDGE = 5, 0.3, 0.05
 UNFAMILIAR = 0.6  # a score above this is unfamiliar
-NOTABLE = 0.15  # with more than this share unfamiliar, a run warns
+NOTABLE = 0.2  # with more than this share unfamiliar, a run warns
 
 
 def novelty(space: FeatureSpace) -> Tensor:
-    """Return a score for each row of T, which is about 0 for those most like S.
+    """Return a score for each new row, which is about 0 for those most like the labelled ones.
 
-    A shift moves all of T away, so each sample is compared with the rest of T: how near is it to a
-    class of S, and how often do S's samples find it among their nearest? Neighbours are averaged.
+    A shift moves all new rows away, so each is compared with the others: how near is it to a class,
+    and how often do labelled rows find it among their nearest? Neighbours are averaged.
     """
     source, target, means = (
         functional.normalize(x, dim=1) for x in (space.source, space.target, space.means)
@@ -26,7 +26,7 @@ def novelty(space: FeatureSpace) -> Tensor:
     similar = (target @ source.T).topk(NEAREST).values.mean(1)
     measures = (target @ means.T).amax(1), similar, chosen, _reach(space.target, space.source)
     to_class, to_samples, chosen, reach = space.spread(torch.stack(measures, 1)).T
-    # A class that is only commoner in T also scores high. It is near S's samples, though.
+    # A class that has only become commoner also scores high. It is near labelled rows, though.
     usual = _reach(space.source, space.source, skip=1)
     beyond = UNFAMILIAR + (reach - usual.quantile(0.75)) / usual.std().clamp_min(1e-6)
     limit = torch.minimum(beyond, 0.15 + 2 * _shortfall(to_samples))
@@ -34,12 +34,12 @@ def novelty(space: FeatureSpace) -> Tensor:
 
 
 def _reach(points: Tensor, source: Tensor, skip: int = 0) -> Tensor:
-    """Return each point's mean distance to its nearest samples of S, but for the first `skip`."""
+    """Return each point's mean distance to its nearest labelled rows, but for the first `skip`."""
     return torch.cdist(points, source).topk(NEAREST + skip, largest=False).values[:, skip:].mean(1)
 
 
 def _shortfall(similarity: Tensor) -> Tensor:
-    """Say how far each similarity is below the high ones of T, as a logarithm."""
+    """Say how far each similarity is below the high ones, as a logarithm."""
     return -(similarity / similarity.quantile(0.8).clamp_min(1e-6)).clamp_min(0.05).log()
 
 

@@ -14,14 +14,14 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-from wilds_icon.method.alignment import FLOOR, LEAST_SAMPLES, MANY, Alignment, align
+from wilds_icon.method.alignment import FLOOR, LEAST_SAMPLES, Alignment, align
 
 Record = Mapping[str, Any]
 FITTED_ROWS, FOLDS, RIDGE = 1500, 3, 0.1
 # The new data mixes two places if each has this share of it, one lies so many of the labelled
 # data's spreads beyond every class, and a linear score with this AUC cannot tell the other apart.
 LEAST_SHARE, EDGE, WELL_BEYOND, ALIKE_AUC = 0.05, 3.0, 1.0, 0.8
-STRAY_SHARE, LEAST_FEATURES = 0.003, 3
+STRAY_SHARE, LEAST_FEATURES, MANY = 0.003, 3, 0.25
 # A row that could be from either place is taken for new data, which the model was adapted for.
 # The gate is then made steeper, since even a little of a sure and wrong answer spoils a mix.
 ODDS_OF_NEW, STEEPNESS = 4, 3
@@ -82,6 +82,13 @@ def rows_from_elsewhere(old: Tensor, labels: Tensor, new: Tensor) -> Tensor:
     return far if roc_auc_score(is_new, torch.cat(again).numpy()) < ALIKE_AUC else every
 
 
+def can_tell_apart(old: Tensor, new: Tensor) -> bool:
+    """Say whether a linear score tells the new rows from the old better than chance allows."""
+    scores = torch.cat(_held_out_scores(old, new)).numpy()
+    by_chance = np.sqrt((1 / len(old) + 1 / len(new)) / 12)
+    return bool(roc_auc_score(np.arange(len(scores)) >= len(old), scores) > 0.5 + 4 * by_chance)
+
+
 class PartialAlignment(NamedTuple):
     """An alignment, and the rows of the new data that it is for."""
 
@@ -93,11 +100,11 @@ class PartialAlignment(NamedTuple):
 
     @classmethod
     def of(
-        cls, source: Tensor, labels: Tensor, target: Tensor, least_gap: float
+        cls, source: Tensor, labels: Tensor, target: Tensor, moves: Tensor | None = None
     ) -> "PartialAlignment":
         """Align only the rows that are from elsewhere. Features are (views, rows, width)."""
         moved = rows_from_elsewhere(source[0], labels, target[0])
-        return cls(align(source, labels, target[:, moved], least_gap=least_gap), moved)
+        return cls(align(source, labels, target[:, moved], moves=moves), moved)
 
 
 def outline(features: Tensor) -> dict[str, Any] | None:

@@ -102,7 +102,7 @@ def score_pairs(
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     for rows in order.split(batch_size):
         kinds = {"any": torch.ones(len(rows), len(rows))}
-        if not config.umap_dim:  # the ranks of a UMAP embedding exist only for S and T
+        if not config.umap_dim:  # the ranks of a UMAP embedding exist only for the rows of training
             kinds["rank"] = rank_pairs(features[rows], config.topk)
         if config.confident_pairs != "rank":
             kinds["confident"] = confident(cluster_logits[rows])

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 SHRINKAGE, FEW_FEATURES = 0.1, 25
-FLOOR = 1e-3
+FLOOR, COLUMN_FLOOR, STUCK = 1e-3, 1e-8, 1e-10  # variances
 LEAST_SAMPLES, ROWS = 30, 5000
 MOST_CLASSES = 1000  # the estimate takes time as their cube
-LONE_GAP, MANY, RIDGE, COVARIANCE_ROWS = 2.0, 0.25, 0.05, 2000
 
 
 class Alignment(NamedTuple):
@@ -102,48 +101,40 @@ def align(
     labels: Tensor,
     target: Tensor,
     shares: Tensor | None = None,
-    least_gap: float = 0.0,
+    moves: Tensor | None = None,
 ) -> Alignment:
     """Give each of T's features the mean and spread that S's would have in T's class shares.
 
     Features are (views, rows, width). Without `shares`, they are estimated from the features. A
-    domain too small to measure leaves T as it is. With a `least_gap`, which is for tables, only
-    features that are `out_of_reach` move.
+    domain too small to measure leaves T as it is. Where `moves` is given, as for a table, only the
+    features that it marks move.
     """
     if min(source.shape[1], target.shape[1]) < LEAST_SAMPLES:
         return Alignment(torch.ones_like(target[:, :1]), torch.zeros_like(target[:, :1]))
     if shares is None or not shares[labels].any():
-        # Among a table's few features, a drift passes more easily for a change of shares.
-        shrinkage = max(SHRINKAGE, FEW_FEATURES / source.shape[2]) if least_gap else SHRINKAGE
-        shares = estimate_shares(source[0], labels, target[0], shrinkage)
+        shares = _shares_for_aligning(source[0], labels, target[0], moves)
     weights = functional.normalize(shares[labels] / labels.bincount()[labels], p=1, dim=0)
     mean = (weights @ source)[:, None]
     variance = (weights @ (source - mean).square())[:, None]
-    scale = ((variance + FLOOR) / (target.var(1, keepdim=True) + FLOOR)).sqrt()
+    new_variance, floor = target.var(1, keepdim=True), torch.tensor(FLOOR)
+    if moves is not None:  # in another unit, a column can have any spread, unless it is stuck
+        floor = floor.where(new_variance < STUCK, COLUMN_FLOOR)
+    scale = ((variance + floor) / (new_variance + floor)).sqrt()
     offset = mean - scale * target.mean(1, keepdim=True)
-    if not least_gap:
+    if moves is None:
         return Alignment(scale, offset)
-    moves = out_of_reach(source[0], target[0], least_gap)
     return Alignment(scale.where(moves, 1), offset.where(moves, 0))
 
 
-def out_of_reach(source: Tensor, target: Tensor, least_gap: float) -> Tensor:
-    """Say which features differ between the domains by more than S's own variety explains.
-
-    If T's mean would be an ordinary sample of S, the difference is likely real, as when one
-    hospital's patients are older, and aligning would erase what the classifier needs. So only a
-    feature that is far off by itself counts, unless many are, or the others together lie
-    `least_gap` away by the Mahalanobis distance. Then all count, as when sensors drift.
-    """
-    spread = (source.var(0) + FLOOR).sqrt()
-    gap = (target.mean(0) - source.mean(0)) / spread
-    alone = gap.abs() > LONE_GAP
-    if alone.float().mean() >= MANY:
-        return torch.ones_like(alone)
-    sample = ((source - source.mean(0)) / spread)[:: -(-len(source) // COVARIANCE_ROWS), ~alone]
-    _, singular, axes = torch.linalg.svd(sample, full_matrices=False)
-    variances, along = singular.square() / len(sample), axes @ gap[~alone]
-    across = gap[~alone].square().sum() - along.square().sum()
-    squared = (along.square() / (variances + RIDGE)).sum() + across / RIDGE
-    by_chance = (variances / (variances + RIDGE)).sum() * (1 / len(source) + 1 / len(target))
-    return alone | (squared - by_chance > least_gap**2)
+def _shares_for_aligning(
+    source: Tensor, labels: Tensor, target: Tensor, moves: Tensor | None
+) -> Tensor:
+    if moves is None:
+        return estimate_shares(source, labels, target)
+    if moves.float().mean() < 0.5:  # the features that stay are enough, and mislead less
+        stays = ~moves.expand(source.shape[1])
+        return estimate_shares(
+            source[:, stays], labels, target[:, stays], FEW_FEATURES / len(stays)
+        )
+    # Among a table's few features, a drift passes more easily for a change of shares.
+    return estimate_shares(source, labels, target, max(SHRINKAGE, FEW_FEATURES / source.shape[1]))

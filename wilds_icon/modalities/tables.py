@@ -28,7 +28,7 @@ class Tables(Modality):
     name, form, default_model = "table", "a table of numbers or categories", TABLE_MODEL
     single_view, loads_slowly, pass_size = True, False, 1024
     reads_any_table, takes_series, has_cheap_features, shows_examples = True, True, True, False
-    own_flags = ("feature_columns", "categorical_columns")
+    own_flags = ("feature_columns", "categorical_columns", "align_columns", "align_gap")
 
     def claims(self, data: UserData) -> bool:
         return True

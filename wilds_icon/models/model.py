@@ -28,7 +28,14 @@ KEYS_OF_FORMAT_4 = ("gate", "network_share", "origin")
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 DAMAGE = (SafetensorError, KeyError, RuntimeError)
 # What a description says of the new data alone.
-KEYS_OF_THE_NEW_DATA = ("alignment", "calibration", "novelty", "gate", "learnt_gaps")
+KEYS_OF_THE_NEW_DATA = (
+    "alignment",
+    "calibration",
+    "novelty",
+    "gate",
+    "learnt_gaps",
+    "share_logits",
+)
 TINY = 1e-30  # keeps the logarithm of a probability finite
 
 
@@ -44,7 +51,7 @@ def bottleneck(inputs: int, outputs: int) -> nn.Sequential:
 
 
 @torch.no_grad()
-def rescaled(layer: Any, scale: float, offset: float) -> nn.Linear:
+def rescaled(layer: Any, scale: float, offset: float | Tensor) -> nn.Linear:
     """Return a copy of a linear layer whose outputs are `scale` times its own, plus `offset`."""
     layer = deepcopy(layer)
     layer.weight.mul_(scale)
@@ -179,6 +186,12 @@ class Model(nn.Sequential):
         record = {"calibration": factor * self.description.get("calibration", 1)}
         return self.changed(self.description | record, head=rescaled(self[2], factor, 0)).eval()
 
+    def for_shares(self, logits: Tensor) -> "Model":
+        """Return a model for other class shares, whose logits are this one's plus these."""
+        description = self.description | {"share_logits": logits.tolist()}
+        stack = self.stack and self.stack.shifted(logits)
+        return self.changed(description, head=rescaled(self[2], 1, logits), stack=stack)
+
     def for_domain(self, domain: str) -> "Model":
         """Return the model that takes every row to be from the "source" or the "target".
 
@@ -189,6 +202,10 @@ class Model(nn.Sequential):
             return self
         if domain == "target":
             return self.changed({key: x for key, x in about.items() if key != "gate"})
+        if "share_logits" in about:  # such a model is neither aligned nor calibrated
+            model = self.for_shares(-torch.tensor(about["share_logits"]))
+            del model.description["share_logits"]
+            return model.for_domain("source")
         plain = {key: x for key, x in about.items() if key not in KEYS_OF_THE_NEW_DATA}
         if shares := about.get("network_share"):
             plain["network_share"] = dict.fromkeys(shares, shares["source"])

@@ -71,6 +71,11 @@ class Stack(nn.Module):
             chosen |= {"tree_bias": self.tree_bias[rows], "classes": self.classes[:, rows]}
         return Stack(self.state_dict() | chosen)
 
+    def shifted(self, logits: Tensor) -> "Stack":
+        """Return a stack whose logits are this one's plus these."""
+        names = ("bias", "tree_bias") if len(self.roots) else ("bias",)
+        return Stack(self.state_dict() | {name: getattr(self, name) + logits for name in names})
+
     def trees(self, features: Tensor) -> Tensor:
         node = self.roots.expand(features.shape[0], -1)
         for _ in range(DEPTH):

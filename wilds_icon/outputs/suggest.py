@@ -1,5 +1,6 @@
 """Finds the samples of a run's new data that are most worth labelling."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from wilds_icon.runs.adapt_folder import stored_target
 from wilds_icon.runs.folder import read_config, read_summary, stored_flags
 
 MOST = 10_000
+DISPUTED = 12  # so many labels settle which reading of a shift is right
 
 
 class Suggestion(NamedTuple):
@@ -33,18 +35,36 @@ def require_finished_adapt(run: Path) -> None:
 def suggest_samples(
     run: Path, model: Model, count: int, data: Any = None, *, progress_bar: bool = False
 ) -> list[Suggestion]:
-    """Choose so many samples, or all if there are fewer. Those with a given label are left out."""
+    """Choose so many samples, or all if there are fewer. Those with a given label are left out.
+
+    The rows on which the run's readings of the shift disagree come first.
+    """
     require_range("n", count, 1, MOST)
     data = stored_target(run) if data is None else data
     reading = reading_for(model.description, {}, stored_flags(run))
     listing = read_for(model, data, reading)
     outputs = compute_outputs(model, listing, reading, features=True, progress_bar=progress_bar)
-    given = set(read_summary(run).get("target_labels", ()))
+    summary = read_summary(run)
+    given = set(summary.get("target_labels", ()))
     known = np.array([name in given for name in outputs.ids])
     assert outputs.features is not None
-    rows = worth_labelling(outputs.features, outputs.scores, outputs.task, count, known).tolist()
+    rows = _disputed(summary, outputs.ids, known)[: min(count, DISPUTED)]
+    known[rows] = True
+    if len(rows) < count:
+        features, scores, rest = outputs.features, outputs.scores, count - len(rows)
+        rows += worth_labelling(features, scores, outputs.task, rest, known).tolist()
     has_texts = isinstance(listing.contents, list) and isinstance(listing.contents[0], str)
     return [Suggestion(listing.ids[i], listing.contents[i] if has_texts else None) for i in rows]
+
+
+def _disputed(summary: dict[str, Any], ids: Sequence[str | int], known: np.ndarray) -> list[int]:
+    """Find the rows on which the run's readings of the shift disagree, if this is its new data."""
+    if len(ids) != summary.get("n_target"):
+        return []
+    rows = {name: row for row, name in enumerate(ids) if not known[row]}
+    return list(
+        dict.fromkeys(rows[x] for x in summary.get("shift", {}).get("disputed", ()) if x in rows)
+    )
 
 
 def write_suggestions(path: Path, suggestions: list[Suggestion], run: Path) -> None:

@@ -1,19 +1,22 @@
 """The summary of an `adapt` or `classic` run, as JSON and in words."""
 
+import shlex
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from wilds_icon.adapting.result import Candidate, Result, loses_the_old_place
+from wilds_icon.adapting.result import Candidate, Findings, Result, loses_the_old_place
 from wilds_icon.config.adapt import AdaptConfig
 from wilds_icon.data.dataset import Dataset
 from wilds_icon.data.labels import has_label
-from wilds_icon.judging.estimate import acceptance
-from wilds_icon.judging.novelty import NOTABLE, UNFAMILIAR
+from wilds_icon.errors import listed
+from wilds_icon.judging.estimate import estimate_from_labels
+from wilds_icon.judging.novelty import UNFAMILIAR
 from wilds_icon.judging.scoring import chosen_epoch, class_accuracies, metrics
 from wilds_icon.runs.adapt_folder import AdaptFolder
 
+NAMED_COLUMNS = 3
 METRIC_NAMES = {
     "acc_avg": "accuracy",
     "recall-macro_all": "the mean of the classes' accuracies",
@@ -59,11 +62,12 @@ def summarise(
         "n_scored": int(has_label(hidden).sum()),
         "class_accuracy": _by_class(chosen, hidden) if new.task == "classification" else {},
     }
-    if "calibration" in chosen.model.description:
-        summary["accept"] = acceptance(chosen.scores.amax(1).numpy())
-    if chosen.novelty is not None:
-        share = float((chosen.novelty > UNFAMILIAR).float().mean())
-        summary["unfamiliar"] = {"share": share, "notable": share > NOTABLE}
+    summary |= _findings(result, new)
+    if new.task == "classification" and 0 < summary["n_scored"] < len(new):
+        known, confidence = has_label(hidden), chosen.scores.amax(1).numpy()
+        right, chance = (chosen.predictions.numpy() == hidden)[known], 1 / len(new.classes)
+        measured = estimate_from_labels(right, confidence[known], confidence.mean(), chance)
+        summary["measured"] = {x: getattr(measured, x) for x in ("accuracy", "low", "high")}
     if new.labels is not None:
         summary["target_labels"] = list(compress(new.ids, has_label(new.labels)[new.rows]))
     if result.baseline is not None and result.verdict is not None:
@@ -77,6 +81,55 @@ def summarise(
         if result.falls_back:
             summary |= {"selected_by": plain.select, "algorithm": "ERM"}
     return summary
+
+
+def _findings(result: Result, new: Dataset) -> dict[str, Any]:
+    """Return what the run found without labels, under its keys in the summary."""
+    findings, novelty = result.findings, result.chosen.novelty
+    found: dict[str, Any] = {
+        "accept": list(findings.accept),
+        "error_estimate": findings.error,
+        "no_estimate": findings.no_estimate,
+    }
+    if novelty is not None:
+        share = float((novelty > UNFAMILIAR).float().mean())
+        found["unfamiliar"] = {"share": share, "notable": findings.has_new_classes}
+    if (columns := findings.columns) is not None or findings.shift != "other":
+        ids = dict(zip(new.rows.tolist(), new.ids, strict=True))
+        found["shift"] = {
+            "kind": findings.shift,
+            "aligned": list(columns.aligned) if columns else [],
+            "unknown": list(columns.unknown[:NAMED_COLUMNS]) if columns else [],
+            "disputed": [ids[row] for row in findings.disputed],
+            "advice": advice_on(findings),
+        }
+    return {key: value for key, value in found.items() if value}
+
+
+def advice_on(findings: Findings) -> list[str]:
+    """Say what has moved in a table, and what the user can do about it."""
+    columns, lines = findings.columns, []
+    if findings.shift == "shares":
+        lines.append("Only the classes' shares seem to have changed.")
+    if columns is not None and (names := columns.aligned):
+        shown = listed(f"`{name}`" for name in names[:NAMED_COLUMNS])
+        more = f" and {len(names) - NAMED_COLUMNS} more" * (len(names) > NAMED_COLUMNS)
+        lines.append(f"Taken to be measured differently, and aligned: {shown}{more}.")
+    is_open = columns is not None and columns.rival is not None
+    if columns is not None and is_open and (findings.disputed or findings.error):
+        moved = columns.unknown[:NAMED_COLUMNS]
+        changes = [
+            f"`{x['name']}` is {float(f'{abs(gap):.2g}'):g} {'higher' if gap > 0 else 'lower'}"
+            for x in moved
+            for gap in [x["new"] - x["labelled"]]
+        ]
+        flags = shlex.join(x["name"] for x in moved)
+        lines.append(
+            f"In the new data, {', '.join(changes)}. If the new rows really differ so, this model "
+            f"is right. If {'they are' if len(moved) > 1 else 'it is'} measured differently, give "
+            f"`--align {flags}`. A dozen labels from `wilds-icon suggest` can settle it."
+        )
+    return lines
 
 
 def _by_class(candidate: Candidate, hidden: np.ndarray) -> dict[str, dict[str, float]]:
@@ -134,7 +187,7 @@ def describe(config: AdaptConfig, summary: dict[str, Any]) -> str:
 
 def _closing_lines(config: AdaptConfig, summary: dict[str, Any], baseline: str) -> list[str]:
     """Say how good the model is. Where the new data has labels, the last line is their score."""
-    lines = []
+    lines = list(summary.get("shift", {}).get("advice", ()))
     if summary.get("unfamiliar", {}).get("notable"):
         lines.append(
             f"Warning: {summary['unfamiliar']['share']:.0%} of the new data looks like nothing in "
@@ -147,6 +200,23 @@ def _closing_lines(config: AdaptConfig, summary: dict[str, Any], baseline: str) 
             f"between {100 * estimate['low']:.0f} and {100 * estimate['high']:.0f}."
             + " That may be little better than guessing." * estimate["near_chance"]
             + f" Checking {estimate['labels_to_halve']} random samples would halve that range."
+        )
+    if error := summary.get("error_estimate"):
+        value, low, high = (error[x] for x in ("value", "low", "high"))
+        lines.append(
+            f"On the new data the root mean squared error is about {value:.3g}, probably between "
+            f"{low:.3g} and {high:.3g}."
+            if error["metric"] == "rmse"
+            else f"On the new data about {value:.0%} of the answers for single labels are wrong, "
+            f"probably between {100 * low:.0f} and {100 * high:.0f}."
+        )
+    if reason := summary.get("no_estimate"):
+        lines.append(f"There is no estimate. {reason} Forty random labels would give one.")
+    if measured := summary.get("measured"):
+        lines.append(
+            f"If the new data's {summary['n_scored']} labels were drawn at random, the model is "
+            f"{measured['accuracy']:.0%} right on all of it, probably between "
+            f"{100 * measured['low']:.0f} and {100 * measured['high']:.0f}."
         )
     if "target" in summary.get("adapted", {}).get("metrics", {}):
         before, after = (

@@ -51,7 +51,7 @@ class LearnerSettings:
     schedule_epochs: int | None = None  # the ramps are sized for at most so many
     # From this step on, aligning takes the new data's class shares from the classifier.
     predicted_shares_from: float = math.inf
-    align_gap: float = 0.0
+    moves: Tensor | None = None  # marks the features that are aligned; None: all
     head_first_steps: int = 0
     checks_head: bool = False  # refit a head that came with the model, if it is weak
     log_every: int = 50
@@ -342,7 +342,7 @@ class Learner:
             trusted = self.steps_done >= self.settings.predicted_shares_from
             shares = self._predicted_shares(target) if trusted else None
             features = source[None], data.classes[rows], target[None]
-            alignment = align(*features, shares, self.settings.align_gap)
+            alignment = align(*features, shares, self.settings.moves)
             aligner.load_state_dict(alignment._asdict())
 
 

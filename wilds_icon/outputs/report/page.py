@@ -15,7 +15,6 @@ import jinja2
 import numpy as np
 
 from wilds_icon.errors import UserError
-from wilds_icon.method.alignment import LEAST_SAMPLES
 from wilds_icon.method.terms import HEALTH, terms_in
 from wilds_icon.outputs.report import figures
 from wilds_icon.outputs.report.runs import Run, Setting, read_settings
@@ -76,7 +75,6 @@ def _template() -> jinja2.Template:
         confusion_matrix=confusion_matrix,
         doubtful_by_class=doubtful_by_class,
         FEW_CLASSES=FEW_CLASSES,
-        LEAST_SAMPLES=LEAST_SAMPLES,
     )
     return environment.get_template("report.html")
 

@@ -156,6 +156,8 @@ class Setting:
         is_accuracy = run.metric == "acc_avg" and run.task == "classification"
         if not (count and self.measured and is_accuracy):
             return None
+        if len(self.runs) == 1 and (found := run.get("measured")):
+            return found["low"], found["high"]
         right = round(count * fmean(self.measured))
         low, high = binomtest(right, count).proportion_ci(0.9, "wilson")
         return low, high

@@ -12,10 +12,12 @@ from torchvision.transforms.functional import to_pil_image
 from wilds_icon.adapting.result import pictured_rows
 from wilds_icon.data.batches import SOURCE, TARGET
 from wilds_icon.data.inputs import RawInputs
+from wilds_icon.judging.reference import RidgeReference
 from wilds_icon.judging.scoring import class_accuracies, score_pairs
 from wilds_icon.judging.shares import check_shares
-from wilds_icon.judging.verdict import StartingFeatures, Verdict, judge
-from wilds_icon.method.alignment import sampled_rows
+from wilds_icon.judging.verdict import Comparison, Verdict, can_judge, unjudged
+from wilds_icon.method.alignment import align, sampled_rows
+from wilds_icon.method.space import FeatureSpace
 from wilds_icon.modalities import modality_named
 from wilds_icon.modalities.images import thumbnail
 from wilds_icon.models.lora import merge_adapters
@@ -46,7 +48,7 @@ def review(config: TrainConfig, learner: Learner) -> dict[str, Any]:
     learner.data = data = replace(data, target=replace(unseen, labels=None, metadata=None))
     target, rows = data.domain(TARGET), sampled_rows(np.zeros(len(unseen)))
     if config.verdict:
-        start = starting_features(learner)._replace(rows=np.arange(len(rows)))
+        comparison = _comparison(learner)
         _, plain = classify_all(learner.teacher(), target, rows, aligned=False)
 
     load_weights(best, config.model, merge_adapters(network.backbone), network.heads.classifier)
@@ -90,7 +92,11 @@ def review(config: TrainConfig, learner: Learner) -> dict[str, Any]:
     if "cluster" in learner.icon.terms and test.labels is not None:
         findings["pairs_right"] = _pairs_right(config, learner, new, test.labels[test_rows])
     if config.verdict:
-        findings |= _verdict_entry(judge(plain.argmax(1), probabilities.argmax(1), start))
+        before, after = plain.argmax(1), probabilities.argmax(1)
+        verdict = unjudged(len(classes), float((before != after).float().mean()))
+        if comparison is not None:
+            verdict = comparison.verdict(before, after, is_frozen=False)
+        findings |= _verdict_entry(verdict)
     return findings
 
 
@@ -119,9 +125,13 @@ def _preview(raw: Any) -> dict[str, str]:
     return modality_named("text").preview(raw if isinstance(raw, str) else "")
 
 
-def starting_features(learner: Learner) -> StartingFeatures:
-    """Sample both domains' features from a learner that has not been trained yet."""
-    data = learner.data
+def _comparison(learner: Learner) -> Comparison | None:
+    """Fit the reference to the features of a learner that has not been trained yet."""
+    data, count = learner.data, learner.data.task.n_outputs
     source, rows = learner.sampled_features(SOURCE, np.arange(len(data.source)))
-    target, target_rows = learner.sampled_features(TARGET, np.arange(len(data.domain(TARGET))))
-    return StartingFeatures(source, data.source.labels[rows], target, target_rows)
+    target, _ = learner.sampled_features(TARGET, np.arange(len(data.domain(TARGET))))
+    if not can_judge(len(source), len(target), count):
+        return None
+    labels = data.source.labels[rows]
+    aligned = align(source[None], labels, target[None])(target[None])
+    return Comparison(RidgeReference(FeatureSpace.of(source[None], labels, aligned, count)))
