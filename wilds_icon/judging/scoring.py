@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.stats import binomtest
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import adjusted_mutual_info_score, f1_score, r2_score
@@ -40,6 +41,65 @@ def metrics(predictions: Any, labels: np.ndarray, task: str) -> dict[str, float]
         return {}
     accuracy = (np.asarray(predictions) == labels)[labels != UNKNOWN].mean()
     return {"acc_avg": float(accuracy), "recall-macro_all": float(np.mean([*by_class.values()]))}
+
+
+def class_scores(
+    probabilities: Any, labels: np.ndarray, classes: Sequence[str], predictions: Any = None
+) -> dict[str, Any]:
+    """Return the scores that people decide by, on the rows that have a label, or {} if none has.
+
+    docs/reference.md lists the keys. A figure that the labels cannot give is None, and the means
+    are over the classes that are among them. `predictions` are the likeliest classes, unless given.
+    """
+    known = labels != UNKNOWN
+    if not known.any():
+        return {}
+    probabilities, labels = np.asarray(probabilities)[known], labels[known]
+    found = probabilities.argmax(1) if predictions is None else np.asarray(predictions)[known]
+    rows, predicted, right = (
+        np.bincount(x, minlength=len(classes)).tolist()
+        for x in (labels, found, labels[found == labels])
+    )
+    by_class = [
+        {
+            "rows": rows[i],
+            "predicted": predicted[i],
+            "right": right[i],
+            "recall": right[i] / rows[i] if rows[i] else None,
+            "precision": right[i] / predicted[i] if predicted[i] else None,
+            "auc": _auc(probabilities[:, i], labels == i) if 0 < rows[i] < len(labels) else None,
+        }
+        for i in range(len(classes))
+    ]
+
+    def mean(key: str) -> float | None:
+        values: list[Any] = [each[key] for each in by_class if each["rows"]]
+        return float(np.mean(values)) if len(values) > 1 else None
+
+    return {
+        "rows": len(labels),
+        "accuracy": sum(right) / len(labels),
+        "balanced_accuracy": mean("recall"),
+        "auc": mean("auc"),
+        "commonest": {"class": classes[rows.index(max(rows))], "accuracy": max(rows) / len(labels)},
+        "classes": dict(zip(classes, by_class, strict=True)),
+    }
+
+
+def _auc(scores: np.ndarray, is_member: np.ndarray) -> float:
+    """Return how often a member outscores another row, with a tie as half.
+
+    scikit-learn's sorts all the rows for each class, which takes minutes for thousands of classes.
+    """
+    members, others = np.sort(scores[is_member]), scores[~is_member]
+    beaten = members.searchsorted(others, "left") + members.searchsorted(others, "right")
+    return 1 - float(beaten.mean()) / (2 * len(members))
+
+
+def share_range(right: int, rows: int) -> tuple[float, float]:
+    """Return Wilson's interval, which holds the true share in 9 of 10 draws of these rows."""
+    low, high = binomtest(right, rows).proportion_ci(0.9, "wilson")
+    return float(low), float(high)
 
 
 def _of_numbers(predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:

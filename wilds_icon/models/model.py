@@ -24,7 +24,7 @@ from wilds_icon.runtime.files import MODEL_FILE, require_known_format
 # A model is written in the oldest format that can hold it.
 FORMAT = 4
 KEYS_OF_FORMAT_3 = ("task", "columns", "pixel_range", "head_layer")
-KEYS_OF_FORMAT_4 = ("gate", "network_share", "origin")
+KEYS_OF_FORMAT_4 = ("gate", "network_share", "origin", "threshold")
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 DAMAGE = (SafetensorError, KeyError, RuntimeError)
 # What a description says of the new data alone.
@@ -62,12 +62,14 @@ def rescaled(layer: Any, scale: float, offset: float | Tensor) -> nn.Linear:
 class HeadOutputs(NamedTuple):
     """What a model makes of its backbone's features. The last layer reads `embedded`.
 
-    `features` are the backbone's, as they would be in the new data.
+    `features` are the backbone's, as they would be in the new data. `deciding` are the `outputs`
+    with any threshold applied: the highest is the prediction, but they give no true probabilities.
     """
 
     outputs: Tensor
     embedded: Tensor
     features: Tensor
+    deciding: Tensor
 
 
 class Model(nn.Sequential):
@@ -76,6 +78,7 @@ class Model(nn.Sequential):
     The layers are set for the new place: any `alignment` is folded into the first after the
     backbone, and any `calibration` into the last. With a `gate`, the model takes both out again for
     rows that are from the old place. A table's model may have a `stack`, which votes with them.
+    A `threshold` changes which class is predicted, and no probability.
     """
 
     def __init__(
@@ -99,19 +102,30 @@ class Model(nn.Sequential):
         """Answer for each row as is right for its place. No row depends on another."""
         about, embedded = self.description, self[1](features)
         outputs = self._stacked(features, self[2](embedded), "target")
+        deciding = self._with_threshold(outputs, "target")
         if "gate" in about:
             chance, as_new = chance_of_new(features, about["gate"]), features
             if alignment := self._alignment(features):
                 as_new = (features - alignment.offset) / alignment.scale
             as_old = self[1](as_new)
-            old = self[2](as_old) / about.get("calibration", 1)
-            outputs = self._mixed(self._stacked(features, old, "source"), outputs, chance)
+            old = self._stacked(features, self[2](as_old) / about.get("calibration", 1), "source")
+            outputs = self._mixed(old, outputs, chance)
+            if "threshold" in about:
+                deciding = self._mixed(self._with_threshold(old, "source"), deciding, chance)
             embedded = as_old + chance * (embedded - as_old)
             if not about["gate"].get("is_partial"):
                 features = as_new + chance * (features - as_new)
         if "origin" in about:
             outputs = outputs.double() + outputs.new_tensor([about["origin"]], dtype=torch.float64)
-        return HeadOutputs(outputs, embedded, features)
+        deciding = deciding if "threshold" in about else outputs
+        return HeadOutputs(outputs, embedded, features, deciding)
+
+    def _with_threshold(self, logits: Tensor, domain: str) -> Tensor:
+        """Raise the logit of the threshold's class by what the threshold has for this place."""
+        if (record := self.description.get("threshold")) is None:
+            return logits
+        raised = [record[domain] * (name == record["class"]) for name in self.classes]
+        return logits + logits.new_tensor(raised)
 
     def novelty(self, head: HeadOutputs) -> Tensor:
         """Score how unlike the labelled data these rows are."""
@@ -209,6 +223,8 @@ class Model(nn.Sequential):
         plain = {key: x for key, x in about.items() if key not in KEYS_OF_THE_NEW_DATA}
         if shares := about.get("network_share"):
             plain["network_share"] = dict.fromkeys(shares, shares["source"])
+        if threshold := about.get("threshold"):
+            plain["threshold"] = threshold | {"target": threshold["source"]}
         if not any(map(about.get, KEYS_OF_THE_NEW_DATA)):
             return self.changed(about | plain)
         head = rescaled(self[2], 1 / about.get("calibration", 1), 0)

@@ -15,14 +15,24 @@ from torch import Tensor
 from wilds_icon.config.reading import ReadOptions
 from wilds_icon.data.batches import split_of
 from wilds_icon.data.dataset import Dataset
+from wilds_icon.data.labels import (
+    NO,
+    SEPARATORS,
+    YES,
+    LabelEncoder,
+    decisions,
+    has_label,
+    split_labels,
+)
 from wilds_icon.data.modality import Description
 from wilds_icon.data.readers.csv_files import encoding_of
 from wilds_icon.data.readers.folders import is_path
 from wilds_icon.data.readers.user_data import UserData
-from wilds_icon.data.samples import Listing
+from wilds_icon.data.samples import Listing, class_key
 from wilds_icon.errors import DataWarning, UserError, suggestion
 from wilds_icon.judging.novelty import UNFAMILIAR
 from wilds_icon.judging.places import is_outside
+from wilds_icon.judging.scoring import class_scores, metrics
 from wilds_icon.modalities import list_samples, modality_named
 from wilds_icon.models.model import Model
 from wilds_icon.models.network import infer
@@ -53,6 +63,8 @@ class Outputs(NamedTuple):
 
     `scores` has a probability for each of the `classes`, or a regression's number. `features` are
     the embeddings that the last layer reads. Where `novelty` is high, the prediction is "unknown".
+    A model with a `threshold` has `decided` each row's class, which need not be the likeliest.
+    `measured` has the scores on any labels that the data holds.
     """
 
     ids: Sequence[str | int]
@@ -61,6 +73,20 @@ class Outputs(NamedTuple):
     scores: np.ndarray
     features: np.ndarray | None = None
     novelty: np.ndarray | None = None
+    threshold: Mapping[str, Any] | None = None
+    decided: np.ndarray | None = None
+    measured: Mapping[str, Any] | None = None
+
+    def decisions(self) -> np.ndarray:
+        """Return each row's class by its number, or its amount, or whether it has each label."""
+        return decisions(self.scores, self.task) if self.decided is None else self.decided
+
+    def measure(self, labels: np.ndarray) -> dict[str, Any]:
+        """Score the rows that have one of these encoded labels. The result is empty if none has."""
+        if self.task == "classification":
+            return class_scores(self.scores, labels, self.classes, self.decisions())
+        found = metrics(self.decisions(), labels, self.task)
+        return found and {"rows": int(has_label(labels).sum()), **found}
 
     def predictions(self) -> list[Prediction]:
         scores, names = self.scores, np.array(self.classes, object)
@@ -70,9 +96,11 @@ class Outputs(NamedTuple):
             found = [names[row > 0.5].tolist() for row in scores]
             confidence = np.maximum(scores, 1 - scores).min(1).tolist()
         else:
-            found, confidence = names[scores.argmax(1)].tolist(), scores.max(1).tolist()
+            chosen = self.decisions()
+            found, confidence = names[chosen].tolist(), scores[range(len(scores)), chosen].tolist()
         for row in () if self.novelty is None else np.flatnonzero(self.novelty > UNFAMILIAR):
-            found[row], confidence[row] = UNKNOWN_CLASS, None
+            if not self.threshold or found[row] != self.threshold["class"]:  # or its recall falls
+                found[row], confidence[row] = UNKNOWN_CLASS, None
         return list(map(Prediction, self.ids, found, confidence))
 
 
@@ -97,6 +125,19 @@ def read_for(model: Model, data: Any, reading: ReadOptions, role: str = "the new
         reading = replace(reading, encoding=encoding_of(Path(data), reading.encoding))
     modality = modality_named(model.description["input"])
     return list_samples(modality, UserData(data, reading, role), labelled=False)
+
+
+def labels_in(model: Model, listing: Listing, reading: ReadOptions) -> np.ndarray:
+    """Encode the labels that lie in some data, to score by. One that is no class is unknown."""
+    classes, names = model.classes, listing.names
+    separators = "".join(x for x in SEPARATORS if not any(x in name for name in classes)) or ";"
+    vectors = False
+    if model.task == "multilabel" and classes == [*map(str, range(len(classes)))]:
+        cells = [split_labels(row[-1], separators) for row in names if row]
+        marks = {class_key(mark) for cell in cells for mark in cell}
+        vectors = {*map(len, cells)} == {len(classes)} and marks <= {*YES, *NO, "nan"}
+    encoder = LabelEncoder(model.task, classes, reading, separators, vectors)
+    return encoder.encode(names, listing.where)
 
 
 def dataset_for(model: Model, listing: Listing, reading: ReadOptions, domain: str) -> Dataset:
@@ -137,16 +178,16 @@ def compute_outputs(
         head, nothing = model.head(wide), wide.new_zeros(len(wide))
         outside = is_outside(wide, outlines) if outlines else nothing
         novelty = model.novelty(head) if unknown else nothing
-        kept = [outside[:, None], novelty[:, None], model.scores(head.outputs), head.embedded]
-        return torch.cat(kept[: 3 + features], dim=1)
+        single = torch.stack([outside, novelty, head.deciding.argmax(1).to(wide.dtype)], dim=1)
+        return torch.cat([single, model.scores(head.outputs), head.embedded][: 2 + features], dim=1)
 
     batches = split_of(data.modality, data.contents, about, workers).in_order()
     home = model.first_layer.weight.device
     model.to(default_device())
     found = apply_to_all(model, outputs_of, batches, "Predicting" * progress_bar).numpy()
     model.to(home)
-    ends = [1, 2, 2 + len(model.classes)]
-    outside, novelty, scores, embedded = np.split(found[data.rows], ends, axis=1)
+    ends = [1, 2, 3, 3 + len(model.classes)]
+    outside, novelty, decided, scores, embedded = np.split(found[data.rows], ends, axis=1)
     if len(outside) >= LEAST_JUDGED and outside.mean() > 0.5:
         warnings.warn(
             f"{outside.mean():.0%} of the samples in {where} are like no place that this model has "
@@ -155,7 +196,10 @@ def compute_outputs(
             stacklevel=2,
         )
     extras = embedded.astype(np.float32) if features else None, novelty[:, 0] if unknown else None
-    return Outputs(listing.ids, model.task, model.classes, scores, *extras)
+    outputs = Outputs(listing.ids, model.task, model.classes, scores, *extras)
+    if threshold := about.get("threshold"):
+        return outputs._replace(threshold=threshold, decided=decided[:, 0].astype(int))
+    return outputs
 
 
 def write_predictions(
