@@ -17,6 +17,7 @@ from wilds_icon.adapting.refine import Refiner
 from wilds_icon.adapting.result import Result
 from wilds_icon.adapting.settings import as_the_paper
 from wilds_icon.adapting.starting_model import StartingModel
+from wilds_icon.adapting.summaries import with_summaries
 from wilds_icon.adapting.trainer import Trainer
 from wilds_icon.adapting.training_data import training_data
 from wilds_icon.config.adapt import AdaptConfig
@@ -77,11 +78,11 @@ def adapt(
 
     result, chooser = _train_and_choose(setup, folder, score_hidden)
     if chooser is None:
-        return result
+        return with_summaries(result, labelled, new, data)
     if _labels_can_check(setup, result) and data.given is not None:
         estimate = chooser.checked_by_labels(result.chosen, data.given, _cross_validated(setup))
         result = result.with_chosen(result.chosen._replace(estimate=estimate))
-    return chooser.finish(result)
+    return with_summaries(chooser.finish(result), labelled, new, data)
 
 
 def _train_and_choose(

@@ -40,7 +40,7 @@ FEATURES_IN_A_PASS = 1024
 # The keys of a description, and of a transformers config, on which cached features do not depend.
 # The range of an image's pixels is in its own digest.
 NOT_OF_THE_BACKBONE = (
-    "classes", "task", "reading", "text_column", "pixel_range", "outlines", "origin",
+    "classes", "task", "reading", "text_column", "pixel_range", "outlines", "origin", "summaries",
     *KEYS_OF_THE_NEW_DATA,
 )  # fmt: skip
 OF_THE_OUTPUTS = ("id2label", "label2id", "problem_type", "architectures")

@@ -1,0 +1,63 @@
+"""Gives the finished models of a run the summaries of its data."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wilds_icon.adapting.result import Candidate, Result, head_of, pictured_rows
+from wilds_icon.data.batches import TrainingData
+from wilds_icon.data.dataset import Dataset
+from wilds_icon.data.inputs import FrozenInputs
+from wilds_icon.data.labels import strata
+from wilds_icon.judging.data_summary import summarise_columns, summarise_features, summarise_scores
+from wilds_icon.method.alignment import sampled_rows
+
+
+def with_summaries(
+    result: Result, labelled: Dataset, new: Dataset | None, data: TrainingData
+) -> Result:
+    """Summarise the labelled data for each model, and the new data for the adapted one."""
+    inputs, classes = data.source.inputs, data.classes
+    count, shared = int(classes.max()) + 1, None
+    if is_frozen := isinstance(inputs, FrozenInputs):
+        rows = sampled_rows(classes.numpy())
+        shared = _summary(labelled, rows, inputs.features[0, rows], classes[rows], count)
+
+    def summarised(candidate: Candidate, new: Dataset | None) -> Candidate:
+        model, samples, source = candidate.model, candidate.samples, shared
+        if not is_frozen:  # each model has its own backbone, which has already seen these rows
+            rows = pictured_rows(len(labelled))
+            source = _summary(labelled, rows, samples.pictured, classes[rows], count)
+        scores = model.scores(head_of(model.for_domain("source"), samples.held_out).outputs)
+        held_out = summarise_scores(scores, samples.held_out_labels, candidate.held_out, model.task)
+        found = {"source": source and source | {"held_out": held_out}}
+        if new is not None:
+            found["target"] = summarise_new_data(candidate, new, labelled, data)
+        summaries = {place: record for place, record in found.items() if record}
+        return candidate._replace(model=model.changed(model.description | {"summaries": summaries}))
+
+    baseline = result.baseline and summarised(result.baseline, None)
+    return result._replace(adapted=summarised(result.adapted, new), baseline=baseline)
+
+
+def summarise_new_data(
+    candidate: Candidate, new: Dataset, labelled: Dataset, data: TrainingData
+) -> dict[str, Any] | None:
+    """Summarise the new data by the classes that a model gives it."""
+    rows = sampled_rows(np.zeros(len(new)))
+    classes = strata(candidate.predictions[rows].numpy(), new.task, like=labelled.labels)
+    count = max(int(data.classes.max()), int(classes.max())) + 1
+    found = _summary(new, rows, candidate.samples.target[rows], torch.from_numpy(classes), count)
+    return found and found | {"n_given": 0 if data.given is None else len(data.given.rows)}
+
+
+def _summary(
+    data: Dataset, rows: np.ndarray, features: Tensor, classes: Tensor, count: int
+) -> dict[str, Any] | None:
+    found = summarise_features(features, classes, count)
+    if found is not None and "columns" in data.description:
+        cells = np.stack([data.contents[row] for row in rows])
+        found["columns"] = summarise_columns(cells, data.description["columns"])
+    return found
