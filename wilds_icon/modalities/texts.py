@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 class Texts(Modality):
     name, form, default_model = "text", "a table of texts", "distilbert/distilbert-base-uncased"
     single_view, loads_slowly, reads_any_table = True, False, True
+    pass_size = 128  # which `infer` sorts by length, and runs in parts on a CPU
     own_flags = ("text_column", "max_token_length")
 
     def claims(self, data: UserData) -> bool:

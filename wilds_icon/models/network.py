@@ -6,25 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from wilds_icon.method.heads import Heads
-from wilds_icon.runtime.devices import images_at_once
-
-# A CPU is fastest on a few images at a time: larger activations are mapped anew for each layer.
-CPU_PIXELS = 8 * 224 * 224
-
-
-def _in_parts(inputs: Any) -> list[Any]:
-    """Split a batch of images on a CPU into parts of `CPU_PIXELS`. Any other stays whole."""
-    if isinstance(inputs, Tensor) and inputs.dim() == 4 and inputs.is_cpu:
-        return list(inputs.split(images_at_once(inputs, CPU_PIXELS)))
-    return [inputs]
-
-
-def infer(module: nn.Module, inputs: Tensor, *, bfloat16: bool = False) -> Tensor:
-    """Apply a module where no backward pass follows, in the layout that is then fastest."""
-    if inputs.dim() == 4 and (bfloat16 or inputs.is_cpu):
-        inputs = inputs.contiguous(memory_format=torch.channels_last)
-    with torch.autocast(inputs.device.type, torch.bfloat16, enabled=bfloat16):
-        return torch.cat([module(part) for part in _in_parts(inputs)]).float()
+from wilds_icon.models.inference import in_parts, infer
 
 
 class Network(nn.Module):
@@ -74,7 +56,7 @@ class Network(nn.Module):
         with self.casting():
             if self.training or torch.is_grad_enabled():
                 return self.backbone(inputs).float()
-            return torch.cat([self.backbone(part) for part in _in_parts(inputs)]).float()
+            return torch.cat([self.backbone(part) for part in in_parts(inputs)]).float()
 
     def rough_features(self, inputs: Any) -> Tensor:
         """Compute the features without gradients, in the precision of training even if `exact`."""

@@ -22,16 +22,19 @@ from wilds_icon.models.splitting import Parts, split_classifier
 
 def name_in_timm(name: str) -> str | None:
     """Return the name under which timm loads this model, unless it is one for transformers."""
-    import timm
-
     if Path(name, "config.json").is_file():
         config = json.loads(Path(name, "config.json").read_bytes())
         if "architecture" in config:
             return f"local-dir:{name}"
         if "model_type" in config:  # which the config.json of a run lacks
             return None
-    bare = name.removeprefix("timm/")
-    return bare if timm.is_model(bare) or name.startswith(("hf-hub:", "hf_hub:")) else None
+    if name.startswith(("hf-hub:", "hf_hub:")):
+        return name
+    if "/" in (bare := name.removeprefix("timm/")):  # none of timm's, whose import takes seconds
+        return None
+    import timm
+
+    return bare if timm.is_model(bare) else None
 
 
 @dataclass(frozen=True)

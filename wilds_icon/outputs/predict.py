@@ -34,8 +34,8 @@ from wilds_icon.judging.novelty import UNFAMILIAR
 from wilds_icon.judging.places import is_outside
 from wilds_icon.judging.scoring import class_scores, metrics
 from wilds_icon.modalities import list_samples, modality_named
+from wilds_icon.models.inference import infer
 from wilds_icon.models.model import Model
-from wilds_icon.models.network import infer
 from wilds_icon.options import options
 from wilds_icon.runs.upgrade import upgrade_reading
 from wilds_icon.runtime.devices import default_device

@@ -82,6 +82,12 @@ def uses_bfloat16(precision: str, device: torch.device) -> bool:
     return precision == "bf16" or (precision == "auto" and native_bfloat16(device))
 
 
+def has_onednn() -> bool:
+    """Say whether oneDNN is switched on, and has vector code for this x86 processor."""
+    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(is_on) and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
 def images_at_once(images: torch.Tensor, cpu_pixels: int) -> int:
     """Say how many of a batch's images to process together: all on a GPU, and a few on a CPU."""
     return max(cpu_pixels // images[0, 0].numel(), 1) if images.is_cpu else len(images)

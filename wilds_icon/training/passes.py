@@ -23,7 +23,8 @@ from wilds_icon.data.batches import Batch, Split
 from wilds_icon.data.inputs import FrozenInputs, join
 from wilds_icon.errors import as_user_error
 from wilds_icon.method.task import Task
-from wilds_icon.models.network import Network, infer
+from wilds_icon.models.inference import infer
+from wilds_icon.models.network import Network
 from wilds_icon.runtime import processes
 from wilds_icon.runtime.devices import to_device
 from wilds_icon.runtime.files import replacing
