@@ -93,7 +93,7 @@ def check(model, folder, *, has_code, tolerance=EXACT, read=lambda logits: logit
     assert ("trust_remote_code" in line) == has_code
     samples, batch = samples_and_batch(model, folder)
     pipeline = eval(line, {"pipeline": transformers.pipeline})
-    expected = read(model(batch)).detach()
+    expected = read(model.head(model[0](batch)).deciding).detach()
     assert (expected[0] - expected[1]).abs().max() > 3 * tolerance
     for batch_size in (1, 2):
         results = pipeline(samples, top_k=len(classes), batch_size=batch_size)
@@ -130,6 +130,18 @@ def test_a_model_of_two_places_brings_code_that_tells_them_apart(tmp_path, task)
     read = {"classification": lambda x: x.softmax(1), "multilabel": torch.sigmoid}.get(task)
     batch = check(model, tmp_path, has_code=True, read=read or torch.clone)
     assert not torch.allclose(model(batch)[0], model.for_domain("target")(batch)[0], atol=1e-2)
+
+
+@pytest.mark.parametrize("has_gate", [False, True])
+def test_a_folder_keeps_the_threshold_of_each_place(tmp_path, has_gate):
+    threshold = {"class": "ant", "recall": 0.9, "source": 3.0, "target": 1.5}
+    model = own_classifier(tmp_path, "distilbert", threshold=threshold)
+    if has_gate:
+        features = model[0](samples_and_batch(model, tmp_path)[1]).detach()
+        model = model.changed(model.description | {"gate": fit_gate(features[:1], features[1:])})
+    batch = check(model, tmp_path, has_code=has_gate)
+    head = model.head(model[0](batch))
+    assert (head.deciding.softmax(1) - head.outputs.softmax(1))[:, 1].max() > 0.1
 
 
 @pytest.mark.parametrize(("kind", "resize"), [("test_convnext", 35), ("test_vit", 93)])

@@ -108,7 +108,8 @@ def test_without_labels_the_top_has_the_estimate_and_no_held_out_score(variant):
 
 def test_labels_overrule_the_verdict_and_the_estimate(variant):
     (_, quality), (tone, helped), (_, steps) = answers_in(page_of(variant(before=0.75, after=0.6)))
-    assert quality.startswith("60.0% right Measured on 150 labels")
+    assert quality.startswith("60.0% right That may be little better than always answering")
+    assert "the commonest class, which gets 47%. Measured on 150 labels" in quality
     assert "It was wrong" in quality
     assert (tone, helped[:16]) == ("warning", "No: -15.0 points")
     assert "Trust the measurement" in helped

@@ -3,9 +3,14 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
+from own_files import measurements, parts
 from sklearn import metrics
+from small import summary
+from test_report import answers_in, page_of, tables_in
 
+from wilds_icon import api
 from wilds_icon.judging.scoring import class_scores
 from wilds_icon.outputs.score_lines import score_lines
 
@@ -61,6 +66,70 @@ def test_of_many_classes_only_the_worst_are_printed():
     names = [f"kind{number}" for number in range(200)]
     found = class_scores(probabilities, np.where(labels < 190, labels, -1), names, predicted)
     _, line = score_lines("Here", found)
-    assert line.startswith("  Recall and precision: kind150 0% (0 of 10), never predicted; ")
+    assert line.startswith("  Recall and precision: 0% (0 of 10) and none for kind150; ")
     assert line.endswith("No label is of 10 of the 200 classes.")
     assert len(line) < 250
+
+
+def patients(count, seed, ill=0.25):
+    table, labels = parts(count, seed, ill)
+    return table.assign(label=np.array(["well", "ill"])[labels])
+
+
+def test_forty_labels_give_a_sensitivity_in_the_run_the_report_and_predict(cli, no_pictures):
+    new = patients(300, 1)
+    patients(300, 0).to_csv("old.csv", index=False)
+    new.assign(label=new.label[:40]).to_csv("new.csv", index=False)
+    printed = cli("adapt --source old.csv --target new.csv --log_dir run --n_epochs 2").ok().out
+    found, truth = pd.read_csv("run/predictions.csv").prediction[:40], new.label[:40]
+    right, ill = ((found == truth) & (truth == "ill")).sum(), (truth == "ill").sum()
+    sensitivity = f"With ill as positive: sensitivity {right / ill:.0%} ({right} of {ill}, "
+    guess = f"against {1 - ill / 40:.1%} for always answering well"
+    assert "On 30 held-out rows of your labelled data: accuracy" in printed
+    assert summary("run")["scores"]["target"]["classes"]["ill"]["recall"] == right / ill
+
+    page = page_of("run")
+    (_, quality), *_ = answers_in(page)
+    assert sensitivity in quality
+    assert f"{1 - ill / 40:.0%}" in quality
+    assert "gets 50%" not in quality
+    table = next(x for x in tables_in(page) if x[0][:2] == ["Class", "Recall"])
+    assert table[1][:2] == ["ill: sensitivity", f"{right / ill:.0%} of {ill}"]
+
+    new.assign(label=[*truth, "dead", *[None] * 259]).to_csv("later.csv", index=False)
+    scored = cli("predict run later.csv --out scored.csv").ok()
+    assert all(words in text for words in (sensitivity, guess) for text in (printed, scored.out))
+    assert "1 samples are not scored, as the model has no class: dead" in scored.out + scored.err
+    new.drop(columns="label").to_csv("bare.csv", index=False)
+    assert len(cli("predict run bare.csv --out bare_out.csv").ok().out.splitlines()) == 1
+    assert pd.read_csv("bare_out.csv").equals(pd.read_csv("scored.csv"))
+
+
+def test_a_model_that_only_knows_the_commonest_class_is_said_to_guess(cli):
+    for seed, name in enumerate(["old.csv", "new.csv"]):
+        table = patients(600, seed, 0.2).iloc[:, 5:]  # the columns that tell nothing
+        table.iloc[:, : None if name == "old.csv" else -1].to_csv(name, index=False)
+    printed = cli("adapt --source old.csv --target new.csv --log_dir run --n_epochs 2").ok().out
+    assert summary("run")["estimate"]["low"] > 0.6
+    assert "little better than guessing the commonest class" in printed
+
+
+def test_labels_that_were_learnt_score_only_through_runs_that_lacked_them(cli):
+    new = measurements(90, seed=1)
+    new.loc[:29, "label"] = np.random.default_rng(0).permutation(new.label[:30])
+    new.to_csv("new.csv", index=False)
+    found = api.adapt(measurements(), "new.csv", "run", target_labels=new.label[:30], n_epochs=1)
+    assert [x["rows"] for x in found["scores"].values()] == [15, 30, 60]
+    assert found["scores"]["given"]["accuracy"] < 0.6
+    assert "On the 60 with a label" in cli("predict run new.csv --out new_out.csv").ok().out
+
+
+@pytest.mark.parametrize("task", ["regression", "multilabel"])
+def test_predict_scores_other_tasks_as_their_run_did(cli, task):
+    for seed, name in enumerate(["old.csv", "new.csv"]):
+        table = measurements(60, seed=seed)
+        labels = table.a + table.b if task == "regression" else table.label + ";" + table.site
+        table.assign(label=labels).to_csv(name, index=False)
+    found = api.adapt("old.csv", "new.csv", "run", task=task, n_epochs=1)["metrics"]["target"]
+    score = found["r2" if task == "regression" else "F1-macro_all"]
+    assert f" {score:.3f}" in cli("predict run new.csv --out new_out.csv").ok().out

@@ -16,8 +16,16 @@ from wilds_icon.data.readers.folders import are_paths, is_path
 from wilds_icon.data.readers.memory import named_label_columns
 from wilds_icon.data.samples import Sample
 from wilds_icon.modalities import register_modality
-from wilds_icon.outputs.predict import Outputs, Prediction, compute_outputs, read_for, reading_for
+from wilds_icon.outputs.predict import (
+    Outputs,
+    Prediction,
+    compute_outputs,
+    measured_on,
+    read_for,
+    reading_for,
+)
 from wilds_icon.outputs.suggest import require_finished_adapt, suggest_samples
+from wilds_icon.runs.adapt_folder import learnt_ids
 from wilds_icon.runs.folder import stored_flags
 from wilds_icon.runtime.devices import default_torch_settings
 from wilds_icon.runtime.seeds import keeping_random_state
@@ -77,15 +85,17 @@ def outputs(
     `run` may also be a run's safetensors file, and `data` is anything that `adapt` takes. The model
     tells which place each sample is from, unless `domain` says "source" or "target". A run that
     began with an `nn.Module` needs it again as `model`. `reading` are flags such as `text_column`.
-    `unknown` marks unfamiliar samples; its default is the run's.
+    `unknown` marks unfamiliar samples; its default is the run's. Labels in the data change no
+    prediction, and give the scores in `measured`.
     """
     opened, flags = open_for_domain(Path(run), domain, model), stored_flags(Path(run)) or {}
     if unknown is None:
         unknown = bool(flags.get("unknown")) and "novelty" in opened.description
     options = reading_for(opened.description, reading, flags)
-    return compute_outputs(
+    listing = read_for(opened, data, options)
+    found = compute_outputs(
         opened,
-        read_for(opened, data, options),
+        listing,
         options,
         domain=domain,
         features=features,
@@ -93,6 +103,8 @@ def outputs(
         workers=workers,
         progress_bar=progress_bar,
     )
+    learnt = learnt_ids(Path(run), data)
+    return found._replace(measured=measured_on(found, opened, listing, options, learnt))
 
 
 def predict(run: Place, data: Any, **options: Any) -> list[Prediction]:

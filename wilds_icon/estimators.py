@@ -20,6 +20,7 @@ from sklearn.utils.validation import check_is_fitted
 from wilds_icon.adapting.adapt import adapt
 from wilds_icon.adapting.result import loses_the_old_place
 from wilds_icon.adapting.settings import modality_of, resolve_adapt, with_defaults_for
+from wilds_icon.adapting.threshold import describe_threshold
 from wilds_icon.data.dataset import build_datasets
 from wilds_icon.data.labels import LabelEncoder, has_label
 from wilds_icon.data.readers.arrays import table_of
@@ -35,7 +36,8 @@ from wilds_icon.data.readers.user_data import UserData
 from wilds_icon.data.samples import UNKNOWN
 from wilds_icon.errors import DataWarning, UserError, listed
 from wilds_icon.modalities import MODALITIES, list_samples
-from wilds_icon.outputs.predict import compute_outputs, read_for, reading_for
+from wilds_icon.outputs.predict import Outputs, compute_outputs, read_for, reading_for
+from wilds_icon.outputs.score_lines import too_few_rows
 from wilds_icon.runs.upgrade import open_earlier_pickles
 from wilds_icon.runtime.devices import default_torch_settings
 from wilds_icon.runtime.seeds import keeping_random_state
@@ -160,6 +162,9 @@ class _Adapter(BaseEstimator):
         chosen = result.chosen
         self.model_, self.estimate_, self.verdict_ = chosen.model, chosen.estimate, result.verdict
         self._reading = reading_for(self.model_.description, {})
+        if self._task == "classification":
+            self.scores_, self.threshold_ = result.class_scores(), describe_threshold(chosen)
+            _warn_of_few_rows(self.threshold_)
         told, untold = (each.get(config.metric, 0) for each in (chosen.held_out, chosen.as_saved))
         if loses_the_old_place(told, untold):
             warnings.warn(
@@ -177,7 +182,8 @@ class _Adapter(BaseEstimator):
         seed = self.random_state
         if not isinstance(seed, Integral):
             seed = np.random.default_rng(seed).integers(2**32)
-        own = {name: getattr(self, name) for name in ("model", "algorithm", "recipe", "n_epochs")}
+        names = ("model", "algorithm", "recipe", "n_epochs", "min_recall")
+        own = {name: getattr(self, name, None) for name in names}
         flags = {name: value for name, value in own.items() if value is not None}
         flags |= {"freeze_backbone": self.freeze_backbone, "seed": int(seed), **settings}
         if not adapts:
@@ -216,15 +222,22 @@ class _Adapter(BaseEstimator):
                 self.feature_names_in_ = np.asarray(X.columns, object)
         return X
 
-    def _scores(self, X: Any, sample_domain: Any) -> np.ndarray:
-        """Return the model's probabilities or numbers. Each row gets the model for its domain."""
+    def _scores(self, X: Any, sample_domain: Any, *, decided: bool = False) -> np.ndarray:
+        """Return the model's probabilities or numbers, or what it has `decided`.
+
+        Each row gets the model for its domain.
+        """
+
+        def part(outputs: Outputs) -> np.ndarray:
+            return outputs.decisions() if decided else outputs.scores
+
         check_is_fitted(self)
         X = self._checked(X)
         new = None if sample_domain is None else _is_new(X, sample_domain)
         with _as_estimator():
             listing = read_for(self.model_, X, self._reading, "X")
             if new is None:
-                return compute_outputs(self.model_, listing, self._reading).scores
+                return part(compute_outputs(self.model_, listing, self._reading))
             found = [
                 compute_outputs(
                     self.model_.for_domain(name), listing.only(rows), self._reading, domain=name
@@ -235,7 +248,7 @@ class _Adapter(BaseEstimator):
                 )
                 if len(rows)
             ]
-        return np.concatenate([x.scores for x in found])[new.argsort(kind="stable").argsort()]
+        return np.concatenate([part(x) for x in found])[new.argsort(kind="stable").argsort()]
 
     def _score(self, metric: Any, X: Any, y: Any, weights: Any, sample_domain: Any) -> float:
         """Apply a metric to the rows whose `y` is not masked."""
@@ -290,6 +303,8 @@ class ICONClassifier(ClassifierMixin, _Adapter):
     recipe, freeze_backbone, n_epochs : as the flags of `wilds-icon adapt`.
     random_state : the seed, a generator to draw it from, or None for a new one at each `fit`.
     settings : any other flags of `wilds-icon adapt`, such as `{"image_size": 112}`.
+    min_recall : such as `{"ill": 0.9}`. `predict` then finds that share of the class, by a
+        threshold that is set on held-out rows. `predict_proba` stays true.
 
     Attributes
     ----------
@@ -297,9 +312,36 @@ class ICONClassifier(ClassifierMixin, _Adapter):
     model_ : the torch model.
     estimate_ : the estimated `accuracy` on the new data, from `low` to `high`, or None.
     verdict_ : whether adapting seems to have helped (`outcome`) and why (`reason`), or None.
+    scores_ : each class's recall and precision, the balanced accuracy and the AUC: on held-out rows
+        (`source_val`) and, by cross-validation, on 30 or more labels in `y_target` (`given`).
+    threshold_ : with `min_recall`, the range of the recall, from `low` to `high`, or else None.
     """
 
     _task = "classification"
+    min_recall: Mapping[Any, float] | None = None  # an older pickle has none of its own
+
+    def __init__(
+        self,
+        model: Any = None,
+        *,
+        algorithm: str = "ICON",
+        recipe: str | None = None,
+        freeze_backbone: bool = True,
+        n_epochs: int | None = None,
+        random_state: Any = 0,
+        settings: Mapping[str, Any] | None = None,
+        min_recall: Mapping[Any, float] | None = None,
+    ) -> None:
+        super().__init__(
+            model,
+            algorithm=algorithm,
+            recipe=recipe,
+            freeze_backbone=freeze_backbone,
+            n_epochs=n_epochs,
+            random_state=random_state,
+            settings=settings,
+        )
+        self.min_recall = min_recall
 
     def _learn_labels(self, y: Any) -> tuple[list[str], np.ndarray]:
         y = column_or_1d(y, warn=True)
@@ -330,8 +372,8 @@ class ICONClassifier(ClassifierMixin, _Adapter):
         return self._scores(X, sample_domain)
 
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
-        """Return the likeliest class of each sample."""
-        places = self._scores(X, sample_domain).argmax(1)
+        """Return the likeliest class of each sample, or that of `min_recall` by its threshold."""
+        places = self._scores(X, sample_domain, decided=True)
         return self.classes_[places]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
@@ -342,7 +384,8 @@ class ICONClassifier(ClassifierMixin, _Adapter):
 class ICONRegressor(RegressorMixin, _Adapter):
     """Learns a number from labelled data, and adapts to unlabelled data from another place.
 
-    The parameters are those of `ICONClassifier`. In `y_target`, only NaN or None means unknown.
+    The parameters are those of `ICONClassifier`, but for `min_recall`. In `y_target`, only NaN or
+    None means unknown.
     """
 
     _task = "regression"
@@ -363,6 +406,11 @@ class ICONRegressor(RegressorMixin, _Adapter):
     def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
         """Return R squared, on the rows whose amount is not masked."""
         return self._score(r2_score, X, y, sample_weight, sample_domain)
+
+
+def _warn_of_few_rows(threshold: Mapping[str, Any] | None) -> None:
+    if threshold and threshold["rows"] < threshold["rows_needed"]:
+        warnings.warn(too_few_rows(threshold), DataWarning, stacklevel=4)
 
 
 def _refuse_untransformed(X_target: Any) -> None:

@@ -131,6 +131,9 @@ def _write(
     with replacing(folder.model) as aside:
         chosen.model.save(aside)
     outputs = Outputs(new.ids, new.task, new.classes, chosen.scores[new.rows].numpy())
+    if threshold := chosen.model.description.get("threshold"):
+        decided = chosen.predictions.numpy()[new.rows]
+        outputs = outputs._replace(threshold=threshold, decided=decided)
     if folder.config.unknown and chosen.novelty is not None:
         outputs = outputs._replace(novelty=chosen.novelty[new.rows].numpy())
     write_predictions(folder.predictions, outputs)

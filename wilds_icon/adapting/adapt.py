@@ -18,12 +18,14 @@ from wilds_icon.adapting.result import Result
 from wilds_icon.adapting.settings import as_the_paper
 from wilds_icon.adapting.starting_model import StartingModel
 from wilds_icon.adapting.summaries import with_summaries
+from wilds_icon.adapting.threshold import with_thresholds
 from wilds_icon.adapting.trainer import Trainer
 from wilds_icon.adapting.training_data import training_data
 from wilds_icon.config.adapt import AdaptConfig
 from wilds_icon.data.batches import GivenLabels, TrainingData
 from wilds_icon.data.dataset import Dataset
 from wilds_icon.data.inputs import FrozenInputs
+from wilds_icon.judging.scoring import class_scores
 from wilds_icon.judging.verdict import unjudged
 from wilds_icon.method.alignment import LEAST_SAMPLES
 from wilds_icon.models.stack import Stack
@@ -77,12 +79,12 @@ def adapt(
     setup = Setup(config, start, data, columns, _stack(config, labelled, data))
 
     result, chooser = _train_and_choose(setup, folder, score_hidden)
-    if chooser is None:
-        return with_summaries(result, labelled, new, data)
-    if _labels_can_check(setup, result) and data.given is not None:
-        estimate = chooser.checked_by_labels(result.chosen, data.given, _cross_validated(setup))
-        result = result.with_chosen(result.chosen._replace(estimate=estimate))
-    return with_summaries(chooser.finish(result), labelled, new, data)
+    if chooser is not None:
+        if _labels_can_check(setup, result):
+            result = _checked_by_labels(setup, result, chooser)
+        result = chooser.finish(result)
+    # The summaries give the likeliest classes, which a threshold would bias.
+    return with_thresholds(with_summaries(result, labelled, new, data), config.wanted_recall)
 
 
 def _train_and_choose(
@@ -153,19 +155,25 @@ def _labels_can_check(setup: Setup, result: Result) -> bool:
     return len(given.rows) >= (LEAST_CHECKED if result.chosen.estimate is None else LEAST_SAMPLES)
 
 
-def _cross_validated(setup: Setup) -> Tensor:
-    """Classify the rows that the user labelled, each by a whole run that lacks its label."""
+def _checked_by_labels(setup: Setup, result: Result, chooser: Chooser) -> Result:
+    """Score the rows that the user labelled, each by a whole run that lacks its label."""
     given = setup.data.given
     assert given is not None
     logger.info("Checking the model on the given labels, in %d more runs.", FOLDS)
     folds, classes = given.labels.argsort(stable=True).argsort() % FOLDS, given.labels.clone()
+    names = result.chosen.model.classes
+    probabilities = result.chosen.scores.new_zeros(len(classes), len(names))
     for fold in range(FOLDS):
         hidden = (folds == fold).numpy()
         others = GivenLabels(given.rows[~hidden], given.labels[~hidden])
         with at_level("wilds_icon", logging.WARNING):
-            result, _ = _train_and_choose(setup._replace(data=replace(setup.data, given=others)))
-        classes[hidden] = result.chosen.predictions[given.rows[hidden]]
-    return classes
+            run, _ = _train_and_choose(setup._replace(data=replace(setup.data, given=others)))
+        chosen, rows = with_thresholds(run, setup.config.wanted_recall).chosen, given.rows[hidden]
+        probabilities[hidden], classes[hidden] = chosen.scores[rows], chosen.predictions[rows]
+    estimate = chooser.checked_by_labels(result.chosen, given, probabilities.argmax(1))
+    scores = class_scores(probabilities, given.labels.numpy(), names, classes)
+    result = result._replace(findings=result.findings._replace(given_scores=scores))
+    return result.with_chosen(result.chosen._replace(estimate=estimate))
 
 
 def _note_if_slow(config: AdaptConfig) -> None:

@@ -76,6 +76,9 @@ class Chooser:
             ).log()
             reading = reading.shifted(self.share_logits)
         self.comparison = Comparison(ridge, reading, rivals)
+        # What always answering the commonest class would get on the new data.
+        logits = ridge.logits if self.share_logits is None else ridge.logits + self.share_logits
+        self.commonest = float(logits.softmax(1).mean(0).max())
 
     def choose(self, adapted: Candidate) -> Result:
         """Compare the adapted model with the baseline, and estimate the accuracy of each."""
@@ -139,7 +142,7 @@ class Chooser:
         classes[torch.from_numpy(at)] = unseen[torch.from_numpy(sampled)]
         chances = self.comparison.reading.chances(classes).numpy()
         right = (unseen == given.labels).numpy()[sampled]
-        return estimate_from_labels(right, chances[at], chances.mean(), 1 / len(self.prior))
+        return estimate_from_labels(right, chances[at], chances.mean(), self.commonest)
 
     def classes(self, candidate: Candidate) -> Tensor:
         """Return a model's classes for the sampled new rows."""
@@ -198,7 +201,8 @@ class Chooser:
         if not (self.options.estimate or self.options.calibrate):
             return None
         taught = 0.0 if self.refiner.hints.given is None else self.refiner.given_weight
-        return estimate_without_labels(signs, rivals, fitted_rule(), taught)
+        found = estimate_without_labels(signs, rivals, fitted_rule(), taught)
+        return found and Estimate.of(found.accuracy, found.low, found.high, self.commonest)
 
     def _disputed(self) -> list[int]:
         """Draw rows from the surer half of those to which two readings give different classes."""

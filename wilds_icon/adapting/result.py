@@ -9,11 +9,10 @@ from torch import Tensor, nn
 
 from wilds_icon.adapting.columns import ColumnReading
 from wilds_icon.data.batches import GivenLabels
-from wilds_icon.data.labels import decisions
 from wilds_icon.judging.estimate import Estimate
 from wilds_icon.judging.places import fit_gate
 from wilds_icon.judging.rule import Signs
-from wilds_icon.judging.scoring import metrics
+from wilds_icon.judging.scoring import class_scores, metrics
 from wilds_icon.judging.verdict import Verdict
 from wilds_icon.method.alignment import LEAST_SAMPLES
 from wilds_icon.models.model import HeadOutputs, Model
@@ -41,8 +40,9 @@ class BackboneFeatures(NamedTuple):
 class Candidate(NamedTuple):
     """A finished model, on the CPU, and its outputs. The user's own classifier has no `epoch`.
 
-    For the new data, `scores` has its probabilities or numbers, `by_epoch` each epoch's labels,
-    and `features` what its last layer reads. `pictured` has those features for some labelled rows.
+    For the new data, `scores` has its probabilities or numbers, `predictions` its labels,
+    `by_epoch` each epoch's labels, and `features` what its last layer reads. `pictured` has those
+    features for some labelled rows.
     `held_out` has its metrics on the held-out rows when it is told that they are from the old
     place, and `as_saved` when it is not.
     """
@@ -52,6 +52,7 @@ class Candidate(NamedTuple):
     by_epoch: list[Tensor]
     samples: BackboneFeatures
     scores: Tensor
+    predictions: Tensor
     held_out_predictions: np.ndarray
     held_out: dict[str, float]
     as_saved: dict[str, float]
@@ -68,9 +69,7 @@ class Candidate(NamedTuple):
         new, old = head_of(model, samples.target), model.for_domain("source")
 
         def on_held_out(each: Model) -> np.ndarray:
-            return decisions(
-                each.scores(head_of(each, samples.held_out).outputs), each.task
-            ).numpy()
+            return each.decisions(head_of(each, samples.held_out)).numpy()
 
         told = on_held_out(old)
         held_out, as_saved = (
@@ -79,8 +78,8 @@ class Candidate(NamedTuple):
         )
         pictured = head_of(old, samples.pictured).embedded
         novelty = model.novelty(new) if "novelty" in model.description else None
-        found = model.scores(new.outputs), told, held_out, as_saved, pictured, new.embedded, novelty
-        return cls(model, epoch, by_epoch, samples, *found)
+        found = model.scores(new.outputs), model.decisions(new), told, held_out, as_saved
+        return cls(model, epoch, by_epoch, samples, *found, pictured, new.embedded, novelty)
 
     def with_model(self, model: Model) -> "Candidate":
         """Return the same for a changed model, with this one's estimate."""
@@ -88,9 +87,12 @@ class Candidate(NamedTuple):
             estimate=self.estimate
         )
 
-    @property
-    def predictions(self) -> Tensor:
-        return decisions(self.scores, self.model.task)
+    def held_out_scores(self, *, with_threshold: bool = True) -> dict[str, Any]:
+        """Score a classifier, class by class, on the held-out rows as rows of the old place."""
+        old, samples = self.model.for_domain("source"), self.samples
+        probabilities = old.scores(head_of(old, samples.held_out).outputs)
+        predictions = self.held_out_predictions if with_threshold else None
+        return class_scores(probabilities, samples.held_out_labels, old.classes, predictions)
 
 
 class Findings(NamedTuple):
@@ -99,7 +101,8 @@ class Findings(NamedTuple):
     `shift` is what it takes the shift to be, and `columns` what moved in a table. `no_estimate`
     says why there is none. `error` is the estimate for a task without classes. `disputed` are the
     new rows whose labels would best tell the readings apart. `signs` are what the rule read of each
-    model, and `rivals` that model's accuracy under the other readings.
+    model, and `rivals` that model's accuracy under the other readings. `given_scores` are on the
+    labels that the user gave, each from a run that had not learnt it.
     """
 
     shift: Literal["none", "shares", "people", "instrument", "other"] = "other"
@@ -111,6 +114,7 @@ class Findings(NamedTuple):
     has_new_classes: bool = False
     signs: Mapping[str, Signs] = {}
     rivals: Mapping[str, Sequence[float]] = {}
+    given_scores: Mapping[str, Any] = {}
 
 
 class Result(NamedTuple):
@@ -132,6 +136,13 @@ class Result(NamedTuple):
         if self.falls_back:
             return self._replace(baseline=candidate)
         return self._replace(adapted=candidate)
+
+    def class_scores(self) -> dict[str, Any]:
+        """Return a classifier's scores on the held-out rows, and on any labels that were given."""
+        if self.chosen.model.task != "classification":
+            return {}
+        found = {"source_val": self.chosen.held_out_scores(), "given": self.findings.given_scores}
+        return {split: scores for split, scores in found.items() if scores}
 
 
 def loses_the_old_place(told: float, untold: float) -> bool:

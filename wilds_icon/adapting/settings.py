@@ -65,6 +65,8 @@ def resolve_adapt(flags: Mapping[str, Any], modality: Modality) -> AdaptConfig:
             )
     if not isinstance(own.get("align", True), bool):  # it names columns
         own |= {"align": True, "align_columns": own["align"]}
+    if isinstance(wanted := own.get("min_recall"), Mapping):
+        own["min_recall"] = [f"{name}={share}" for name, share in wanted.items()]
     if isinstance(own.get("source"), list | tuple):
         own["source"], *more_sources = dict.fromkeys(map(fspath, own["source"]))
 
@@ -135,8 +137,11 @@ def with_defaults_for(
     """Settle the defaults that depend on the machine or on the data."""
     import torch
 
+    from wilds_icon.adapting.threshold import settle_min_recall
+
     if config.is_resumed:
         return config
+    config = settle_min_recall(config, labelled)
     if config.may_freeze and not torch.cuda.is_available():
         logger.info(
             "Note: there is no GPU, so the backbone is frozen, which takes minutes and not hours. "

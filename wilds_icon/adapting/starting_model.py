@@ -24,7 +24,7 @@ from wilds_icon.models.splitting import Parts
 from wilds_icon.runtime.seeds import seed_stage
 
 # What an earlier run's description says of that run's data, and of its head.
-KEYS_OF_THE_DATA = ("classes", "task", "reading", "pixel_range")
+KEYS_OF_THE_DATA = ("classes", "task", "reading", "pixel_range", "threshold")
 KEYS_OF_THE_HEAD = ("network_share", "origin")
 
 logger = logging.getLogger(__name__)

@@ -192,22 +192,27 @@ def evaluate_run(config: AdaptConfig, summary: dict[str, Any], target: Listing) 
             f"{listed(classes)}."
         )
     how: Any = {"workers": config.workers, "progress_bar": config.progress_bar}
-    predicted = compute_outputs(model, target, reading, **how).scores.argmax(1)
+    outputs = compute_outputs(model, target, reading, **how)
+    predicted = outputs.decisions()
     by_class = {classes[label]: x for label, x in class_accuracies(predicted, labels).items()}
     return {
         **{key: summary[key] for key in ("algorithm", "config", "selected_epoch", "selected_by")},
         "metrics": {"target": metrics(predicted, labels, "classification")},
         "class_accuracy": {"target": by_class},
+        "scores": {"target": outputs.measure(labels)},
     }
 
 
 def describe_evaluation(config: AdaptConfig, result: dict[str, Any]) -> str:
     """Say which model was scored, and how well it did."""
-    trained = result["config"]
+    from wilds_icon.outputs.score_lines import score_lines
+
+    trained, scores = result["config"], result["scores"]["target"]
     title = "The mean of the classes' accuracies" if config.per_class_eval else "Accuracy"
     lines = [
         f"{config.log_dir}: {result['algorithm']} from {trained['source']} to {trained['target']}, "
         f"epoch {result['selected_epoch']} (chosen by {result['selected_by']}).",
+        *score_lines(f"On {scores['rows']:,} labels", scores),
         f"{title} on {config.target}: {result['metrics']['target'][config.metric]:.4f}",
     ]
     if config.per_class_eval:

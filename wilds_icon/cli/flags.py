@@ -154,6 +154,8 @@ def add_flag(group: Any, name: str, kind: Any, description: str) -> None:
         how = {"type": convert, "metavar": kind.__name__.upper()}
     if name == "align" and "columns" in description:
         how = {"action": BooleanOrWords, "nargs": "*", "metavar": "BOOL_OR_COLUMN"}
+    if name == "min_recall":
+        how |= {"action": "extend", "metavar": "CLASS=SHARE"}
     if name == "source":
         how["action"] = "append"
     names = ["-d", "--dataset"] if name == "dataset" else [f"--{name}"]

@@ -67,13 +67,14 @@ def predict(
     require_path(data)
     from wilds_icon import api
     from wilds_icon.outputs.predict import write_features, write_predictions
+    from wilds_icon.outputs.score_lines import prediction_lines
 
     found = api.outputs(run, data, features=bool(features), progress_bar=sys.stderr.isatty(), **how)
     if (probabilities or min_confidence is not None) and found.task == "regression":
         raise UserError("A regression has neither --probabilities nor a --min_confidence.")
     out.parent.mkdir(parents=True, exist_ok=True)
     write_predictions(out, found, probabilities=probabilities, min_confidence=min_confidence)
-    print(f"{len(found.ids)} predictions are in {out}.")
+    print(f"{len(found.ids)} predictions are in {out}.", *prediction_lines(found), sep="\n")
     if features is not None and found.features is not None:
         features.parent.mkdir(parents=True, exist_ok=True)
         write_features(features, found.features)
@@ -130,7 +131,7 @@ def export(run: Path, out: Path, overwrite: bool, domain: str) -> None:
         if any(out.iterdir()) and not overwrite:
             raise UserError(f"{out} is not empty. Choose another --out, or add --overwrite.")
     require_path(run, RUN_ADVICE)
-    from wilds_icon.outputs.export import export_classifier, export_to_folder
+    from wilds_icon.outputs.export import export_classifier, export_to_folder, threshold_note
     from wilds_icon.saved_models import open_for_domain
 
     model = open_for_domain(run, domain)
@@ -139,6 +140,8 @@ def export(run: Path, out: Path, overwrite: bool, domain: str) -> None:
     else:
         export_classifier(model, out)
         print(f"{out} has the classifier, with its classes and preprocessing as metadata.")
+    if note := threshold_note(model, "" if is_folder else out.suffix.lower()):
+        print(note)
 
 
 def add_report_flags(parser: ArgumentParser) -> None:

@@ -4,6 +4,7 @@ Each option is the flag of `adapt` with the same name. `AdaptConfig` has every g
 is declared to take the group that it reads.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -160,6 +161,7 @@ class ReviewOptions:
     estimate: bool = option("estimate the accuracy on the new data", True)
     calibrate: bool = option("scale the confidence to that estimate", False)
     unknown: bool = option("predict `unknown` for samples unlike any labelled one", False)
+    min_recall: tuple[str, ...] = option("set a threshold that finds this share of a class", ())
     verdict: bool = option("also train without adapting, and judge whether adapting helped", False)
     fall_back: bool = option("where adapting seems to have hurt, give that model", True)
 
@@ -167,6 +169,20 @@ class ReviewOptions:
     def reviews(self) -> bool:
         """Whether anything follows training that reads the structure of the new data."""
         return self.ensemble or self.estimate or self.calibrate or self.unknown
+
+    @property
+    def wanted_recall(self) -> tuple[str, float] | None:
+        """The class and the recall of `min_recall`. A recall of 0 asks for no threshold."""
+        if not self.min_recall:
+            return None
+        name, _, share = self.min_recall[0].rpartition("=")
+        is_share = re.fullmatch(r"0|0?\.\d+", share.strip())
+        if len(self.min_recall) > 1 or not (name.strip() and is_share):
+            raise UserError(
+                f"--min_recall takes one class and a share below 1, as in ill=0.9 or "
+                f'"very ill=0.99", not {" ".join(self.min_recall)}.'
+            )
+        return (name.strip(), float(share)) if float(share) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,6 +221,8 @@ class AdaptConfig(
             raise UserError("--align_columns needs --align.")
         if self.bottleneck_dim == 1:
             raise UserError("--bottleneck_dim must be at least 2, or 0 for no bottleneck.")
+        if self.wanted_recall and not self.source_val:
+            raise UserError("--min_recall needs some labelled data held out. Raise --source_val.")
         if not self.classifies:
             self._refuse_what_needs_classes()
         if self.resume and self.overwrite:
@@ -219,6 +237,7 @@ class AdaptConfig(
         flags = {
             "--select ami": self.select == "ami",
             "--unknown": self.unknown,
+            "--min_recall": bool(self.min_recall),
             "--per_class_eval": self.per_class_eval,
             "--icon_balanced": self.icon.balanced,
             **dict.fromkeys(terms, True),

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from wilds_icon.data.labels import decisions
 from wilds_icon.data.modality import Description, Modality
 from wilds_icon.errors import RUN_ADVICE, UserError, as_user_error
 from wilds_icon.method.alignment import Alignment
@@ -102,16 +103,15 @@ class Model(nn.Sequential):
         """Answer for each row as is right for its place. No row depends on another."""
         about, embedded = self.description, self[1](features)
         outputs = self._stacked(features, self[2](embedded), "target")
-        deciding = self._with_threshold(outputs, "target")
+        deciding = self.with_threshold(outputs, "target")
         if "gate" in about:
-            chance, as_new = chance_of_new(features, about["gate"]), features
-            if alignment := self._alignment(features):
-                as_new = (features - alignment.offset) / alignment.scale
+            chance = chance_of_new(features, about["gate"])
+            as_new = self.as_in_the_new_place(features)
             as_old = self[1](as_new)
             old = self._stacked(features, self[2](as_old) / about.get("calibration", 1), "source")
             outputs = self._mixed(old, outputs, chance)
             if "threshold" in about:
-                deciding = self._mixed(self._with_threshold(old, "source"), deciding, chance)
+                deciding = self._mixed(self.with_threshold(old, "source"), deciding, chance)
             embedded = as_old + chance * (embedded - as_old)
             if not about["gate"].get("is_partial"):
                 features = as_new + chance * (features - as_new)
@@ -120,7 +120,12 @@ class Model(nn.Sequential):
         deciding = deciding if "threshold" in about else outputs
         return HeadOutputs(outputs, embedded, features, deciding)
 
-    def _with_threshold(self, logits: Tensor, domain: str) -> Tensor:
+    def as_in_the_new_place(self, features: Tensor) -> Tensor:
+        """Move features of the old place to where the alignment brings them back from."""
+        alignment = self._alignment(features)
+        return (features - alignment.offset) / alignment.scale if alignment else features
+
+    def with_threshold(self, logits: Tensor, domain: str) -> Tensor:
         """Raise the logit of the threshold's class by what the threshold has for this place."""
         if (record := self.description.get("threshold")) is None:
             return logits
@@ -188,6 +193,10 @@ class Model(nn.Sequential):
         if self.task == "regression":
             return outputs
         return outputs.sigmoid() if self.task == "multilabel" else outputs.softmax(1)
+
+    def decisions(self, head: HeadOutputs) -> Tensor:
+        """Return the predictions, in the form of the task's labels."""
+        return decisions(self.scores(head.deciding), self.task)
 
     def fold(self, alignment: Alignment) -> None:
         """Set this model for the new place, and record how, so that it can be undone."""

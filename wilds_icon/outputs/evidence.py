@@ -28,6 +28,7 @@ def evidence_of(
     ids = dict(zip(new.rows.tolist(), new.ids, strict=True))
     classes, labels, predicted = as_classes(labelled, candidate.scores)
     truth = _true_classes(hidden, labelled)
+    chosen = candidate.predictions if labelled.task == "classification" else predicted.argmax(1)
 
     def describe_row(row: int) -> dict[str, Any]:
         label = {} if truth[row] == UNKNOWN else {"label": classes[truth[row]]}
@@ -44,13 +45,14 @@ def evidence_of(
         predicted,
         describe_row,
         describe_labelled_row if modality.shows_examples else None,
+        chosen.numpy(),
     )
-    evidence |= confusion(predicted.argmax(1).numpy(), truth, len(classes))
+    evidence |= confusion(chosen.numpy(), truth, len(classes))
     evidence |= modality.compare(labelled.contents, new.contents, about)
     if candidate.novelty is not None:
         scores, rows = candidate.novelty.topk(min(MOST_UNFAMILIAR, len(truth)))
         evidence["unfamiliar"] = [
-            _prediction(classes, predicted[row]) | describe_row(row)
+            _prediction(classes, predicted[row], int(chosen[row])) | describe_row(row)
             for row in rows[scores > UNFAMILIAR].tolist()
         ]
     return evidence
@@ -107,20 +109,23 @@ def gather_evidence(
     probabilities: Tensor,
     describe_row: Describer,
     describe_source_row: Describer | None = None,
+    predictions: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """Return the content of evidence.json.
 
     `labels` are all the labelled data's, and `source_features` those of its `pictured_rows`.
     `describe_row` gives the id and the preview of the sample in a row of `target_features` and
     `probabilities`. With `describe_source_row`, both data sets have samples to compare.
+    `predictions` are the likeliest classes, unless given.
     """
-    confidence, predictions = (column.numpy() for column in probabilities.max(1))
+    predictions = probabilities.argmax(1).numpy() if predictions is None else predictions
+    confidence = probabilities.numpy()[range(len(predictions)), predictions]
     source_rows, target_rows = pictured_rows(len(labels)), pictured_rows(len(predictions))
     features = np.concatenate([source_features, target_features[target_rows]])
     centred = features - features.mean(0)
     points = centred @ np.linalg.svd(centred, full_matrices=False)[2][:DIRECTIONS].T
     doubtful = [
-        _prediction(classes, probabilities[row]) | describe_row(row)
+        _prediction(classes, probabilities[row], predictions[row]) | describe_row(row)
         for row in confidence.argsort(kind="stable")[:DOUBTFUL].tolist()
     ]
     counts = np.bincount(predictions, minlength=len(classes))
@@ -148,11 +153,11 @@ def gather_evidence(
     return evidence
 
 
-def _prediction(classes: Sequence[str], probabilities: Tensor) -> dict[str, Any]:
-    """Name a sample's class and, if another has any probability, the second likeliest."""
-    values, numbers = (x.numpy() for x in probabilities.sort(descending=True, stable=True))
-    found = {"prediction": classes[numbers[0]], "confidence": float(values[0])}
-    return found | ({"runner_up": classes[numbers[1]]} if values[1:2].any() else {})
+def _prediction(classes: Sequence[str], probabilities: Tensor, chosen: int) -> dict[str, Any]:
+    """Name a sample's class and, if another has any probability, the likeliest other."""
+    others = probabilities.numpy() * (np.arange(len(classes)) != chosen)
+    found = {"prediction": classes[chosen], "confidence": float(probabilities[chosen])}
+    return found | ({"runner_up": classes[others.argmax()]} if others.any() else {})
 
 
 def _drawn(members: np.ndarray) -> list[int]:

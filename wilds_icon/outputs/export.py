@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 from safetensors import SafetensorError
+from torch import Tensor, nn
 
 from wilds_icon.errors import UserError, as_user_error, writing
 from wilds_icon.modalities import modality_named
@@ -45,6 +46,29 @@ def export_to_folder(model: Model, out: Path) -> str:
     return line.replace("FOLDER", out.as_posix())
 
 
+def threshold_note(model: Model, suffix: str) -> str | None:
+    """Say how a model's threshold shows in an export. A folder has no suffix."""
+    if (record := model.description.get("threshold")) is None or suffix == ".safetensors":
+        return None
+    true = "Its output `probabilities` has" if suffix else "`wilds-icon predict` gives"
+    return (
+        f"Its logits include the threshold for {record['class']}, so the highest is the "
+        f"prediction, and their softmax overstates that class. {true} the true probabilities."
+    )
+
+
+class Deciding(nn.Module):
+    """Gives the logits whose highest is a model's prediction, and its probabilities beside them."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        head = self.model.head(self.model[0](inputs))
+        return head.deciding, self.model.scores(head.outputs)
+
+
 def save_onnx(model: Model, path: Path) -> None:
     """Write one ONNX file, with the model's description as its metadata."""
     if find_spec("onnxscript") is None:
@@ -52,7 +76,11 @@ def save_onnx(model: Model, path: Path) -> None:
     if torch.__version__ < "2.7":  # torch compares these as versions
         raise UserError(f"ONNX needs torch 2.7 or later, and this is {torch.__version__}.")
     modality = modality_named(model.description["input"])
-    module, examples, axes = modality.onnx_signature(model, model.description)
+    has_threshold = "threshold" in model.description
+    module, examples, axes = modality.onnx_signature(
+        Deciding(model).eval() if has_threshold else model, model.description
+    )
+    first = "value" if model.task == "regression" else "logits"
     with (
         at_level("torch.onnx", logging.ERROR),
         as_user_error("torch cannot write this backbone as ONNX", RuntimeError),
@@ -62,7 +90,7 @@ def save_onnx(model: Model, path: Path) -> None:
             module,
             tuple(examples.values()),
             input_names=list(examples),
-            output_names=["value" if model.task == "regression" else "logits"],
+            output_names=[first, "probabilities"] if has_threshold else [first],
             dynamic_shapes=(axes,) * len(examples),
             dynamo=True,
             verbose=False,

@@ -27,6 +27,7 @@ from wilds_icon.models.transformers_models import auto_classifier, without_origi
 
 MODELLING = "modeling_adapted"
 NEED_CODE = {"gate", "origin"}  # keys of a description that only our modelling file can apply
+APPLIED_BY_CODE = ("gate", "alignment", "calibration", "origin", "threshold")
 OTHER_FORMATS = "Export it as a .safetensors or .onnx file."
 # The torchvision models of `train` that timm has too, with the same keys, where its name differs.
 TIMM_NAMES = {"wideresnet50": "wide_resnet50_2"}
@@ -176,6 +177,7 @@ def _stock_model(model: Model) -> Any | None:
         return None
     name, layer = found
     weights = head.state_dict()
+    weights["bias"] = model.with_threshold(weights["bias"], "target")
     if layer.bias is None and weights.pop("bias").any():
         return None
     layer.load_state_dict(weights)
@@ -254,7 +256,8 @@ def _write_with_code(model: Model, export: Export, out: Path) -> None:
         _copy_weights(model, adapted)
         adapted.save_pretrained(out)
         ours, theirs = export.example(model[0])
-        is_same = agree(kind.from_pretrained(out)(*theirs).logits, model(ours))
+        wanted = model.head(model[0](ours)).deciding
+        is_same = agree(kind.from_pretrained(out)(*theirs).logits, wanted)
     except (*MISFITS, ImportError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{unlike} ({reason}). {OTHER_FORMATS}") from error
@@ -281,7 +284,7 @@ def _adapted_settings(model: Model) -> dict[str, Any]:
         "head_layer": description.get("head_layer"),
         "feature_width": first.in_features,
         "bottleneck_width": None if first is head else first.out_features,
-        **{key: description.get(key) for key in ("gate", "alignment", "calibration", "origin")},
+        **{key: description.get(key) for key in APPLIED_BY_CODE},
     }
 
 

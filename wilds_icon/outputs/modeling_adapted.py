@@ -34,6 +34,8 @@ class AdaptedConfig(PretrainedConfig):
     - `gate`, if any: a logistic regression for whether a sample is from the new place. The layers
       are set for that place by an `alignment` and a `calibration`, which the old one goes without.
     - `origin`, if any, is added to a regression's number.
+    - `threshold`, if any: the logit of its `class` is raised by `source` in the old place, and by
+      `target` in the new. The highest logit is then the prediction, but overstates that class.
     """
 
     model_type = "wilds_icon_adapted"
@@ -66,10 +68,17 @@ class AdaptedModel(PreTrainedModel):
         """Return the logits for the backbone's inputs. `mask` is 0 where a token is padding."""
         output = self.backbone(**inputs, **self.config.backbone_kwargs, return_dict=True)
         features = self.pool(output, mask)
-        outputs = self.classifier(self.bottleneck(features))
+        outputs = self.with_threshold(self.classifier(self.bottleneck(features)), "target")
         if self.config.gate:
             outputs = self.for_either_place(features, outputs)
         return outputs.double() + self.config.origin if self.config.origin else outputs
+
+    def with_threshold(self, logits: Tensor, place: str) -> Tensor:
+        if not (record := self.config.threshold):
+            return logits
+        raised = logits.new_zeros(logits.shape[1])
+        raised[self.config.label2id[record["class"]]] = record[place]
+        return logits + raised
 
     def for_either_place(self, features: Tensor, new: Tensor) -> Tensor:
         """Mix the outputs for the new place with those for the old, by each one's chance."""
@@ -81,6 +90,7 @@ class AdaptedModel(PreTrainedModel):
             scale, offset = (tensor(config.alignment[name]) for name in ("scale", "offset"))
             features = (features - offset) / scale
         old = self.classifier(self.bottleneck(features)) / (config.calibration or 1)
+        old = self.with_threshold(old, "source")
 
         def mix(function: Any) -> Tensor:
             return function(old) * (1 - chance[:, None]) + function(new) * chance[:, None] + 1e-30

@@ -1,9 +1,10 @@
 """Predictions for people's own data, and the files that hold them."""
 
 import csv
+import logging
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,13 +24,14 @@ from wilds_icon.data.labels import (
     decisions,
     has_label,
     split_labels,
+    without_labels,
 )
 from wilds_icon.data.modality import Description
 from wilds_icon.data.readers.csv_files import encoding_of
 from wilds_icon.data.readers.folders import is_path
 from wilds_icon.data.readers.user_data import UserData
 from wilds_icon.data.samples import Listing, class_key
-from wilds_icon.errors import DataWarning, UserError, suggestion
+from wilds_icon.errors import DataWarning, UserError, listed, suggestion
 from wilds_icon.judging.novelty import UNFAMILIAR
 from wilds_icon.judging.places import is_outside
 from wilds_icon.judging.scoring import class_scores, metrics
@@ -44,6 +46,8 @@ from wilds_icon.training.passes import apply_to_all
 
 UNKNOWN_CLASS = "unknown"
 LEAST_JUDGED = 5  # fewer samples may all be unusual by chance
+
+logger = logging.getLogger(__name__)
 
 
 class Prediction(NamedTuple):
@@ -138,6 +142,38 @@ def labels_in(model: Model, listing: Listing, reading: ReadOptions) -> np.ndarra
         vectors = {*map(len, cells)} == {len(classes)} and marks <= {*YES, *NO, "nan"}
     encoder = LabelEncoder(model.task, classes, reading, separators, vectors)
     return encoder.encode(names, listing.where)
+
+
+def measured_on(
+    outputs: Outputs,
+    model: Model,
+    listing: Listing,
+    reading: ReadOptions,
+    learnt: Collection[str | int] = (),
+) -> dict[str, Any] | None:
+    """Score outputs on the labels that lie in their data, if any, but for the `learnt` ids."""
+    if not any(listing.names):
+        return None
+    try:
+        labels = labels_in(model, listing, reading)
+    except UserError as error:
+        logger.info("Note: %s is not scored. %s", listing.where, error)
+        return None
+    is_folder = Path(listing.where).is_dir()  # whose own folders may have any names
+    if model.task != "classification" and is_folder:
+        return None
+    others = [listing.names[row] for row in np.flatnonzero(~has_label(labels))]
+    marks = {"", *map(class_key, reading.missing_label)}
+    strange = {row for row in set(others) if row and class_key(row[0]) not in marks}
+    if strange and model.task == "classification" and (len(others) < len(labels) or not is_folder):
+        logger.info(
+            "Note: %d samples are not scored, as the model has no class: %s.",
+            sum(row in strange for row in others), listed(sorted(map("/".join, strange))),
+        )  # fmt: skip
+    if learnt:
+        logger.info("Note: the %d samples whose labels the run learnt are not scored.", len(learnt))
+        labels = without_labels(labels, np.array([name in learnt for name in listing.ids]))
+    return outputs.measure(labels) or None
 
 
 def dataset_for(model: Model, listing: Listing, reading: ReadOptions, domain: str) -> Dataset:

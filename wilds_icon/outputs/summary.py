@@ -7,16 +7,19 @@ from typing import Any
 import numpy as np
 
 from wilds_icon.adapting.result import Candidate, Findings, Result, loses_the_old_place
+from wilds_icon.adapting.threshold import describe_threshold
 from wilds_icon.config.adapt import AdaptConfig
 from wilds_icon.data.dataset import Dataset
 from wilds_icon.data.labels import has_label
 from wilds_icon.errors import listed
 from wilds_icon.judging.estimate import estimate_from_labels
 from wilds_icon.judging.novelty import UNFAMILIAR
-from wilds_icon.judging.scoring import chosen_epoch, class_accuracies, metrics
+from wilds_icon.judging.scoring import chosen_epoch, class_accuracies, class_scores, metrics
+from wilds_icon.outputs.score_lines import run_positive, score_lines, threshold_lines
 from wilds_icon.runs.adapt_folder import AdaptFolder
 
 NAMED_COLUMNS = 3
+NEAR_GUESSING = " That may be little better than guessing the commonest class."
 METRIC_NAMES = {
     "acc_avg": "accuracy",
     "recall-macro_all": "the mean of the classes' accuracies",
@@ -63,10 +66,16 @@ def summarise(
         "class_accuracy": _by_class(chosen, hidden) if new.task == "classification" else {},
     }
     summary |= _findings(result, new)
+    if new.task == "classification":
+        on_new = class_scores(chosen.scores, hidden, new.classes, chosen.predictions)
+        summary["scores"] = result.class_scores() | ({"target": on_new} if on_new else {})
+    if threshold := describe_threshold(chosen):
+        summary["threshold"] = threshold
     if new.task == "classification" and 0 < summary["n_scored"] < len(new):
-        known, confidence = has_label(hidden), chosen.scores.amax(1).numpy()
-        right, chance = (chosen.predictions.numpy() == hidden)[known], 1 / len(new.classes)
-        measured = estimate_from_labels(right, confidence[known], confidence.mean(), chance)
+        known, predictions = has_label(hidden), chosen.predictions.numpy()
+        right = (predictions == hidden)[known]
+        confidence = chosen.scores.numpy()[range(len(new)), predictions]
+        measured = estimate_from_labels(right, confidence[known], confidence.mean(), 0)
         summary["measured"] = {x: getattr(measured, x) for x in ("accuracy", "low", "high")}
     if new.labels is not None:
         summary["target_labels"] = list(compress(new.ids, has_label(new.labels)[new.rows]))
@@ -187,7 +196,14 @@ def describe(config: AdaptConfig, summary: dict[str, Any]) -> str:
 
 def _closing_lines(config: AdaptConfig, summary: dict[str, Any], baseline: str) -> list[str]:
     """Say how good the model is. Where the new data has labels, the last line is their score."""
-    lines = list(summary.get("shift", {}).get("advice", ()))
+    scores, positive = summary.get("scores", {}), run_positive(summary)
+
+    def scored(split: str, opening: str) -> list[str]:
+        found = scores.get(split)
+        return score_lines(opening.format(f"{found['rows']:,}"), found, positive) if found else []
+
+    lines = scored("source_val", "On {} held-out rows of your labelled data")
+    lines += threshold_lines(summary) + list(summary.get("shift", {}).get("advice", ()))
     if summary.get("unfamiliar", {}).get("notable"):
         lines.append(
             f"Warning: {summary['unfamiliar']['share']:.0%} of the new data looks like nothing in "
@@ -198,7 +214,7 @@ def _closing_lines(config: AdaptConfig, summary: dict[str, Any], baseline: str) 
         lines.append(
             f"On the new data the model is about {estimate['accuracy']:.0%} right, probably "
             f"between {100 * estimate['low']:.0f} and {100 * estimate['high']:.0f}."
-            + " That may be little better than guessing." * estimate["near_chance"]
+            + NEAR_GUESSING * estimate["near_chance"]
             + f" Checking {estimate['labels_to_halve']} random samples would halve that range."
         )
     if error := summary.get("error_estimate"):
@@ -211,7 +227,10 @@ def _closing_lines(config: AdaptConfig, summary: dict[str, Any], baseline: str) 
             f"probably between {100 * low:.0f} and {100 * high:.0f}."
         )
     if reason := summary.get("no_estimate"):
-        lines.append(f"There is no estimate. {reason} Forty random labels would give one.")
+        advice = " Forty random labels would give one." * (scores.keys() <= {"source_val"})
+        lines.append(f"There is no estimate. {reason}{advice}")
+    lines += scored("given", "On the {} labels that you gave, each by a run that lacked it")
+    lines += scored("target", "On the new data's {} labels")
     if measured := summary.get("measured"):
         lines.append(
             f"If the new data's {summary['n_scored']} labels were drawn at random, the model is "

@@ -7,10 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from wilds_icon.config.adapt import BASELINE_FOLDER, AdaptConfig
+from wilds_icon.data.readers.folders import is_path
 from wilds_icon.errors import RUN_ADVICE, UserError, require_path
 from wilds_icon.runs.checkpoints import previous_checkpoint, read_checkpoint, recover_checkpoint
 from wilds_icon.runs.earlier_runs import shares_name_with_a_run
-from wilds_icon.runs.folder import PATH_FLAGS, RunFolder, read_config, require_folder, stored_flags
+from wilds_icon.runs.folder import (
+    PATH_FLAGS,
+    RunFolder,
+    read_config,
+    read_summary,
+    require_folder,
+    stored_flags,
+)
 from wilds_icon.runtime import processes
 from wilds_icon.runtime.files import (
     MODEL_FILE,
@@ -151,6 +159,15 @@ class AdaptFolder(RunFolder):
         if self.resumes and self.terms.exists():
             rewind_table(self.terms, 0, read_checkpoint(self.checkpoint)["training"]["steps_done"])
         self.start(record, self._files(), resumes=self.resumes)
+
+
+def learnt_ids(run: Path, data: Any) -> set[str | int]:
+    """Return the ids whose labels a run was given, if `data` is the path of that run's new data."""
+    own = (read_config(run) or {}).get("target")
+    is_own = own and is_path(data) and Path(own).resolve() == Path(data).resolve()
+    if not (is_own and (run / "summary.json").exists()):
+        return set()
+    return set(read_summary(run).get("target_labels", ()))
 
 
 def stored_target(run: Path) -> Path:

@@ -15,9 +15,11 @@ import jinja2
 import numpy as np
 
 from wilds_icon.errors import UserError
+from wilds_icon.judging.scoring import share_range
 from wilds_icon.method.terms import HEALTH, terms_in
 from wilds_icon.outputs.report import figures
 from wilds_icon.outputs.report.runs import Run, Setting, read_settings
+from wilds_icon.outputs.score_lines import class_line, run_positive, threshold_lines
 from wilds_icon.runtime.files import replacing
 
 MARK = '<meta name="generator" content="wilds-icon">'
@@ -72,6 +74,10 @@ def _template() -> jinja2.Template:
         Cell=Cell,
         grid=grid,
         class_rows=class_rows,
+        class_line=class_line,
+        run_positive=run_positive,
+        threshold_lines=threshold_lines,
+        recall_rows=recall_rows,
         confusion_matrix=confusion_matrix,
         doubtful_by_class=doubtful_by_class,
         FEW_CLASSES=FEW_CLASSES,
@@ -175,6 +181,28 @@ def class_rows(run: Run) -> list[ClassRow]:
         rows.sort(key=lambda row: -abs(row.labelled_share - row.predicted_share))
         rows.sort(key=lambda row: np.inf if row.accuracy is None else row.accuracy)
     return rows[:MOST_CLASS_ROWS]
+
+
+def recall_rows(scores: dict[str, Any], positive: str | None) -> list[list[str | Cell]]:
+    """List each class's recall, precision and AUC. If they are many, the worst come first."""
+    classes = scores["classes"]
+    names = [name for name, each in classes.items() if each["rows"] or each["predicted"]]
+    if len(names) > FEW_CLASSES:
+        names.sort(key=lambda name: classes[name]["recall"] if classes[name]["rows"] else np.inf)
+
+    def row(name: str) -> list[str | Cell]:
+        each = classes[name]
+        if len(classes) == 2:
+            name += ": sensitivity" if name == positive else ": specificity"
+        recall, precision = (
+            Cell(f"{each[key]:.0%} of {each[count]:,}", each[key]) if each[count] else ""
+            for key, count in (("recall", "rows"), ("precision", "predicted"))
+        )
+        ends = share_range(each["right"], each["rows"]) if each["rows"] else ()
+        auc = "" if each["auc"] is None or len(classes) == 2 else f"{each['auc']:.3f}"
+        return [name, recall, " to ".join(f"{x:.0%}" for x in ends), precision, auc]
+
+    return [row(name) for name in names[:MOST_CLASS_ROWS]]
 
 
 def confusion_matrix(run: Run, corner: str) -> Grid | None:

@@ -10,11 +10,11 @@ from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
-from scipy.stats import binomtest
 
 from wilds_icon.config.adapt import main_metric
 from wilds_icon.errors import UserError, as_user_error
 from wilds_icon.judging.estimate import NEAR_CHANCE, NINE_IN_TEN
+from wilds_icon.judging.scoring import share_range
 from wilds_icon.method.alignment import LEAST_SAMPLES
 from wilds_icon.outputs.report.figures import Table
 from wilds_icon.runs.folder import WEIGHTS, differences, metrics_by_epoch, read_summary
@@ -109,7 +109,7 @@ class Run:
 class Guess(NamedTuple):
     """A way to predict without looking at the input, and its score where that is known."""
 
-    kind: Literal["random", "commonest", "mean"]
+    kind: Literal["commonest", "mean"]
     score: float | None = None
 
 
@@ -158,9 +158,7 @@ class Setting:
             return None
         if len(self.runs) == 1 and (found := run.get("measured")):
             return found["low"], found["high"]
-        right = round(count * fmean(self.measured))
-        low, high = binomtest(right, count).proportion_ci(0.9, "wilson")
-        return low, high
+        return share_range(round(count * fmean(self.measured)), count)
 
     @property
     def estimate(self) -> dict[str, float] | None:
@@ -192,18 +190,18 @@ class Setting:
         if not self.can_compare_with_guessing:
             return None
         if not self.measured:
-            return Guess("random") if any(self.values("estimate", "near_chance")) else None
+            return Guess("commonest") if any(self.values("estimate", "near_chance")) else None
         run, measured = self.first, fmean(self.measured)
         if run.metric == "r2":
             return Guess("mean", 0) if measured < NEAR_CHANCE else None
         low, _ = self.measured_range or (measured, measured)
-        chance = 1 / len(run.evidence["classes"])
-        if low < chance + NEAR_CHANCE * (1 - chance):
-            return Guess("random", chance)
-        counts = run.evidence.get("label_counts")
-        if counts and run.metric == "acc_avg" and low <= (commonest := max(counts) / sum(counts)):
-            return Guess("commonest", commonest)
-        return None
+        # An older run has not counted the new data's labels.
+        counts = run.evidence.get("label_counts") or run.evidence["source_counts"]
+        weights = counts if run.metric == "acc_avg" else [count > 0 for count in counts]
+        chance = max(weights) / sum(weights)
+        if low >= chance + NEAR_CHANCE * (1 - chance):
+            return None
+        return Guess("commonest", chance if "label_counts" in run.evidence else None)
 
     @property
     def unfamiliar_share(self) -> float | None:
