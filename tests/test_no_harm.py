@@ -98,11 +98,25 @@ def test_other_class_shares_are_followed_and_can_be_undone(cli, write):
 
 
 @pytest.mark.usefixtures("no_pictures")
-def test_where_there_is_no_ground_for_a_number_there_is_none(cli, write):
+def test_a_model_that_cannot_read_the_new_codes_says_that_it_is_guessing(cli, write):
     printed = cli(write(*smaller(hard_tables.renamed_categories)), "run").ok().out
-    assert "There is no estimate." in printed
+    found = summary("run")
+    assert found["estimate"]["low"] < accuracies(found)[1] < found["estimate"]["high"] < 0.6
+    assert "little better than guessing" in printed
+    assert "is like your labelled data" not in printed
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_where_there_is_no_ground_for_a_number_there_is_none(cli, write):
+    """The new rows keep their columns' means and spreads, but lie where no old row does."""
+    rng = np.random.default_rng(0)
+    signs = rng.choice([-1, 1], (2, 400, 2))
+    old, new = (
+        pd.DataFrame(rng.normal(np.tile(x, 6) * flips, 0.3)).assign(label=x @ [1, 2])
+        for x, flips in zip(signs, (1, np.repeat([1, 1, 1, 1, -1, -1], 2)), strict=True)
+    )
+    assert "There is no estimate." in cli(write(old, new), "run").ok().out
     assert not summary("run").keys() & {"estimate", "accept"}
-    assert "like your labelled data" not in printed
 
 
 @pytest.mark.usefixtures("no_pictures")

@@ -71,7 +71,7 @@ def test_a_new_class_is_still_unfamiliar_where_it_passes_for_another_machine(cli
 def test_places_that_overlap_are_pointed_out():
     shifted = OLD.assign(x0=OLD.x0 + 4)
     with pytest.warns(UserWarning, match="two places overlap"):
-        ICONClassifier(**QUICK).fit(X, X.x0 > 0, X_target=shifted)
+        ICONClassifier(n_epochs=1, settings={"align": "x0"}).fit(X, X.x0 > 0, X_target=shifted)
 
 
 def test_a_regression_serves_both_places():

@@ -1,6 +1,7 @@
 """The verdict on an adaptation, and the fall-back to the baseline."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,8 @@ from wilds_icon.method.space import FeatureSpace
 
 def shift(counts=(240, 40, 20), seed=2, labelled=(100, 100, 100)):
     (source, labels), (target, truth) = blobs(labelled, 1), blobs(counts, seed)
-    return Comparison(RidgeReference(FeatureSpace.of(source, labels, target, 3))), truth
+    comparison = Comparison(RidgeReference(FeatureSpace.of(source, labels, target, 3)))
+    return partial(comparison.verdict, is_frozen=True), truth
 
 
 # The baseline shares these settings with the run.
@@ -39,17 +41,17 @@ HARMS = {
 @pytest.mark.parametrize("harm", HARMS)
 @given(seed=st.integers(2, 999))
 def test_harm_is_flagged_and_its_repair_is_praised(harm, seed):
-    comparison, truth = shift(seed=seed)
+    judge, truth = shift(seed=seed)
     harmed = HARMS[harm](truth)
-    found = comparison.verdict(truth, harmed)
-    assert (found.outcome, comparison.verdict(harmed, truth).outcome) == ("hurt", "helped")
+    found = judge(truth, harmed)
+    assert (found.outcome, judge(harmed, truth).outcome) == ("hurt", "helped")
     assert found.changed == pytest.approx((harmed != truth).float().mean())
     assert min(found.checks["source_only"].values()) > 0.9
 
 
 def test_little_change_cannot_be_judged():
-    comparison, truth = shift()
-    found = comparison.verdict(truth, truth.index_fill(0, torch.arange(2), 1))
+    judge, truth = shift()
+    found = judge(truth, truth.index_fill(0, torch.arange(2), 1))
     assert (found.outcome, "too little" in found.reason) == ("unclear", True)
 
 
@@ -60,8 +62,8 @@ def test_few_samples_cannot_be_judged(cli, folders):
 
 @pytest.mark.parametrize("counts", [(100, 0, 100), (100, 100, 0)])
 def test_predictions_of_a_class_that_the_labelled_data_lacks_are_judged(counts):
-    comparison, truth = shift((90, 90, 90), labelled=counts)
-    assert comparison.verdict(truth, 0 * truth).outcome == "hurt"
+    judge, truth = shift((90, 90, 90), labelled=counts)
+    assert judge(truth, 0 * truth).outcome == "hurt"
 
 
 def test_a_large_domain_is_sampled_and_keeps_every_class():
@@ -79,6 +81,7 @@ def test_a_large_domain_is_sampled_and_keeps_every_class():
 def test_the_baseline_is_erms_model_and_leaves_the_adapted_one_as_it_is(
     cli, aligned_folders, flags
 ):
+    flags += " --calibrate False"  # the baseline has a say in the estimate
     printed = cli(aligned_folders, flags, "--fall_back False").ok().out
     cli(aligned_folders, flags, "--log_dir erm --algorithm ERM").ok()
     cli(aligned_folders, flags, "--log_dir alone --verdict False").ok()
@@ -108,7 +111,7 @@ def test_a_baseline_that_began_without_dropout_resumes_without(cli, folders, mon
 @pytest.mark.usefixtures("adapting_hurts", "no_pictures")
 def test_where_adapting_hurts_the_user_gets_the_baseline(cli, aligned_folders):
     assert "You get the model of your labelled data alone" in cli(aligned_folders, FROZEN).ok().out
-    cli(aligned_folders, FROZEN, "--fall_back False --log_dir kept").ok()
+    cli(aligned_folders, FROZEN, "--fall_back False --calibrate False --log_dir kept").ok()
     assert_same_weights("run", "run/source_only")
     assert (summary("run")["algorithm"], summary("kept")["algorithm"]) == ("ERM", "ICON")
     torch.testing.assert_close(load_file("run/adapted.safetensors"), weights("kept"))

@@ -18,8 +18,9 @@ from wilds_icon.judging.verdict import Verdict, can_judge, unjudged
 from wilds_icon.method.alignment import sampled_rows
 from wilds_icon.method.space import FeatureSpace
 
-# The doubt about the log of the error: where the data sets mingle, and added where they lie apart.
-NEAR_DOUBT, FAR_DOUBT = 0.05, 0.3
+# The doubt about the log of the error: where the data sets mingle, added where they lie apart, and
+# added where an alignment has made them mingle.
+NEAR_DOUBT, FAR_DOUBT, ALIGNED_DOUBT = 0.05, 0.3, 0.1
 LEAST_OVERLAP = 0.05  # for a number
 
 
@@ -78,7 +79,8 @@ def choose_without_classes(
     losses = [error(result.chosen, features[0])]
     if columns is not None and columns.rival is not None:
         losses.append(error(result.chosen, aligned(columns.rival)[0]))
-    found = _with_range(losses, task, overlap, len(samples.held_out))
+    doubt = NEAR_DOUBT + FAR_DOUBT * (1 - overlap) + ALIGNED_DOUBT * (shift == "instrument")
+    found = _with_range(losses, task, doubt, len(samples.held_out))
     return result._replace(findings=result.findings._replace(error=found))
 
 
@@ -104,9 +106,9 @@ def _verdict(before: float, after: float, changed: float, shift: str) -> Verdict
     return Verdict("unclear", "Whether adapting helped cannot be told without labels.", changed, {})
 
 
-def _with_range(losses: list[float], task: str, overlap: float, n_held_out: int) -> dict[str, Any]:
+def _with_range(losses: list[float], task: str, doubt: float, n_held_out: int) -> dict[str, Any]:
     """Turn the loss under each reading, the run's own first, into an error with its range."""
-    doubt = math.sqrt((NEAR_DOUBT + FAR_DOUBT * (1 - overlap)) ** 2 + 1 / n_held_out)
+    doubt = math.sqrt(doubt**2 + 1 / n_held_out)
     if task == "regression":
         name, errors, reach = "rmse", np.sqrt(losses), math.exp(NINE_IN_TEN * doubt)
         low, high = errors.min() / reach, errors.max() * reach

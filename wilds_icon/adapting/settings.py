@@ -128,7 +128,8 @@ def as_the_paper(config: AdaptConfig) -> AdaptConfig:
     paper = resolve_adapt({"recipe": "paper"}, modality_named(config.input))
     topk = min(paper.icon.topk, (config.bottleneck_dim or paper.icon.topk + 1) - 1)
     icon = replace(paper.icon, topk=topk)
-    return replace(config, icon=icon, n_epochs=paper.n_epochs, align=False, calibrate=False)
+    config = replace(config, align=False, align_columns=(), calibrate=False)
+    return replace(config, icon=icon, n_epochs=paper.n_epochs)
 
 
 def with_defaults_for(

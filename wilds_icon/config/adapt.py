@@ -299,6 +299,7 @@ class AdaptConfig(
             algorithm="ERM",
             recipe="modern" if modern else "paper",
             align=False,
+            align_columns=(),
             verdict=False,
             select="last" if self.select == "ami" else self.select,
             ensemble=False,

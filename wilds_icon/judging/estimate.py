@@ -94,15 +94,13 @@ def acceptance(confidence: np.ndarray, chances: np.ndarray, low: float) -> list[
     lowering = brentq(lambda x: expit(odds - x).mean() - low, -1, 30)
     order = np.argsort(-confidence, kind="stable")
     expected = expit(odds - lowering)[order].cumsum() / np.arange(1, len(order) + 1)
-    rows = []
+    # A cut lies at a whole thousandth, and never between rows that it could not tell apart.
+    cuts = np.floor(1000 * confidence[order].astype(float)) / 1000
+    can_cut = np.r_[cuts[1:] < cuts[:-1], True] & (np.arange(len(order)) + 1 >= LEAST_ACCEPTED)
+    cuts[-1], rows = 0, []
     for wanted in WANTED:
-        enough = np.flatnonzero(expected >= wanted)
-        count = enough[-1] + 1 if len(enough) else 0
-        least = math.ceil(1000 * confidence[order[count - 1]]) / 1000
-        least = 0.0 if count == len(order) else least
-        accepted = int((confidence >= least).sum())
-        # Rounding, or a tie in confidence, can move the cut.
-        holds = min(count, accepted) >= LEAST_ACCEPTED and expected[accepted - 1] >= wanted
-        share = accepted / len(order) if holds else 0.0
-        rows.append({"accuracy": wanted, "min_confidence": least if holds else 1.0, "share": share})
+        least, share = 1.0, 0.0
+        if len(enough := np.flatnonzero(can_cut & (expected >= wanted))):
+            least, share = float(cuts[enough[-1]]), float(enough[-1] + 1) / len(order)
+        rows.append({"accuracy": wanted, "min_confidence": least, "share": share})
     return rows
