@@ -133,6 +133,15 @@ def test_an_image_whose_white_is_unknown_is_named(tmp_path, pixel):
     assert "scan.tif (its values run from" in fault
 
 
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_that_lacks_only_its_end_is_named(tmp_path, progressive):
+    pixels = np.random.default_rng(0).integers(256, size=(300, 400, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path := tmp_path / "photo.jpg", progressive=progressive)
+    assert not check_images([path])
+    path.write_bytes(path.read_bytes()[:-50])
+    assert "truncated" in check_images([path])[0]
+
+
 def test_a_jpeg_that_is_cut_short_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)  # as after a run on wheat
     source, cut = (

@@ -6,11 +6,13 @@ import sys
 import pytest
 import torch
 from own_models import TEXT_MODELS, save_model
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from wilds_icon.models.inference import CPU_TOKENS, infer
 from wilds_icon.models.loading import load_backbone, load_classifier_parts
+from wilds_icon.models.model import Model
 from wilds_icon.runtime.devices import has_onednn
 
 WIDE = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2}
@@ -108,6 +110,13 @@ def test_onednn_multiplies_unless_gradients_are_wanted():
     with torch.enable_grad():
         infer(layer, rows).sum().backward()
     torch.testing.assert_close(layer.bias.grad, torch.full([256], 256.0))
+
+
+def test_tied_weights_are_each_saved(tmp_path):
+    layer = nn.Linear(4, 4)
+    Model(nn.Sequential(layer, layer), nn.Identity(), nn.Linear(4, 2), {}).save(tmp_path / "file")
+    saved = load_file(tmp_path / "file")
+    assert all(torch.equal(saved[f"backbone.{n}.weight"], layer.weight) for n in (0, 1))
 
 
 @pytest.mark.slow

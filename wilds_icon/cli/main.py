@@ -1,5 +1,7 @@
 """The `wilds-icon` command: lists the subcommands, runs one, and turns errors into one message."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -129,8 +131,16 @@ def _dispatch(argv: Sequence[str] | None) -> int:
     elif command == "doctor":
         return 0 if doctor(**flags) else 1
     else:
+        if argv is None:  # the process is ours, and not that of a program which calls us
+            _collect_garbage_seldom()
         COMMANDS[command](**flags)
     return 0
+
+
+def _collect_garbage_seldom() -> None:
+    """Save the seconds in which Python searches the libraries' objects, at import and at exit."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
 
 
 @contextmanager

@@ -58,11 +58,12 @@ class PhotoViews:
         settings = {"translate_const": int(0.45 * self.size), "img_mean": FILL}
         distort = rand_augment_transform("rand-n2-m10-mstd0.5", settings)
         strong = [*weak, transforms.ColorJitter(0.4, 0.4, 0.4), distort]
-        return {"plain": [transforms.CenterCrop(self.size)], "weak": weak, "strong": strong}
+        return {"weak": weak, "strong": strong}
 
     def __call__(self, squares: Sequence[Image.Image], view: View) -> Tensor:
         """Return images from `open_square` as a batch in one view, (batch, 3, size, size)."""
-        steps = transforms.Compose(self._steps[view])
+        plain = [transforms.CenterCrop(self.size)]  # so that `predict` need not import timm
+        steps = transforms.Compose(plain if view == "plain" else self._steps[view])
         return torch.stack([pil_to_tensor(steps(square)) for square in squares])
 
 

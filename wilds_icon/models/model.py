@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
@@ -256,7 +256,10 @@ class Model(nn.Sequential):
         return {key: json.dumps(x) for key, x in {"format": version, **description}.items()}
 
     def save(self, path: Path) -> None:
-        weights = {key: x.cpu().contiguous().clone() for key, x in self.state_dict().items()}
+        weights = {key: x.cpu().contiguous() for key, x in self.state_dict().items()}
+        uses = Counter(x.untyped_storage().data_ptr() for x in weights.values())
+        tied = [key for key, x in weights.items() if uses[x.untyped_storage().data_ptr()] > 1]
+        weights |= {key: weights[key].clone() for key in tied}  # which safetensors would refuse
         path.write_bytes(save(weights, self.metadata()))  # save_file would let only us read it
 
     @classmethod

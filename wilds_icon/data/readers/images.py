@@ -184,7 +184,7 @@ def _decoding_fault(picture: Picture) -> str | None:
     source = source_of(picture)
     try:
         require_single_image(source)
-        decoded = decode(source)
+        decoded = decode(source, least_side=1)  # a JPEG is still read to its end, but faster
         _require_nothing_lost(source, decoded)
         if 0 in _as_rgb(decoded, picture).size:
             return "it has no pixels"
