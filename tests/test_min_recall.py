@@ -134,6 +134,7 @@ def test_onnx_gives_the_same_classes_and_the_true_probabilities(cli, run):
     assert probabilities == pytest.approx(ours.scores, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_only_with_its_recall_and_hands_it_on_to_the_next(cli, run):
     Path("run/summary.json").unlink()
     cli(ADAPT, "run --resume --min_recall well=0.9").refused("--min_recall was")
