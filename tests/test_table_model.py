@@ -140,3 +140,15 @@ def test_large_amounts_and_features_keep_their_digits(cli):
     written = [pd.read_csv(x).prediction for x in ("run/predictions.csv", "again.csv")]
     assert summary("run")["metrics"]["target"]["r2"] > 0.95
     assert min(r2_score(truth, found) for found in (*written, exported)) > 0.95
+
+
+@pytest.mark.parametrize("leaves", [2, 32, 40])
+def test_many_rows_at_once_reach_the_same_leaves_as_a_few(leaves):
+    rows = np.random.default_rng(0).normal(size=(600, 4)).round(1).astype(np.float32)
+    labels = np.digitize(rows[:, 0] * rows[:, 1] + rows[:, 2], [-0.5, 0.5])
+    how = {"max_leaf_nodes": leaves, "max_depth": DEPTH, "min_samples_leaf": 2, "max_iter": 4}
+    tensors = tree_tensors(HistGradientBoostingClassifier(**how).fit(rows, labels), 3)
+    stack = Stack(dict.fromkeys(Stack.NAMES, torch.zeros(1)) | tensors)
+    features = torch.cat([torch.from_numpy(rows), stack.threshold[:, None].expand(-1, 4)])
+    by_few = torch.cat([stack.trees(part) for part in features.split(100)])
+    torch.testing.assert_close(stack.trees(features), by_few)

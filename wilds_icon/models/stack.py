@@ -1,11 +1,16 @@
 """A logistic regression and boosted trees, as tensors. They vote with a table's network."""
 
 from collections.abc import Mapping
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from wilds_icon.models.leaves import LeafFinder
+
 DEPTH = 8
+MANY_ROWS, WIDEST = 256, 300
+_FINDERS = WeakKeyDictionary[nn.Module, LeafFinder | None]()  # apart, so that no pickle holds one
 
 
 class Stack(nn.Module):
@@ -77,8 +82,21 @@ class Stack(nn.Module):
         return Stack(self.state_dict() | {name: getattr(self, name) + logits for name in names})
 
     def trees(self, features: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and (finder := self._finder(features)):
+            values = finder(features.detach().numpy(), self.value.numpy())
+            return torch.from_numpy(values) @ self.classes + self.tree_bias
         node = self.roots.expand(features.shape[0], -1)
         for _ in range(DEPTH):
             goes_left = features.gather(1, self.feature[node]) <= self.threshold[node]
             node = torch.where(goes_left, self.left[node], self.right[node])
         return self.value[node] @ self.classes + self.tree_bias
+
+    def _finder(self, features: Tensor) -> LeafFinder | None:
+        """Return what finds the same leaves several times faster, for many rows on a CPU."""
+        if not (features.is_cpu and len(features) >= MANY_ROWS and features.shape[1] <= WIDEST):
+            return None
+        if self not in _FINDERS:
+            names = "roots", "left", "right", "feature", "threshold"
+            arrays = [getattr(self, name).numpy() for name in names]
+            _FINDERS[self] = LeafFinder(*arrays) if LeafFinder.fits(*arrays[:2]) else None
+        return _FINDERS[self]
