@@ -56,6 +56,9 @@ class Features(Modality):
     def load_backbone(self, config: Any) -> tuple[nn.Module, dict[str, Any]]:
         return nn.Identity(), {}
 
+    def rebuild_backbone(self, description: Any) -> nn.Module:
+        return nn.Identity()
+
     def inputs(self, contents: Sequence[Any], description: Any, **_: Any) -> RawInputs:
         def views(rows: Sequence[torch.Tensor], view: str) -> torch.Tensor:
             return torch.stack([row[int(view == "strong")] for row in rows])

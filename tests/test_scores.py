@@ -101,7 +101,7 @@ def test_forty_labels_give_a_sensitivity_in_the_run_the_report_and_predict(cli, 
     assert all(words in text for words in (sensitivity, guess) for text in (printed, scored.out))
     assert "1 samples are not scored, as the model has no class: dead" in scored.out + scored.err
     new.drop(columns="label").to_csv("bare.csv", index=False)
-    assert len(cli("predict run bare.csv --out bare_out.csv").ok().out.splitlines()) == 1
+    assert "with a label" not in cli("predict run bare.csv --out bare_out.csv").ok().out
     assert pd.read_csv("bare_out.csv").equals(pd.read_csv("scored.csv"))
 
 

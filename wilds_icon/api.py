@@ -1,4 +1,4 @@
-"""`adapt`, `predict`, `suggest` and new kinds of input, from Python.
+"""`adapt`, `predict`, `monitor`, `suggest` and new kinds of input, from Python.
 
 Mistakes raise `errors.UserError`. Progress goes to the logger `wilds_icon`, at the level INFO. Each
 function leaves the caller's random generators and cuDNN flags as they were.
@@ -16,6 +16,8 @@ from wilds_icon.data.readers.folders import are_paths, is_path
 from wilds_icon.data.readers.memory import named_label_columns
 from wilds_icon.data.samples import Sample
 from wilds_icon.modalities import register_modality
+from wilds_icon.outputs.monitor.batches import Timing
+from wilds_icon.outputs.monitor.watch import watch
 from wilds_icon.outputs.predict import (
     Outputs,
     Prediction,
@@ -32,8 +34,8 @@ from wilds_icon.runtime.seeds import keeping_random_state
 from wilds_icon.saved_models import open_for_domain, open_model
 
 __all__ = [
-    "Modality", "Outputs", "Prediction", "RawInputs", "Sample", "adapt", "outputs", "predict",
-    "register_modality", "suggest",
+    "Modality", "Outputs", "Prediction", "RawInputs", "Sample", "adapt", "monitor", "outputs",
+    "predict", "register_modality", "suggest",
 ]  # fmt: skip
 
 Place = str | PathLike[str]
@@ -75,6 +77,7 @@ def outputs(
     domain: str = "auto",
     features: bool = False,
     unknown: bool | None = None,
+    check: bool = False,
     model: Any = None,
     workers: int | None = None,
     progress_bar: bool = False,
@@ -86,7 +89,7 @@ def outputs(
     tells which place each sample is from, unless `domain` says "source" or "target". A run that
     began with an `nn.Module` needs it again as `model`. `reading` are flags such as `text_column`.
     `unknown` marks unfamiliar samples; its default is the run's. Labels in the data change no
-    prediction, and give the scores in `measured`.
+    prediction, and give the scores in `measured`. `check` adds what `monitor` would find.
     """
     opened, flags = open_for_domain(Path(run), domain, model), stored_flags(Path(run)) or {}
     if unknown is None:
@@ -100,6 +103,7 @@ def outputs(
         domain=domain,
         features=features,
         unknown=unknown,
+        check=check,
         workers=workers,
         progress_bar=progress_bar,
     )
@@ -110,6 +114,33 @@ def outputs(
 def predict(run: Place, data: Any, **options: Any) -> list[Prediction]:
     """Return each sample's id, prediction and confidence. The options are those of `outputs`."""
     return outputs(run, data, **options).predictions()
+
+
+@keeping_random_state()
+@default_torch_settings()
+def monitor(
+    run: Place,
+    batches: Any,
+    out: Place,
+    *,
+    time_column: str | None = None,
+    every: str | None = None,
+    time_format: str | None = None,
+    model: Any = None,
+    **reading: Any,
+) -> list[dict[str, Any]]:
+    """Check batches of new data, add them to the history in `out`, and return all of its rows.
+
+    `batches` is one batch, a list of them, or a mapping from their names. Each is anything that
+    `predict` takes, and the other arguments are as there and in `wilds-icon monitor`. A batch that
+    cannot be checked raises its error once the others are in the history.
+    """
+    opened = open_model(Path(run), model)
+    options = reading_for(opened.description, reading, stored_flags(Path(run)))
+    timing = Timing(time_column, every, time_format)
+    outcome = watch(opened, fspath(run), batches, Path(out), options, timing)
+    outcome.raise_faults()
+    return outcome.rows
 
 
 @keeping_random_state()

@@ -32,6 +32,8 @@ def open_for_domain(path: Path, domain: str, module: nn.Module | None = None) ->
     """Open a model for data from the "source" or the "target", or with "auto" from either."""
     require_choice("domain", domain, ("auto", "target", "source"))
     model, flags = open_model(path, module), stored_flags(path) or {"align": True}
+    if domain == "source":  # what the run expected in the new place no longer holds
+        model.description.get("summaries", {}).get("target", {}).pop("expected", None)
     if domain != "source" or "alignment" in model.description or not flags.get("align"):
         return model.for_domain(domain)
     if (path / BASELINE_FOLDER).is_dir():

@@ -18,7 +18,7 @@ from wilds_icon.method.alignment import sampled_rows
 def with_summaries(
     result: Result, labelled: Dataset, new: Dataset | None, data: TrainingData
 ) -> Result:
-    """Summarise the labelled data for each model, and the new data for the adapted one."""
+    """Summarise the labelled data for each model, and the new data for those that may serve it."""
     inputs, classes = data.source.inputs, data.classes
     count, shared = int(classes.max()) + 1, None
     if is_frozen := isinstance(inputs, FrozenInputs):
@@ -35,10 +35,14 @@ def with_summaries(
         found = {"source": source and source | {"held_out": held_out}}
         if new is not None:
             found["target"] = summarise_new_data(candidate, new, labelled, data)
+            is_adapted = "target" in model.description.get("outlines", ())
+            is_judged = result.falls_back and (candidate.estimate or result.findings.error)
+            if found["target"] and (is_adapted or is_judged) and candidate is result.chosen:
+                found["target"]["expected"] = _expected(candidate, result.findings.error)
         summaries = {place: record for place, record in found.items() if record}
         return candidate._replace(model=model.changed(model.description | {"summaries": summaries}))
 
-    baseline = result.baseline and summarised(result.baseline, None)
+    baseline = result.baseline and summarised(result.baseline, new if result.falls_back else None)
     return result._replace(adapted=summarised(result.adapted, new), baseline=baseline)
 
 
@@ -51,6 +55,18 @@ def summarise_new_data(
     count = max(int(data.classes.max()), int(classes.max())) + 1
     found = _summary(new, rows, candidate.samples.target[rows], torch.from_numpy(classes), count)
     return found and found | {"n_given": 0 if data.given is None else len(data.given.rows)}
+
+
+def _expected(candidate: Candidate, error: dict[str, Any] | None) -> dict[str, Any]:
+    """Say how a model should do on the new data. A task without classes has the run's `error`."""
+    if candidate.model.task != "classification":
+        return {"error": error and [error[key] for key in ("value", "low", "high")]}
+    scores, estimate = candidate.scores, candidate.estimate
+    own = summarise_scores(scores, scores.argmax(1).numpy(), {}, "classification") or {}
+    return {
+        "error": estimate and [1 - estimate.accuracy, 1 - estimate.high, 1 - estimate.low],
+        "confidence": own.get("confidence"),
+    }
 
 
 def _summary(

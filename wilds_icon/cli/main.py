@@ -69,6 +69,7 @@ def build_parser() -> Parser:
     usage = "%(prog)s --source LABELLED --target NEW --log_dir RUN [FLAG ...]"
     add_adapt_flags(training_command("adapt", about, usage, adapt_defaults))
     results.add_predict_flags(commands.add_parser("predict", help="classify new data with a run"))
+    results.add_monitor_flags(commands.add_parser("monitor", help="watch a model, batch by batch"))
     results.add_suggest_flags(commands.add_parser("suggest", help="choose new samples to label"))
     results.add_export_flags(commands.add_parser("export", help="write a run's classifier alone"))
     results.add_report_flags(commands.add_parser("report", help="describe runs on one HTML page"))
@@ -128,6 +129,8 @@ def _dispatch(argv: Sequence[str] | None) -> int:
         return 0 if sweep(extras, **flags) else 1
     elif extras:
         parser.error(f"unrecognized arguments: {' '.join(extras)}")
+    elif command == "monitor":
+        return 0 if results.monitor(**flags) else 1
     elif command == "doctor":
         return 0 if doctor(**flags) else 1
     else:

@@ -1,4 +1,4 @@
-"""`predict`, `suggest`, `export` and `report`, which read a finished run, and `demo`."""
+"""`predict`, `monitor`, `suggest`, `export` and `report`, which read a finished run, and `demo`."""
 
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from wilds_icon.cli.flags import add_options, add_output, claim_output
-from wilds_icon.config.reading import ReadOptions
+from wilds_icon.config.reading import PERIODS, ReadOptions
 from wilds_icon.data.readers.folders import IMAGE_SUFFIXES
 from wilds_icon.errors import RUN_ADVICE, UserError, require_path
 from wilds_icon.options import options, require_range
@@ -66,19 +66,57 @@ def predict(
     require_path(run, RUN_ADVICE)
     require_path(data)
     from wilds_icon import api
+    from wilds_icon.outputs.check_lines import check_lines
     from wilds_icon.outputs.predict import write_features, write_predictions
     from wilds_icon.outputs.score_lines import prediction_lines
 
-    found = api.outputs(run, data, features=bool(features), progress_bar=sys.stderr.isatty(), **how)
+    how |= {"features": bool(features), "check": True, "progress_bar": sys.stderr.isatty()}
+    found = api.outputs(run, data, **how)
     if (probabilities or min_confidence is not None) and found.task == "regression":
         raise UserError("A regression has neither --probabilities nor a --min_confidence.")
     out.parent.mkdir(parents=True, exist_ok=True)
     write_predictions(out, found, probabilities=probabilities, min_confidence=min_confidence)
     print(f"{len(found.ids)} predictions are in {out}.", *prediction_lines(found), sep="\n")
+    if found.check is not None:
+        print(*check_lines(found.check, found.task, len(found.classes)), sep="\n")
     if features is not None and found.features is not None:
         features.parent.mkdir(parents=True, exist_ok=True)
         write_features(features, found.features)
         print(f"Their embeddings are in {features}, in the same order.")
+
+
+def add_monitor_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or its safetensors")
+    about = "a table or a folder of images, with labels or without"
+    parser.add_argument("batches", type=Path, nargs="+", metavar="BATCH", help=about)
+    about = "where the history is kept"
+    parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help=about)
+    parser.add_argument("--time_column", help="split each table into batches by these dates")
+    about = "the time that a batch covers; default: month"
+    parser.add_argument("--every", choices=PERIODS, help=about)
+    parser.add_argument("--time_format", help="for ambiguous dates, as in %%d/%%m/%%Y")
+    about = "exit with status 1 on a new alarm, or if the last batch given has one"
+    parser.add_argument("--fail_on_alarm", action="store_true", help=about)
+    reading = parser.add_argument_group("reading BATCH", "Each is as in the run, unless given.")
+    add_options(reading, [item for item in options(ReadOptions) if item.name in READING_FLAGS])
+
+
+def monitor(run: Path, batches: list[Path], out: Path, fail_on_alarm: bool, **how: Any) -> bool:
+    """Return False if the command is to fail for an alarm."""
+    require_path(run, RUN_ADVICE)
+    from wilds_icon.outputs.monitor.batches import Timing
+    from wilds_icon.outputs.monitor.watch import watch
+    from wilds_icon.outputs.predict import reading_for
+    from wilds_icon.runs.folder import stored_flags
+    from wilds_icon.saved_models import open_model
+
+    model, timing = open_model(run), Timing(*map(how.pop, Timing._fields))
+    reading = reading_for(model.description, how, stored_flags(run))
+    outcome = watch(model, str(run), batches, out, reading, timing)
+    for line in outcome.lines:
+        print(line)
+    outcome.raise_faults()
+    return not (fail_on_alarm and outcome.alarm)
 
 
 def add_suggest_flags(parser: ArgumentParser) -> None:

@@ -8,6 +8,7 @@ from wilds_icon.errors import UserError
 from wilds_icon.options import check_options, option, options
 
 TaskName = Literal["auto", "classification", "regression", "multilabel"]
+PERIODS = ("day", "week", "month", "quarter", "year")  # into which `monitor` splits a table
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,7 +30,8 @@ class DataSummary(NamedTuple):
 
     A table has `columns`, as `summarise_columns` gives them. The labelled data has `held_out`, as
     `summarise_scores` gives it, if it had enough such rows. `n_given` counts the labels that the
-    user gave for a new place.
+    user gave for a new place. A place that a run chose the model for has what is `expected` there:
+    the run's estimate of the `error`, with its range, and the `confidence` as in `held_out`.
     """
 
     rows: int
@@ -44,6 +45,7 @@ class DataSummary(NamedTuple):
     columns: Sequence[Record] | None = None
     held_out: Record | None = None
     n_given: int = 0
+    expected: Record | None = None
 
     @classmethod
     def of(cls, description: Mapping[str, Any], place: str = "source") -> Self | None:

@@ -79,7 +79,8 @@ class Tables(Modality):
         require_room(description["columns"], len(contents), where)
         columns, left_out = description["columns"], description.get("left_out", ())
         rows = encode_columns(contents, columns, reading, where, left_out, warn=True)
-        return list(rows.astype(row_type(description)))
+        rows = rows.astype(row_type(description))  # and the wider array is freed
+        return list(rows)
 
     def fingerprint(self, content: Any) -> tuple[int, bytes]:
         """A stored run knows its data by these hashes, which are of float32."""

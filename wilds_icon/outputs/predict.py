@@ -32,9 +32,11 @@ from wilds_icon.data.readers.folders import is_path
 from wilds_icon.data.readers.user_data import UserData
 from wilds_icon.data.samples import Listing, class_key
 from wilds_icon.errors import DataWarning, UserError, listed, suggestion
+from wilds_icon.judging.alarm import Check, Checker, checked_rows, known_places
 from wilds_icon.judging.novelty import UNFAMILIAR
 from wilds_icon.judging.places import is_outside
 from wilds_icon.judging.scoring import class_scores, metrics
+from wilds_icon.method.alignment import LEAST_SAMPLES
 from wilds_icon.modalities import list_samples, modality_named
 from wilds_icon.models.inference import infer
 from wilds_icon.models.model import Model
@@ -68,7 +70,7 @@ class Outputs(NamedTuple):
     `scores` has a probability for each of the `classes`, or a regression's number. `features` are
     the embeddings that the last layer reads. Where `novelty` is high, the prediction is "unknown".
     A model with a `threshold` has `decided` each row's class, which need not be the likeliest.
-    `measured` has the scores on any labels that the data holds.
+    `measured` has the scores on any labels that the data holds, and `check` what its inputs say.
     """
 
     ids: Sequence[str | int]
@@ -80,6 +82,7 @@ class Outputs(NamedTuple):
     threshold: Mapping[str, Any] | None = None
     decided: np.ndarray | None = None
     measured: Mapping[str, Any] | None = None
+    check: Check | None = None
 
     def decisions(self) -> np.ndarray:
         """Return each row's class by its number, or its amount, or whether it has each label."""
@@ -194,23 +197,64 @@ def compute_outputs(
     reading: ReadOptions,
     *,
     domain: str = "auto",
-    features: bool = False,
-    unknown: bool = False,
-    workers: int | None = None,
-    progress_bar: bool = False,
+    check: bool = False,
+    **how: Any,
 ) -> Outputs:
-    """Run a model on samples. `domain` is that which `Model.for_domain` has set it for."""
-    about, where = model.description, listing.where
-    if unknown and "novelty" not in about:
+    """Run a model on samples. `domain` is that which `Model.for_domain` has set it for.
+
+    `how` is for `apply_model`. With `check`, they are checked as `monitor` checks a batch.
+    """
+    if how.get("unknown") and "novelty" not in model.description:
         raise UserError(
             "This model cannot tell unfamiliar samples. That needs a run of --recipe ensemble or "
             "with --unknown, on classes, with 30 samples in each domain, and not --domain source."
         )
     data = dataset_for(model, listing, reading, domain)
+    outputs, sample, outside = apply_model(model, data, **how)
+    if len(data) >= LEAST_JUDGED and outside > 0.5:
+        warnings.warn(
+            f"{outside:.0%} of the samples in {listing.where} are like no place that this model "
+            f"has seen. Its answers and its confidence may be far off.",
+            DataWarning,
+            stacklevel=2,
+        )
+    if not (check and len(data) >= LEAST_SAMPLES and known_places(model)):
+        return outputs
+    try:
+        return outputs._replace(check=Checker(model).check(sample.features, sample.cells))
+    except (ArithmeticError, RuntimeError, ValueError) as error:  # the predictions matter more
+        logger.info("Note: %s could not be checked for drift: %s", listing.where, error)
+        return outputs
+
+
+class CheckedSample(NamedTuple):
+    """The `rows` of a `Dataset` that a check reads: their `features`, and a table's `cells`."""
+
+    rows: np.ndarray
+    features: Tensor
+    cells: np.ndarray | None
+
+
+def apply_model(
+    model: Model,
+    data: Dataset,
+    *,
+    features: bool = False,
+    unknown: bool = False,
+    workers: int | None = None,
+    progress_bar: bool = False,
+) -> tuple[Outputs, CheckedSample, float]:
+    """Return the outputs, what a check needs, and the share of rows like no place that it knows."""
+    about, rows = model.description, checked_rows(len(data))
     outlines = list(about.get("outlines", {}).values())
+    sampled, done = list[Tensor](), 0
 
     def outputs_of(inputs: Tensor) -> Tensor:
+        nonlocal done
         wide = infer(model[0], inputs)
+        if len(own := rows[(done <= rows) & (rows < done + len(wide))]):
+            sampled.append(wide[own - done].cpu())
+        done += len(wide)
         head, nothing = model.head(wide), wide.new_zeros(len(wide))
         outside = is_outside(wide, outlines) if outlines else nothing
         novelty = model.novelty(head) if unknown else nothing
@@ -224,18 +268,12 @@ def compute_outputs(
     model.to(home)
     ends = [1, 2, 3, 3 + len(model.classes)]
     outside, novelty, decided, scores, embedded = np.split(found[data.rows], ends, axis=1)
-    if len(outside) >= LEAST_JUDGED and outside.mean() > 0.5:
-        warnings.warn(
-            f"{outside.mean():.0%} of the samples in {where} are like no place that this model has "
-            f"seen. Its answers and its confidence may be far off.",
-            DataWarning,
-            stacklevel=2,
-        )
     extras = embedded.astype(np.float32) if features else None, novelty[:, 0] if unknown else None
-    outputs = Outputs(listing.ids, model.task, model.classes, scores, *extras)
+    outputs = Outputs(data.ids, model.task, model.classes, scores, *extras)
     if threshold := about.get("threshold"):
-        return outputs._replace(threshold=threshold, decided=decided[:, 0].astype(int))
-    return outputs
+        outputs = outputs._replace(threshold=threshold, decided=decided[:, 0].astype(int))
+    cells = np.stack([data.contents[row] for row in rows]) if "columns" in about else None
+    return outputs, CheckedSample(rows, torch.cat(sampled), cells), float(outside.mean())
 
 
 def write_predictions(

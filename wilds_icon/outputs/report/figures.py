@@ -12,10 +12,10 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 from sklearn.manifold import TSNE
 
-LABELLED_COLOUR, NEW_COLOUR = "#8793a1", "#1c64d8"
+LABELLED_COLOUR, NEW_COLOUR, ALARM_COLOUR = "#8793a1", "#1c64d8", "#d9480f"
 MAPPED = 400  # samples of each data set
 NAMED_COLOURS = 10
 Table = Mapping[str, Sequence[float]]
@@ -47,18 +47,60 @@ def curves(settings: Sequence[Sequence[Table]], along: str, names: Sequence[str]
         ]
         if not lines:
             continue
-        figure = Figure(figsize=(3, 1.9), layout="constrained")
-        axes = figure.add_subplot()
-        axes.set_xlabel(along, fontsize=8)
-        axes.tick_params(labelsize=8)
-        axes.ticklabel_format(useOffset=False)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        axes.spines[["top", "right"]].set_visible(False)
+        figure, axes = _chart(along, (3, 1.9))
         for table, shade in lines:
             marker = "." if len(table[name]) < 30 else None
             axes.plot(table[along], table[name], color=shade, marker=marker)
         panels.append(Panel(name, _png(figure)))
     return panels
+
+
+class Line(NamedTuple):
+    """Values over a history's batches, with None for a gap, and perhaps a band around them."""
+
+    values: Sequence[float | None]
+    colour: str
+    style: str = "-"
+    low: Sequence[float | None] = ()
+    high: Sequence[float | None] = ()
+
+
+def over_time(
+    lines: Sequence[Line], alarms: Sequence[bool], new_models: Sequence[int], *, percent: bool
+) -> Panel:
+    """Draw lines over the batches, numbered from 1. Alarms are shaded, and new models marked."""
+    figure, axes = _chart("batch", (4.4, 2.4))
+    along = np.arange(1, len(alarms) + 1)
+    for place in along[np.array(alarms, bool)]:
+        axes.axvspan(place - 0.5, place + 0.5, color=ALARM_COLOUR, alpha=0.13, linewidth=0)
+    for place in new_models:
+        axes.axvline(place + 0.5, color="black", linewidth=0.8, linestyle=":")
+    for values, shade, style, *band in lines:
+        marker = "" if style == "--" and len(along) > 1 else "."
+        size = (9 if len(along) < 60 else 3) if style == "" else 5 * (len(along) < 60)
+        how = {"linestyle": style, "marker": marker, "markersize": size}
+        axes.plot(along, np.array(values, float), color=shade, **how)
+        if band[0]:
+            low, high = (np.array(x, float) for x in band)
+            axes.bar(along, high - low, 1, low, color=shade, alpha=0.18, linewidth=0)
+    axes.use_sticky_edges = False
+    axes.set_xlim(0.5, len(along) + 0.5)
+    if percent:
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(min(low, high - 0.2), -0.01), min(max(high, 0.2), 1.01))
+    return Panel("", _png(figure))
+
+
+def _chart(along: str, size: tuple[float, float]) -> tuple[Figure, Any]:
+    figure = Figure(figsize=size, layout="constrained")
+    axes = figure.add_subplot()
+    axes.set_xlabel(along, fontsize=8)
+    axes.tick_params(labelsize=8)
+    axes.ticklabel_format(useOffset=False)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
 
 
 def domain_map(evidence: Mapping[str, Any]) -> list[Panel]:

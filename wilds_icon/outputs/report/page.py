@@ -51,7 +51,8 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
+    """Return one of the templates beside this file, with our filters and functions."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -82,12 +83,12 @@ def _template() -> jinja2.Template:
         doubtful_by_class=doubtful_by_class,
         FEW_CLASSES=FEW_CLASSES,
     )
-    return environment.get_template("report.html")
+    return environment.get_template(name)
 
 
 def _render(settings: Sequence[Setting]) -> str:
     terms = dict.fromkeys(name for each in settings for name in terms_in(each.first.config))
-    return _template().render(
+    return template("report.html").render(
         settings=settings,
         epoch_logs=[[run.epochs for run in setting.runs] for setting in settings],
         step_logs=[[run.terms for run in setting.runs] for setting in settings],
