@@ -1,5 +1,6 @@
 """With its defaults, `adapt` does no harm on ordinary tables, and says what it cannot know."""
 
+from itertools import product
 from pathlib import Path
 
 import hard_tables
@@ -176,6 +177,13 @@ def test_rows_chosen_by_a_column_are_never_taken_for_an_instrument(seed):
     is_new = rows[:, seed] > np.quantile(rows[:, seed], rng.uniform(0.3, 0.7))
     assert not changes(np.log(rows[is_new] + 1), np.log(rows[~is_new] + 1)).measured.any()
     assert not changes(np.log(rows[~is_new] + 1), np.log(rows[is_new] + 1)).measured.any()
+
+
+@pytest.mark.parametrize(("width", "offset"), [(4, 1.6), *product([10], np.arange(1.5, 6, 0.25))])
+def test_a_drift_of_every_column_is_aligned_whatever_its_size(width, offset):
+    old, new = np.random.default_rng(0).normal(size=(2, 300, width))
+    squeezed = (np.arcsinh(x) for x in (old, new + offset))  # as the model reads them
+    assert changes(*squeezed).measured.all()
 
 
 @pytest.mark.parametrize("seed", range(5))

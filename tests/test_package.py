@@ -58,7 +58,7 @@ def imports():
 
 def test_imports_point_one_way(imports):
     tier = {part: number for number, parts in enumerate(TIERS) for part in parts}
-    assert "training.fit" in imports["adapting.adapt"]
+    assert "training.fit" in imports["adapting.trainer"]
     upward = [
         (name, other)
         for name, others in imports.items()

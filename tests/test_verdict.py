@@ -63,7 +63,8 @@ def test_few_samples_cannot_be_judged(cli, folders):
 @pytest.mark.parametrize("counts", [(100, 0, 100), (100, 100, 0)])
 def test_predictions_of_a_class_that_the_labelled_data_lacks_are_judged(counts):
     judge, truth = shift((90, 90, 90), labelled=counts)
-    assert judge(truth, 0 * truth).outcome == "hurt"
+    found = judge(truth, truth.masked_fill(truth == 0, counts.index(0)))
+    assert (found.outcome, found.changed) == ("hurt", pytest.approx(1 / 3))
 
 
 def test_a_large_domain_is_sampled_and_keeps_every_class():

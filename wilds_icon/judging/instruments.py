@@ -17,7 +17,8 @@ OUT_OF_REACH = 10.0  # standard deviations: values that none of the old people c
 LEAST_FACTOR, SAME_SHAPE = 1.3, 0.08  # of another unit, and the distance of its distribution
 RESTORED = 1.5  # aligning must bring rows this much nearer to the columns' usual relations
 EXPLAINED = 0.4  # an explanation leaves at most this share of the distance between the means
-MANY_VALUES, LEAST_CELLS = 12, 20
+STANDS_OUT = 1.4  # times the usual column's gap
+MANY_VALUES, LEAST_CELLS, MANY_COLUMNS = 12, 20, 9
 
 
 class Cells(NamedTuple):
@@ -105,9 +106,9 @@ def compare_columns(old: Cells, new: Cells, least_gap: float) -> ColumnChanges:
     if by_people > least_gap and by_offset < EXPLAINED * by_people:
         measured[column], gap[column] = True, 0
 
-    is_cut = (
-        sum(_lie_apart(*cells) for cells, x in zip(columns, measured, strict=True) if not x) == 1
-    )
+    # Rows that were chosen by a cut lie apart in that column alone, and furthest in it.
+    apart = np.abs(gap[[_lie_apart(*cells) for cells in columns] & ~measured])
+    is_cut = len(apart) == 1 and apart[0] > STANDS_OUT * np.median(np.abs(gap))
     standard = np.where(measured, _realigned(standard), standard)
     if many_have_drifted(relations, standard, least_gap * (2 if is_cut else 1)):
         return ColumnChanges(np.ones_like(measured), np.zeros_like(measured))
@@ -122,6 +123,8 @@ def compare_columns(old: Cells, new: Cells, least_gap: float) -> ColumnChanges:
 def many_have_drifted(relations: Relations, standard: np.ndarray, least_gap: float) -> bool:
     """Say whether the columns' usual relations are broken, and aligning all of them mends that."""
     gap = standard.mean(0)
+    if (np.abs(gap) > FAR / 2).sum() > 2:  # in a narrow table, the same drift is a shorter distance
+        least_gap *= min(np.sqrt(len(gap) / MANY_COLUMNS), 1)
     if relations.left_by_other_people(gap, 2 if len(gap) > 6 else 1) <= least_gap:
         return False
     if (np.abs(gap) > MOVED).mean() < 1 / 4:
