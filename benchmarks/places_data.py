@@ -18,7 +18,7 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_breast_cancer, load_digits
 
-from wilds_icon.adapting.settings import modality_of, resolve_adapt
+from wilds_icon.adapting.settings import modality_of, resolve_adapt, with_defaults_for
 from wilds_icon.adapting.starting_model import starting_model
 from wilds_icon.adapting.training_data import training_data
 from wilds_icon.data.readers.user_data import UserData
@@ -63,7 +63,8 @@ FLAGS: dict[str, tuple[dict[str, Any], int]] = {
 # A place's name may end in one of these, as in amazon@crop, for other flags and fewer samples.
 VARIANTS: dict[str, tuple[dict[str, Any], int]] = {
     "joint": ({"model": "google/siglip-base-patch16-224", "image_size": 224}, 240),
-    "crop": ({"crop_share": 0.875}, 2000),
+    "crop": ({"crop_share": 0.875, "strong_views": 0}, 2000),
+    "whole": ({"centre_share": 1.0}, 2000),
 }
 TABLE_ROWS = 3000
 
@@ -79,6 +80,11 @@ class Place(NamedTuple):
     @property
     def is_table(self) -> bool:
         return isinstance(self.features, pd.DataFrame)
+
+    @property
+    def plain(self) -> "Place":
+        """The same without its strong view, as the default recipe has it."""
+        return self if self.is_table else self._replace(features=self.features[:1])
 
     def only(self, keep: np.ndarray) -> "Place":
         features = self.features.iloc[keep] if self.is_table else self.features[:, keep]
@@ -142,13 +148,14 @@ def _as_a_user_has_it(name: str, data: Path) -> Any:
 def _features(name: str, variant: str, data: Path) -> Place:
     flags, most = FLAGS[DATA_SETS[name]]
     more, fewer = VARIANTS.get(variant, ({}, most))
-    flags = flags | more | {"freeze_backbone": True, "use_names": True}
+    flags = flags | {"freeze_backbone": True, "use_names": True, "strong_views": 1} | more
     given = _as_a_user_has_it(name, data)
     modality = modality_of(given, flags)
     config = resolve_adapt(flags, modality)
     listing = list_samples(modality, UserData(given, config), labelled=True)
     listing = listing.only(_sample(len(listing.ids), min(most, fewer)))
     own, _, _ = datasets_from(config, Listings(listing, listing))
+    config = with_defaults_for(config, own, None)
     start = starting_model(config, own)
     features = training_data(config, start.model, own, None, None).source.inputs.features
     by_sentences = config.model.startswith("sentence-transformers/")

@@ -76,6 +76,8 @@ for _single in (False, True):
 def prepared(
     pair: Pair, flags: dict[str, Any], given: np.ndarray | None = None
 ) -> tuple[AdaptConfig, Dataset, Dataset]:
+    if flags.get("recipe", "ensemble") == "ensemble" and not flags.get("strong_views"):
+        pair = pair[0].plain, pair[1].plain
     source, target = pair
     is_table = isinstance(source.features, pd.DataFrame)
     modality = modality_named("table" if is_table else f"features_{len(source.features) == 1}")

@@ -127,7 +127,7 @@ def as_the_paper(config: AdaptConfig) -> AdaptConfig:
     """Return the settings of `--recipe paper` for the same model and data, with nothing added."""
     paper = resolve_adapt({"recipe": "paper"}, modality_named(config.input))
     topk = min(paper.icon.topk, (config.bottleneck_dim or paper.icon.topk + 1) - 1)
-    icon = replace(paper.icon, topk=topk)
+    icon = replace(paper.icon, topk=topk, single_view=config.icon.single_view)
     config = replace(config, align=False, align_columns=(), calibrate=False)
     return replace(config, icon=icon, n_epochs=paper.n_epochs)
 
@@ -157,7 +157,7 @@ def with_defaults_for(
 def idle_flags(flags: Mapping[str, Any], config: AdaptConfig) -> list[str]:
     """List the flags that only a part of the run which is switched off would read."""
     idle = [x for kind in MODALITIES.values() if kind.name != config.input for x in kind.own_flags]
-    if config.icon.single_view:
+    if modality_named(config.input).single_view:
         idle += ["strong_views"]
     if not any(UserData(path, config).is_table for path in (*config.sources, config.target)):
         idle += TABLE_FLAGS

@@ -83,6 +83,13 @@ class ModelOptions:
     crop_share: float = option(
         "the share of an image's sides that is seen; 1: all of it", 1.0, low=0.1, high=1
     )
+    centre_share: float = option(
+        "average an image's features with those of its centre, of this share; default if frozen: "
+        "0.875",
+        1.0,
+        low=0.1,
+        high=1,
+    )
     max_token_length: int = option("texts are cut to this many tokens", 256, low=4)
     bottleneck_dim: int = option("features between the backbone and the heads; 0: none", low=0)
 
@@ -92,7 +99,11 @@ class FeatureOptions(Tuning):
     """How samples are loaded, and how the backbone turns them into features."""
 
     freeze_backbone: bool = option("compute features once, and train only what follows", False)
-    strong_views: int = option("with a frozen backbone: strong views of each image", 1, low=1)
+    strong_views: int = option(
+        "with a frozen backbone: strong views of each image; default: 0 where none is needed",
+        1,
+        low=0,
+    )
     center_crop: bool = option("False: crop labelled images at random, at any scale", True)
     precision: Literal["auto", "fp32", "bf16"] = option("auto: bf16 where it is native", "auto")
     compile: bool = option("run the backbone through torch.compile", False)
@@ -213,6 +224,9 @@ class AdaptConfig(
             raise UserError(f"--recipe chooses ICON's settings. Leave it out for {self.algorithm}.")
         check_baseline(self.algorithm, self.icon)
         self.check_tuning(freeze_backbone=self.freeze_backbone)
+        if self.input == "image" and self.freeze_backbone and not self.strong_views:
+            self.refuse_image_flags("--strong_views of 1 or more")
+            object.__setattr__(self, "icon", replace(self.icon, single_view=True))
         if self.icon.single_view:
             self.refuse_image_flags("images")
         if self.augment == "copy_paste":

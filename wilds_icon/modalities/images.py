@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from wilds_icon.config.adapt import ModelOptions
+from wilds_icon.config.adapt import AdaptConfig, ModelOptions
 from wilds_icon.config.reading import ReadOptions
 from wilds_icon.data.modality import Description, Modality, refuse_table_flags
 from wilds_icon.data.readers.folders import (
@@ -29,12 +29,15 @@ if TYPE_CHECKING:
     from wilds_icon.models.splitting import Parts
 
 THUMBNAIL = 112
+CENTRE_SHARE = 0.875
 logger = logging.getLogger(__name__)
 
 
 class Images(Modality):
     name, form, default_model = "image", "a folder of images", "facebook/dinov2-small"
-    own_flags = ("image_size", "crop_share", "center_crop", "class_level", "pixel_range")
+    own_flags = (
+        "image_size", "crop_share", "centre_share", "center_crop", "class_level", "pixel_range",
+    )  # fmt: skip
 
     def claims(self, data: UserData) -> bool:
         if data.path is None and not data.is_table:
@@ -128,6 +131,21 @@ class Images(Modality):
 
         return 0, picture_digest(content)
 
+    def defaults_for(
+        self, config: AdaptConfig, contents: Sequence[Sequence[Any]], library_model: str
+    ) -> dict[str, Any]:
+        """Let a frozen backbone see each image's centre too. That gains more than a strong view."""
+        if not (config.freeze_backbone and config.pretrained and config.command == "adapt"):
+            return {}
+        chosen: dict[str, Any] = {}
+        if config.given.isdisjoint({"crop_share", "centre_share"}):
+            chosen["centre_share"] = CENTRE_SHARE
+        is_asked = config.augment or config.device_views or not config.center_crop
+        is_needed = config.recipe != "ensemble" or "self_training" in config.icon.terms
+        if not (is_asked or is_needed or "strong_views" in config.given):
+            chosen["strong_views"] = 0
+        return chosen
+
     def load_backbone(self, config: ModelOptions) -> tuple["nn.Module", Description]:
         from wilds_icon.models.loading import load_backbone
         from wilds_icon.models.transformers_models import is_joint
@@ -138,6 +156,9 @@ class Images(Modality):
         )
         if config.recipe == "ensemble" and is_joint(found):
             found, backbone.is_joint = found | {"pooling": "joint"}, True  # type: ignore[assignment]
+        if config.centre_share < 1:
+            found = found | {"centre_share": config.centre_share}
+            backbone.centre_share = config.centre_share  # type: ignore[assignment]
         return backbone, found | {"resize": round(size / config.crop_share)}
 
     def saved_classes(self, config: ModelOptions) -> list[str] | None:

@@ -46,16 +46,21 @@ def feature_width(name: str, backbone: nn.Module, example: Tensor) -> int:
 
 
 class ImageBackbone(nn.Module):
-    """Computes the features of images. It normalises uint8, and takes floats to be normalised."""
+    """Computes the features of images. It normalises uint8, and takes floats to be normalised.
+
+    With a `centre_share` under 1, they are the mean of the whole image's and of its centre's.
+    """
 
     mean: Tensor
     std: Tensor
+    centre_share = 1.0
 
     def __init__(self, model: nn.Module, description: Description) -> None:
         super().__init__()
         self.model, self.gives_features = model, description["library"] != "transformers"
         self.undoes, self.is_headless = False, "head_layer" in description
         self.is_joint = description.get("pooling") == "joint"
+        self.centre_share = description.get("centre_share", 1.0)
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(description[name]).view(-1, 1, 1), False)
         resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
@@ -87,6 +92,15 @@ class ImageBackbone(nn.Module):
             images = (images / 255 - self.mean) / self.std
         elif self.undoes:
             images = (images - self.mean) / self.std
+        if self.centre_share == 1:
+            return self._features(images)
+        side = images.shape[2]
+        margin = round(side * (1 - self.centre_share) / 2)
+        centre = images[:, :, margin : side - margin, margin : side - margin]
+        centre = nn.functional.interpolate(centre, (side, side), mode="bilinear")
+        return (self._features(images) + self._features(centre)) / 2
+
+    def _features(self, images: Tensor) -> Tensor:
         if self.gives_features:
             return self.model(images)
         if self.is_headless:

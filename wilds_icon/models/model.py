@@ -25,7 +25,7 @@ from wilds_icon.runtime.files import MODEL_FILE, require_known_format
 # A model is written in the oldest format that can hold it.
 FORMAT = 4
 KEYS_OF_FORMAT_3 = ("task", "columns", "pixel_range", "head_layer")
-KEYS_OF_FORMAT_4 = ("gate", "network_share", "origin", "threshold")
+KEYS_OF_FORMAT_4 = ("centre_share", "gate", "network_share", "origin", "threshold")
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 DAMAGE = (SafetensorError, KeyError, RuntimeError)
 # What a description says of the new data alone.

@@ -26,8 +26,9 @@ from wilds_icon.models.text import TextBackbone
 from wilds_icon.models.transformers_models import auto_classifier, without_origin
 
 MODELLING = "modeling_adapted"
-NEED_CODE = {"gate", "origin"}  # keys of a description that only our modelling file can apply
-APPLIED_BY_CODE = ("gate", "alignment", "calibration", "origin", "threshold")
+# The keys of a description that only our modelling file can apply, and all that it applies.
+NEED_CODE = {"gate", "origin", "centre_share"}
+APPLIED_BY_CODE = ("gate", "alignment", "calibration", "origin", "threshold", "centre_share")
 OTHER_FORMATS = "Export it as a .safetensors or .onnx file."
 # The torchvision models of `train` that timm has too, with the same keys, where its name differs.
 TIMM_NAMES = {"wideresnet50": "wide_resnet50_2"}

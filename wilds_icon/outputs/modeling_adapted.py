@@ -30,6 +30,7 @@ class AdaptedConfig(PretrainedConfig):
     - `backbone_settings`: the backbone's own config, and `backbone_kwargs`: more for its `forward`.
     - `pooling`: the features are the `first` token, the `mean` of all, the `pooled` output, or
       the `logits` of a classifier whose last layer, `head_layer`, is left out.
+    - `centre_share`, if any: an image's features are averaged with those of its centre.
     - `feature_width`, and `bottleneck_width`, which is None without a bottleneck.
     - `gate`, if any: a logistic regression for whether a sample is from the new place. The layers
       are set for that place by an `alignment` and a `calibration`, which the old one goes without.
@@ -64,10 +65,12 @@ class AdaptedModel(PreTrainedModel):
         self.classifier = nn.Linear(narrow or width, config.num_labels)
         self.post_init()
 
-    def classify(self, mask: Tensor | None, **inputs: Tensor) -> Tensor:
-        """Return the logits for the backbone's inputs. `mask` is 0 where a token is padding."""
+    def features(self, mask: Tensor | None, **inputs: Tensor) -> Tensor:
+        """Return the features of the backbone's inputs. `mask` is 0 where a token is padding."""
         output = self.backbone(**inputs, **self.config.backbone_kwargs, return_dict=True)
-        features = self.pool(output, mask)
+        return self.pool(output, mask)
+
+    def classify(self, features: Tensor) -> Tensor:
         outputs = self.with_threshold(self.classifier(self.bottleneck(features)), "target")
         if self.config.gate:
             outputs = self.for_either_place(features, outputs)
@@ -122,7 +125,13 @@ class AdaptedForImageClassification(AdaptedModel):
     auto_classifier = AutoModelForImageClassification
 
     def forward(self, pixel_values: Tensor, **_: Any) -> ImageClassifierOutput:
-        return ImageClassifierOutput(logits=self.classify(None, pixel_values=pixel_values))
+        features, side = self.features(None, pixel_values=pixel_values), pixel_values.shape[2]
+        if self.config.centre_share:
+            margin = round(side * (1 - self.config.centre_share) / 2)
+            centre = pixel_values[:, :, margin : side - margin, margin : side - margin]
+            centre = nn.functional.interpolate(centre, (side, side), mode="bilinear")
+            features = (features + self.features(None, pixel_values=centre)) / 2
+        return ImageClassifierOutput(logits=self.classify(features))
 
 
 class AdaptedForSequenceClassification(AdaptedModel):
@@ -133,8 +142,8 @@ class AdaptedForSequenceClassification(AdaptedModel):
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
     ) -> SequenceClassifierOutput:
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        logits = self.classify(mask, input_ids=input_ids, attention_mask=mask)
-        return SequenceClassifierOutput(logits=logits)
+        features = self.features(mask, input_ids=input_ids, attention_mask=mask)
+        return SequenceClassifierOutput(logits=self.classify(features))
 
 
 class AdaptedImageProcessor(BaseImageProcessor):

@@ -17,7 +17,7 @@ ADDED_TO_ADAPT: dict[str, Any] = {
     "task": "auto", "crop_share": 0.875, "stratify": False, "keep_head": False,
     "find_pixel_range": False, "find_ids": False, "merge_categories": False, "white_is_zero": False,
     "ensemble": False, "calibrate": False, "stack": False, "align_columns": [], "fall_back": True,
-    "min_recall": [],
+    "min_recall": [], "centre_share": 1.0,
 }  # fmt: skip
 # An older run does not record which flags its user gave. These had other defaults in some release,
 # or defaults that depend on the machine or the data, so their values need not be the user's.
