@@ -91,7 +91,7 @@ def test_every_way_in_runs(cli, text_model):
     answers = write_everything(text_model)
     lines = "".join(blocks("docs/own-data.md", "sh", "## Adapt other forms of data")).splitlines()
     commands = [shlex.split(line)[1:] for line in lines]
-    assert len(commands) == 13
+    assert len(commands) == 15
     for words in commands:
         if words[0] == "suggest":
             cli(words).ok()

@@ -8,8 +8,15 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from wilds_icon import pipeline
-from wilds_icon.adapting.settings import modality_of, resolve_adapt
+from wilds_icon.adapting.settings import (
+    modality_of,
+    modality_without_labelled,
+    resolve_adapt,
+    without_labelled_data,
+)
 from wilds_icon.data.inputs import RawInputs
 from wilds_icon.data.modality import Modality
 from wilds_icon.data.readers.folders import are_paths, is_path
@@ -28,10 +35,11 @@ from wilds_icon.outputs.predict import (
 )
 from wilds_icon.outputs.suggest import require_finished_adapt, suggest_samples
 from wilds_icon.runs.adapt_folder import learnt_ids
+from wilds_icon.runs.earlier_runs import names_a_library_model
 from wilds_icon.runs.folder import stored_flags
 from wilds_icon.runtime.devices import default_torch_settings
 from wilds_icon.runtime.seeds import keeping_random_state
-from wilds_icon.saved_models import open_for_domain, open_model
+from wilds_icon.saved_models import open_for_domain, open_foreign, open_model
 
 __all__ = [
     "Modality", "Outputs", "Prediction", "RawInputs", "Sample", "adapt", "monitor", "outputs",
@@ -40,6 +48,7 @@ __all__ = [
 
 Place = str | PathLike[str]
 IN_MEMORY = "(in memory)"  # what config.json records in place of a path
+FOREIGN_FLAGS = ("model_classes", "image_size", "crop_share", "max_token_length")
 
 
 def adapt(source: Any, target: Any, log_dir: Place, **settings: Any) -> dict[str, Any]:
@@ -52,8 +61,13 @@ def adapt(source: Any, target: Any, log_dir: Place, **settings: Any) -> dict[str
     `settings` are the flags of `wilds-icon adapt`, as in `freeze_backbone=True`. `model` may also
     be an `nn.Module`, and `target_labels` a mapping from ids to labels. With `dry_run=True`,
     nothing trains and the resolved settings are returned.
+
+    With None as the `source`, `model` is a finished run or a classifier, which is adapted without
+    its labelled data. A run that began with an `nn.Module` then needs that again as `module`.
     """
+    module = settings.pop("module", None) if source is None else None
     flags = {"source": source, "target": target, "log_dir": log_dir, **settings}
+    flags = without_labelled_data(flags) if source is None else flags
     if settings.get("task") == "multilabel":
         flags.setdefault("label_columns", named_label_columns(source))
     sources = list(dict.fromkeys(map(fspath, source))) if are_paths(source) else [source]
@@ -62,16 +76,21 @@ def adapt(source: Any, target: Any, log_dir: Place, **settings: Any) -> dict[str
         if data is not None and not is_path(data):
             flags[name] = IN_MEMORY
     with keeping_random_state(), default_torch_settings():
-        config = resolve_adapt(flags, modality_of(sources[0], flags))
+        if source is None:
+            config = resolve_adapt(flags, modality_without_labelled(target, flags))
+        else:
+            config = resolve_adapt(flags, modality_of(sources[0], flags))
         if config.dry_run:
             return config.to_flags()
+        if source is None:
+            return pipeline.run_again(config, target, given, module)
         return pipeline.run(config, lambda: pipeline.read_data(config, sources, target, given))
 
 
 @keeping_random_state()
 @default_torch_settings()
 def outputs(
-    run: Place,
+    run: Place | nn.Module,
     data: Any,
     *,
     domain: str = "auto",
@@ -90,8 +109,16 @@ def outputs(
     began with an `nn.Module` needs it again as `model`. `reading` are flags such as `text_column`.
     `unknown` marks unfamiliar samples; its default is the run's. Labels in the data change no
     prediction, and give the scores in `measured`. `check` adds what `monitor` would find.
+
+    `run` may also be a timm or transformers classifier, or an `nn.Module`. Then `reading` may have
+    `model_classes` and the flags that size its inputs.
     """
-    opened, flags = open_for_domain(Path(run), domain, model), stored_flags(Path(run)) or {}
+    if not isinstance(run, nn.Module) and not names_a_library_model(run):
+        opened, flags = open_for_domain(Path(run), domain, model), stored_flags(Path(run)) or {}
+        learnt = learnt_ids(Path(run), data)
+    else:
+        opened, flags, learnt = open_foreign(run, data, reading), {}, set()
+        reading = {name: x for name, x in reading.items() if name not in FOREIGN_FLAGS}
     if unknown is None:
         unknown = bool(flags.get("unknown")) and "novelty" in opened.description
     options = reading_for(opened.description, reading, flags)
@@ -107,11 +134,10 @@ def outputs(
         workers=workers,
         progress_bar=progress_bar,
     )
-    learnt = learnt_ids(Path(run), data)
     return found._replace(measured=measured_on(found, opened, listing, options, learnt))
 
 
-def predict(run: Place, data: Any, **options: Any) -> list[Prediction]:
+def predict(run: Place | nn.Module, data: Any, **options: Any) -> list[Prediction]:
     """Return each sample's id, prediction and confidence. The options are those of `outputs`."""
     return outputs(run, data, **options).predictions()
 

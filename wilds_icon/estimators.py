@@ -5,6 +5,7 @@ import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -18,8 +19,16 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 from wilds_icon.adapting.adapt import adapt
-from wilds_icon.adapting.result import loses_the_old_place
-from wilds_icon.adapting.settings import modality_of, resolve_adapt, with_defaults_for
+from wilds_icon.adapting.again import adapt_again
+from wilds_icon.adapting.result import Result, loses_the_old_place
+from wilds_icon.adapting.settings import (
+    WITHOUT_LABELLED_DATA,
+    modality_of,
+    modality_without_labelled,
+    resolve_adapt,
+    with_defaults_for,
+    without_labelled_data,
+)
 from wilds_icon.adapting.threshold import describe_threshold
 from wilds_icon.data.dataset import build_datasets
 from wilds_icon.data.labels import LabelEncoder, has_label
@@ -35,13 +44,13 @@ from wilds_icon.data.readers.memory import (
 from wilds_icon.data.readers.user_data import UserData
 from wilds_icon.data.samples import UNKNOWN
 from wilds_icon.errors import DataWarning, UserError, listed
-from wilds_icon.modalities import MODALITIES, list_samples
-from wilds_icon.outputs.predict import Outputs, compute_outputs, read_for, reading_for
+from wilds_icon.modalities import MODALITIES, list_samples, modality_named
+from wilds_icon.outputs.predict import Outputs, compute_outputs, dataset_for, read_for, reading_for
 from wilds_icon.outputs.score_lines import too_few_rows
 from wilds_icon.runs.upgrade import open_earlier_pickles
 from wilds_icon.runtime.devices import default_torch_settings
 from wilds_icon.runtime.seeds import keeping_random_state
-from wilds_icon.saved_models import earlier_description, open_starting_model
+from wilds_icon.saved_models import earlier_description, open_as_it_came, open_starting_model
 
 # These belong to a run's folder, or are arguments of `fit`.
 NOT_SETTINGS = frozenset({
@@ -159,12 +168,8 @@ class _Adapter(BaseEstimator):
         config = with_defaults_for(config, labelled, new)
         result = adapt(open_starting_model(config, labelled), labelled, new, config)
 
+        self._keep(result)
         chosen = result.chosen
-        self.model_, self.estimate_, self.verdict_ = chosen.model, chosen.estimate, result.verdict
-        self._reading = reading_for(self.model_.description, {})
-        if self._task == "classification":
-            self.scores_, self.threshold_ = result.class_scores(), describe_threshold(chosen)
-            _warn_of_few_rows(self.threshold_)
         told, untold = (each.get(config.metric, 0) for each in (chosen.held_out, chosen.as_saved))
         if loses_the_old_place(told, untold):
             warnings.warn(
@@ -174,6 +179,14 @@ class _Adapter(BaseEstimator):
                 DataWarning,
                 stacklevel=3,
             )
+
+    def _keep(self, result: Result) -> None:
+        chosen = result.chosen
+        self.model_, self.estimate_, self.verdict_ = chosen.model, chosen.estimate, result.verdict
+        self._reading = reading_for(self.model_.description, {})
+        if self._task == "classification":
+            self.scores_, self.threshold_ = result.class_scores(), describe_threshold(chosen)
+            _warn_of_few_rows(self.threshold_)
 
     def _flags(self, *, adapts: bool) -> dict[str, Any]:
         settings = dict(self.settings or {})
@@ -363,6 +376,36 @@ class ICONClassifier(ClassifierMixin, _Adapter):
             raise ValueError(f"y_target has labels that y lacks: {listed(new.unique())}.")
         return labels
 
+    def adapt(self, X_new: Any, y_new: Any = None) -> Self:
+        """Adapt the fitted model to more new data, without the labelled data.
+
+        It stays right for the places that it has seen. `y_new` is as `y_target` in `fit`. An
+        estimator that is not fitted starts from its `model`, a finished run or a classifier.
+        """
+        is_fitted = self.__sklearn_is_fitted__()
+        X_new = self._checked(X_new, reset=not is_fitted)
+        with _as_estimator():
+            flags = self._flags(adapts=True)
+            if is_fitted:  # these were about learning from the labelled data
+                of_fit = (*WITHOUT_LABELLED_DATA, "select")
+                flags = {k: x for k, x in flags.items() if k not in of_fit and "icon_" not in k}
+                model, flags = self.model_, without_labelled_data(flags | {"model": "(fitted)"})
+                config = resolve_adapt(flags, modality_named(model.description["input"]))
+            else:
+                flags = without_labelled_data(flags)
+                config = resolve_adapt(flags, modality_without_labelled(X_new, flags))
+                model = open_as_it_came(config, X_new)
+                are_numbers = all(name.isdigit() for name in model.classes)
+                self.classes_ = np.array(model.classes).astype(int if are_numbers else object)
+            reading = reading_for(model.description, {})
+            new = dataset_for(model, read_for(model, X_new, reading, "X_new"), reading, "auto")
+            if y_new is not None:
+                known = self._given_labels(y_new)
+                check_consistent_length(new.ids, known)
+                new = replace(new, labels=new.in_row_order(known)) if (known >= 0).any() else new
+            self._keep(adapt_again(model, new, config)[0])
+        return self
+
     def predict_proba(self, X: Any, sample_domain: Any = None) -> np.ndarray:
         """Return each class's probability.
 
@@ -396,6 +439,12 @@ class ICONRegressor(RegressorMixin, _Adapter):
         )
         return ["y"], y
 
+    def adapt(self, X_new: Any, y_new: Any = None) -> Self:
+        """Refuse: only a classifier can be adapted without its labelled data."""
+        raise InputError(
+            "A regression cannot be adapted without its labelled data. Call fit(X, y, X_target)."
+        )
+
     def _given_labels(self, y_target: Any) -> np.ndarray:
         return column_or_1d(np.asarray(y_target, np.float64))
 
@@ -409,8 +458,8 @@ class ICONRegressor(RegressorMixin, _Adapter):
 
 
 def _warn_of_few_rows(threshold: Mapping[str, Any] | None) -> None:
-    if threshold and threshold["rows"] < threshold["rows_needed"]:
-        warnings.warn(too_few_rows(threshold), DataWarning, stacklevel=4)
+    if threshold and threshold.get("rows", 0) < threshold.get("rows_needed", 0):
+        warnings.warn(too_few_rows(threshold), DataWarning, stacklevel=5)
 
 
 def _refuse_untransformed(X_target: Any) -> None:

@@ -1,18 +1,22 @@
-"""Opens the model of any command's run, or an exported file."""
+"""Opens the model of any command's run, an exported file, or a foreign classifier."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
-from wilds_icon.adapting.starting_model import StartingModel, starting_model
+from wilds_icon.adapting.settings import modality_without_labelled, needs_classes, resolve_adapt
+from wilds_icon.adapting.starting_model import StartingModel, foreign_classifier, starting_model
 from wilds_icon.config.adapt import BASELINE_FOLDER, AdaptConfig
 from wilds_icon.data.dataset import Dataset
 from wilds_icon.data.modality import Description
-from wilds_icon.errors import UserError, require_choice
-from wilds_icon.modalities import modality_named
+from wilds_icon.data.readers.user_data import UserData
+from wilds_icon.errors import RUN_ADVICE, UserError, require_choice, require_path
+from wilds_icon.modalities import list_samples, modality_named
 from wilds_icon.models.model import Model, model_file, read_description
-from wilds_icon.runs.earlier_runs import earlier_run
+from wilds_icon.runs.earlier_runs import earlier_run, is_built_in, names_a_library_model
 from wilds_icon.runs.folder import read_config, stored_flags
 
 logger = logging.getLogger(__name__)
@@ -34,7 +38,7 @@ def open_for_domain(path: Path, domain: str, module: nn.Module | None = None) ->
     model, flags = open_model(path, module), stored_flags(path) or {"align": True}
     if domain == "source":  # what the run expected in the new place no longer holds
         model.description.get("summaries", {}).get("target", {}).pop("expected", None)
-    if domain != "source" or "alignment" in model.description or not flags.get("align"):
+    if domain != "source" or "alignment" in model.places()[0].description or not flags.get("align"):
         return model.for_domain(domain)
     if (path / BASELINE_FOLDER).is_dir():
         logger.info(
@@ -44,6 +48,36 @@ def open_for_domain(path: Path, domain: str, module: nn.Module | None = None) ->
     raise UserError(
         f"{path} does not record its alignment, so it cannot be set for the old place. Only the "
         f"models of a current `adapt` can. Leave out --domain, or adapt again."
+    )
+
+
+def open_foreign(model: Any, data: Any, flags: Mapping[str, Any]) -> Model:
+    """Open a library's classifier or a module, for this data. `flags` are those of `adapt`."""
+    flags = {name: x for name, x in flags.items() if x is not None} | {"model": model}
+    config = resolve_adapt(flags, modality_without_labelled(data, flags))
+    return _foreign(config, data)
+
+
+def open_as_it_came(config: AdaptConfig, new: Any, module: nn.Module | None = None) -> Model:
+    """Open `--model` whole, to adapt it to this data without labelled data.
+
+    A run that began with a Python `module` needs that again.
+    """
+    path = earlier_run(config, config.log_dir)
+    is_name = path is None and config.module is None and not names_a_library_model(config.model)
+    if is_name and not is_built_in(config.model):
+        require_path(config.model, f"{RUN_ADVICE} Or name a classifier, as in OWNER/NAME.")
+    model = _foreign(config, new) if path is None else open_model(path, module)
+    if model.task != "classification":
+        raise needs_classes(model.task)
+    return model
+
+
+def _foreign(config: AdaptConfig, data: Any) -> Model:
+    without = [config.folder] if config.log_dir else []
+    given = UserData(data, config, without=without)
+    return foreign_classifier(
+        config, list_samples(modality_named(config.input), given, labelled=False)
     )
 
 

@@ -76,7 +76,8 @@ def adapt(
     if new is not None and config.align and "columns" in labelled.description:
         by_column = isinstance(start.model[0], ColumnScaler)
         columns = read_columns(config, labelled, new, data, by_column=by_column)
-    setup = Setup(config, start, data, columns, _stack(config, labelled, data))
+    stack = start.model.stack if data.is_drawn else _stack(config, labelled, data)
+    setup = Setup(config, start, data, columns, stack)
 
     result, chooser = _train_and_choose(setup, folder, score_hidden)
     if chooser is not None:

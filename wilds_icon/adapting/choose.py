@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from wilds_icon.adapting.columns import ColumnReading
 from wilds_icon.adapting.refine import Refiner
@@ -14,6 +13,7 @@ from wilds_icon.adapting.result import Candidate, Findings, Result, head_of, pic
 from wilds_icon.adapting.trainer import SampledFeatures
 from wilds_icon.config.adapt import ReviewOptions
 from wilds_icon.data.batches import GivenLabels
+from wilds_icon.judging.data_summary import stored_temperature, temperature
 from wilds_icon.judging.estimate import (
     TOO_FAR,
     Estimate,
@@ -63,7 +63,8 @@ class Chooser:
             ridge = self._ridge(found, placement)
         self.found = found
         # The user's own classifier has not learnt the labelled data, and may never have learnt.
-        self.trained = baseline if baseline is not None and baseline.epoch is not None else None
+        is_ours = baseline is not None and (baseline.epoch is not None or refiner.data.is_drawn)
+        self.trained = baseline if is_ours else None
         self.shift = self._kind_of_shift()
         reading, rivals = self._reading(ridge, placement), []
         if columns is not None and columns.rival is not None:
@@ -106,6 +107,7 @@ class Chooser:
                 falls_back = options.fall_back and (is_needless or verdict.outcome == "hurt")
         findings = Findings(self.shift, self.columns, disputed=self._disputed())
         findings = findings._replace(signs=signs, rivals=rivals)
+        findings = findings._replace(comparison=comparison, compared_rows=self.rows)
         return Result(adapted, baseline, verdict, falls_back, findings)
 
     def finish(self, result: Result) -> Result:
@@ -157,8 +159,7 @@ class Chooser:
         )
 
     def _ridge(self, found: SampledFeatures, placement: PartialAlignment) -> RidgeReference:
-        aligned = placement(found.target)
-        return RidgeReference(FeatureSpace.of(found.source, found.labels, aligned, len(self.prior)))
+        return RidgeReference(self.refiner.space_of(found, placement(found.target)))
 
     def _reading(self, ridge: RidgeReference, placement: PartialAlignment) -> Reading:
         """Ask the ridge classifier and any baseline about the new rows, aligned in this way."""
@@ -166,20 +167,19 @@ class Chooser:
         if (baseline := self.trained) is not None:
             outputs = head_of(baseline.model, placement(self.found.target)[0]).outputs
             logits.append(outputs * self._temperature(baseline))
+        if self.refiner.data.is_drawn:  # drawn classes lie too far apart to calibrate anything
+            sureness = float(logits[-1].softmax(1).amax(1).mean())
+            logits[0] = logits[0] * sharpening(logits[0], sureness)
         # In a table, other people move the predicted shares as well, and need no correction.
         trust = ridge.space.overlap if self.columns is None else 0
         return Reading(logits).in_its_own_shares(self.prior, trust)
 
     def _temperature(self, baseline: Candidate) -> float:
         """Find the factor that calibrates the baseline's logits on the held-out rows."""
-        labels = torch.from_numpy(baseline.samples.held_out_labels)
+        if self.refiner.data.is_drawn:
+            return stored_temperature(baseline.model.description)
         logits = head_of(baseline.model, baseline.samples.held_out).outputs
-        factors = torch.linspace(-2.5, 1, 36).exp()
-        # The second term keeps a few rows from moving it far.
-        losses = [
-            cross_entropy(logits * x, labels, reduction="sum") + 2 * x.log() ** 2 for x in factors
-        ]
-        return float(factors[torch.stack(losses).argmin()])
+        return temperature(logits, torch.from_numpy(baseline.samples.held_out_labels))
 
     def _kind_of_shift(self) -> Any:
         columns, refiner = self.columns, self.refiner

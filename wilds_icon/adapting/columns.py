@@ -58,6 +58,8 @@ def read_columns(
     scaler = ColumnScaler(columns)
     raw = [np.stack([x.contents[i] for i in at]) for x, at in ((labelled, rows), (new, new_rows))]
     old, features = (scaler(torch.from_numpy(cells)) for cells in raw)
+    if labelled.is_drawn:  # only its features vary together as the labelled data's did
+        old = labelled.features[0, rows]
     elsewhere = rows_from_elsewhere(old, data.classes[rows], features).numpy()
     before = Cells(raw[0][:, numeric], old[:, : len(numeric)].double().numpy())
     after = Cells(

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wilds_icon.adapting.trainer import Trainer, sample_features
+from wilds_icon.adapting.trainer import SampledFeatures, Trainer, sample_features
 from wilds_icon.config.adapt import ReviewOptions
 from wilds_icon.data.batches import TARGET
+from wilds_icon.judging.data_summary import space_of
 from wilds_icon.judging.places import PartialAlignment
 from wilds_icon.judging.reference import RidgeReference
 from wilds_icon.judging.verdict import can_judge
@@ -41,8 +42,12 @@ class Refiner:
         self.hints = Hints()
         if can_judge(len(data.training_rows), len(start.rows), count):
             self.placement = PartialAlignment.of(*start[:3], self.moves)
-            space = FeatureSpace.of(start.source, start.labels, self.placement(start.target), count)
+            space = self.space_of(start, self.placement(start.target))
             self.ridge, self.hints = RidgeReference(space), self._find_hints(names)
+
+    def space_of(self, found: SampledFeatures, aligned: Tensor) -> FeatureSpace:
+        count, is_drawn = self.data.task.n_outputs, self.data.is_drawn
+        return space_of(found.source, found.labels, aligned, count, is_drawn=is_drawn)
 
     def _find_hints(self, names: Tensor | None) -> Hints:
         """Gather the user's labels and the classes' names, for the sampled new rows."""
@@ -82,6 +87,8 @@ class Refiner:
     def wants_the_papers_vote(self) -> bool:
         """Whether the labelled classes fit the new data so badly that the paper's network helps."""
         ridge, is_taught = self.ridge, self.hints.given is not None
+        if self.data.is_drawn:
+            return False
         if ridge is None or is_taught or self.options.stack or not self.options.ensemble:
             return False
         return ridge.cohesion < LEAST_COHESION and ridge.space.overlap < MOST_OVERLAP
@@ -96,7 +103,7 @@ class Refiner:
             return
         network, (found, placement) = trainer.learner.network.eval(), trainer.sample
         target = placement(found.target) if placement else found.target
-        space = FeatureSpace.of(found.source, found.labels, target, self.data.task.n_outputs)
+        space = self.space_of(found, target)
         with torch.no_grad():
             logits = network.heads.classifier(network.bottleneck(target[0].to(network.device)))
         own = logits.softmax(1).cpu()

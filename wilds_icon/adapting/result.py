@@ -13,7 +13,7 @@ from wilds_icon.judging.estimate import Estimate
 from wilds_icon.judging.places import fit_gate
 from wilds_icon.judging.rule import Signs
 from wilds_icon.judging.scoring import class_scores, metrics
-from wilds_icon.judging.verdict import Verdict
+from wilds_icon.judging.verdict import Comparison, Verdict
 from wilds_icon.method.alignment import LEAST_SAMPLES
 from wilds_icon.models.model import HeadOutputs, Model
 from wilds_icon.models.stack import Stack
@@ -102,7 +102,8 @@ class Findings(NamedTuple):
     says why there is none. `error` is the estimate for a task without classes. `disputed` are the
     new rows whose labels would best tell the readings apart. `signs` are what the rule read of each
     model, and `rivals` that model's accuracy under the other readings. `given_scores` are on the
-    labels that the user gave, each from a run that had not learnt it.
+    labels that the user gave, each from a run that had not learnt it. `comparison` can judge
+    any other model's classes for the `compared_rows`.
     """
 
     shift: Literal["none", "shares", "people", "instrument", "other"] = "other"
@@ -115,6 +116,8 @@ class Findings(NamedTuple):
     signs: Mapping[str, Signs] = {}
     rivals: Mapping[str, Sequence[float]] = {}
     given_scores: Mapping[str, Any] = {}
+    comparison: Comparison | None = None
+    compared_rows: np.ndarray | None = None
 
 
 class Result(NamedTuple):
@@ -163,8 +166,9 @@ def with_stack(
     samples: BackboneFeatures,
     adapting: float,
     given: GivenLabels | None,
+    share: float | None = None,
 ) -> Model:
-    """Give a table's model this stack, or none. The held-out rows decide the network's share.
+    """Give a table's model this stack, or none. Held-out rows decide the network's `share`.
 
     In the new place, the share `adapting` of the stack's vote goes to the network. All of it does
     if the `given` labels, which only the network has learnt, show that the stack fails there.
@@ -174,8 +178,9 @@ def with_stack(
     if stack is None:
         return model
     alone = model.changed(about | {"network_share": {"source": 0, "target": 0}}, stack=stack)
-    own, network = (head_of(x.for_domain("source"), rows).outputs.numpy() for x in (alone, model))
-    share = best_share(own, network, samples.held_out_labels)
+    if share is None:
+        own, network = (head_of(x.for_domain("source"), rows).outputs for x in (alone, model))
+        share = best_share(own.numpy(), network.numpy(), samples.held_out_labels)
     if given is not None:
         features = samples.target[given.rows]
         fails = _too_often_wrong(head_of(alone, features).outputs, given.labels)

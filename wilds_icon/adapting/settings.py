@@ -24,26 +24,45 @@ if TYPE_CHECKING:
 
 DEFAULT_RECIPE = "ensemble"
 TABLE_FLAGS = ("label_column", "id_column", "image_column", "encoding", "decimal")
+# What these flags must be without labelled data. The others that are about training are idle.
+WITHOUT_LABELLED_DATA = {
+    "freeze_backbone": True, "lora_rank": 0, "algorithm": "ICON", "recipe": DEFAULT_RECIPE,
+    "keep_head": True, "pretrained": True, "verdict": True, "source_val": 0, "min_recall": (),
+    "source_labels": None, "class_names": None,
+}  # fmt: skip
 
 logger = logging.getLogger(__name__)
 
 
-def modality_of(labelled: Any, flags: Mapping[str, Any]) -> Modality:
+def modality_of(
+    labelled: Any, flags: Mapping[str, Any], role: str = "the labelled data"
+) -> Modality:
     """Find the modality of the labelled data, which is a path or an object."""
     series = None if is_path(labelled) else _takes_series(flags)
     options = ReadOptions.from_values(flags)
-    return find_modality(UserData(labelled, options, "the labelled data", series, peek=True))
+    return find_modality(UserData(labelled, options, role, series, peek=True))
+
+
+def modality_without_labelled(new: Any, flags: Mapping[str, Any]) -> Modality:
+    """Find the modality of the run that `model` names, or else that of the new data."""
+    return _modality_of_run(flags["model"]) or modality_of(new, flags, "the new data")
+
+
+def _modality_of_run(model: Any) -> Modality | None:
+    if is_path(model) and model != TABLE_MODEL and is_run_or_export(Path(model)):
+        from wilds_icon.models.model import model_file, read_description
+
+        if model_file(Path(model)).is_file():
+            return modality_named(read_description(Path(model))["input"])
+    return None
 
 
 def _takes_series(flags: Mapping[str, Any]) -> bool | None:
     """Say whether the model that the flags name takes series and not images, if they name one."""
     begun = stored_flags(Path(flags["log_dir"])) if flags.get("resume") else None
     model = flags.get("model", (begun or {}).get("model"))
-    if is_path(model) and model != TABLE_MODEL and is_run_or_export(Path(model)):
-        from wilds_icon.models.model import model_file, read_description
-
-        if model_file(Path(model)).is_file():
-            return modality_named(read_description(Path(model))["input"]).takes_series
+    if (modality := _modality_of_run(model)) is not None:
+        return modality.takes_series
     return None if model is None and "image_size" not in flags else model == TABLE_MODEL
 
 
@@ -90,6 +109,29 @@ def resolve_adapt(flags: Mapping[str, Any], modality: Modality) -> AdaptConfig:
         )
 
     return as_it_began(resolve)
+
+
+def without_labelled_data(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Complete the flags of a run that has only a model to start from, or refuse them."""
+    if flags.get("model") is None:
+        raise UserError(
+            "Give your labelled data as --source, or a finished run or a classifier as --model."
+        )
+    for name, value in WITHOUT_LABELLED_DATA.items():
+        if (own := flags.get(name, value)) != value and (own or value):
+            raise UserError(
+                f"--{name} needs the labelled data. Give that as --source, or leave out the flag."
+            )
+    if flags.get("task") in ("regression", "multilabel"):
+        raise needs_classes(flags["task"])
+    return {"strong_views": 0, **flags, "freeze_backbone": True, "source_val": 0.0}
+
+
+def needs_classes(task: str) -> UserError:
+    return UserError(
+        f"Without the labelled data, only a model with one class for each sample can be adapted, "
+        f"and this task is {task}. Give the labelled data too, as --source."
+    )
 
 
 def as_it_began(resolve: Callable[[Mapping[str, Any]], AdaptConfig]) -> AdaptConfig:
@@ -167,6 +209,8 @@ def idle_flags(flags: Mapping[str, Any], config: AdaptConfig) -> list[str]:
         else ["strong_views", "cache_dir"] * (not config.may_freeze)
     )
     idle += {"adamw": ["momentum", "rho"], "sgd": ["rho"], "sam": []}[config.optimizer]
+    if config.source is None and config.target_labels is None:  # then no network trains
+        idle += ["n_epochs", "steps_per_epoch", "batch_size", "lr", "optimizer", "select"]
     if not config.ensemble:
         idle += ["use_names"]
     if config.augment is None:

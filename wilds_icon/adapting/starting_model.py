@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from wilds_icon.adapting.class_names import name_embeddings
-from wilds_icon.config.adapt import AdaptConfig, ModelOptions
+from wilds_icon.config.adapt import TABLE_MODEL, AdaptConfig, ModelOptions
 from wilds_icon.config.reading import ReadOptions
 from wilds_icon.data.dataset import Dataset
 from wilds_icon.data.modality import Description
 from wilds_icon.data.readers.cells import is_plain_number
-from wilds_icon.data.samples import UNKNOWN, class_numbers
+from wilds_icon.data.samples import UNKNOWN, Listing, class_numbers
 from wilds_icon.errors import UserError, listed
 from wilds_icon.modalities import modality_named
 from wilds_icon.models.hub import feature_width
@@ -21,6 +21,7 @@ from wilds_icon.models.loading import module_classes, module_parts
 from wilds_icon.models.model import KEYS_OF_THE_NEW_DATA, Model, bottleneck
 from wilds_icon.models.preprocessing import cutting_on_the_right
 from wilds_icon.models.splitting import Parts
+from wilds_icon.runs.earlier_runs import is_built_in
 from wilds_icon.runtime.seeds import seed_stage
 
 # What an earlier run's description says of that run's data, and of its head.
@@ -75,6 +76,43 @@ def starting_model(
         model = loaded.changed({"alignment": None} | description, head=head, stack=stack)
     embeddings = name_embeddings(config, labelled.modality, model, has_trained_head=bool(rows))
     return StartingModel(model, bool(rows), embeddings)
+
+
+def foreign_classifier(config: AdaptConfig, new: Listing) -> Model:
+    """Load `--model` whole: a library's classifier or a module, which takes samples like these."""
+    modality, name = modality_named(config.input), config.model
+    found = modality.survey(new.contents, new.contents, config, new.where, {})
+    if coded := [x["name"] for x in found.get("columns", ()) if "categories" in x]:
+        raise UserError(
+            f"In {new.where}, {listed(coded)} is no column of numbers, and nothing says how the "
+            f"model {name} numbers its categories. Give the rows as it takes them."
+        )
+    if config.module is not None:
+        parts = modality.split_module(config)
+        if parts is None:
+            first = modality.convert(new.only([0]).contents, found, config, "target", new.where)
+            example = modality.inputs(first, {}).plain(0)
+            parts = module_parts(config.module, image_size=None, example=example)
+        names = module_classes(config.module)
+    else:
+        names = modality.saved_classes(config)
+        is_known = names is not None or (name != TABLE_MODEL and is_built_in(name))
+        parts = modality.open_model(config, new_head=False) if is_known else None
+        if parts is None:
+            modality.new_backbone(config, found)  # which says why, if it cannot be loaded at all
+    if parts is None or parts.head is None or parts.head.out_features < 2:
+        raise UserError(
+            f"{name} is no classifier whose last layer is linear, with an output for each class. "
+            f"Give such a model, or adapt this one with labelled data as --source."
+        )
+    count = parts.head.out_features
+    classes = list(config.model_classes or names or map(str, range(count)))
+    _require_a_name_each(config, classes, count)
+    about = {"classes": classes, "input": modality.name, "alignment": None, **found}
+    if parts.description.get("config", {}).get("problem_type") == "multi_label_classification":
+        about["task"] = "multilabel"
+    about["reading"] = config.recorded_flags()
+    return _joined(parts._replace(description=parts.description | about)).eval()
 
 
 def with_new_heads(
@@ -140,6 +178,7 @@ def _from_earlier_run(
 ) -> tuple[Model, Sequence[str]]:
     if (takes := modality_named(model.description["input"])).name != data.modality.name:
         raise UserError(f"--model {config.model} takes {takes.form}, not {data.modality.form}.")
+    model = model.places()[-1]
     if "share_logits" in model.description:  # those were the shares of that run's new data
         model = model.for_domain("source")
     names = config.model_classes or model.classes
@@ -170,12 +209,16 @@ def _head_rows(
                 "it as model_classes.",
                 listed(names),
             )
-    if len(names) != head.out_features:
-        raise UserError(
-            f"--model_classes has {len(names)} names, and {config.model} has {head.out_features} "
-            f"outputs. Name each output, in order."
-        )
+    _require_a_name_each(config, names, head.out_features)
     return _matches(config, data, names)
+
+
+def _require_a_name_each(config: ModelOptions, names: Sequence[str], count: int) -> None:
+    if len(names) != count:
+        raise UserError(
+            f"--model_classes has {len(names)} names, and {config.model} has {count} outputs. "
+            f"Name each output, in order."
+        )
 
 
 def _as_number(name: str) -> float:

@@ -10,15 +10,18 @@ from wilds_icon.adapting.result import Candidate, Result, head_of, pictured_rows
 from wilds_icon.data.batches import TrainingData
 from wilds_icon.data.dataset import Dataset
 from wilds_icon.data.inputs import FrozenInputs
-from wilds_icon.data.labels import strata
+from wilds_icon.data.labels import has_label, strata
 from wilds_icon.judging.data_summary import summarise_columns, summarise_features, summarise_scores
 from wilds_icon.method.alignment import sampled_rows
+from wilds_icon.models.model import chance_of_new
 
 
 def with_summaries(
     result: Result, labelled: Dataset, new: Dataset | None, data: TrainingData
 ) -> Result:
     """Summarise the labelled data for each model, and the new data for those that may serve it."""
+    if labelled.is_drawn:  # the model keeps the summary that the rows came from
+        return result
     inputs, classes = data.source.inputs, data.classes
     count, shared = int(classes.max()) + 1, None
     if is_frozen := isinstance(inputs, FrozenInputs):
@@ -34,11 +37,11 @@ def with_summaries(
         held_out = summarise_scores(scores, samples.held_out_labels, candidate.held_out, model.task)
         found = {"source": source and source | {"held_out": held_out}}
         if new is not None:
-            found["target"] = summarise_new_data(candidate, new, labelled, data)
+            found["target"] = summarise_new_data(candidate, new, labelled)
             is_adapted = "target" in model.description.get("outlines", ())
             is_judged = result.falls_back and (candidate.estimate or result.findings.error)
             if found["target"] and (is_adapted or is_judged) and candidate is result.chosen:
-                found["target"]["expected"] = _expected(candidate, result.findings.error)
+                found["target"]["expected"] = expected_of(candidate, result.findings.error)
         summaries = {place: record for place, record in found.items() if record}
         return candidate._replace(model=model.changed(model.description | {"summaries": summaries}))
 
@@ -47,17 +50,24 @@ def with_summaries(
 
 
 def summarise_new_data(
-    candidate: Candidate, new: Dataset, labelled: Dataset, data: TrainingData
+    candidate: Candidate, new: Dataset, labelled: Dataset
 ) -> dict[str, Any] | None:
-    """Summarise the new data by the classes that a model gives it."""
-    rows = sampled_rows(np.zeros(len(new)))
+    """Summarise the new data by the classes that a model gives it.
+
+    Where part of it is from the old place, only the rest counts.
+    """
+    rows, gate = sampled_rows(np.zeros(len(new))), candidate.model.description.get("gate", {})
+    if gate.get("is_partial"):
+        is_new = chance_of_new(candidate.samples.target[rows], gate)[:, 0].numpy() > 0.5
+        rows = rows[is_new] if is_new.any() else rows
     classes = strata(candidate.predictions[rows].numpy(), new.task, like=labelled.labels)
-    count = max(int(data.classes.max()), int(classes.max())) + 1
+    count = len(new.classes) if new.task == "classification" else int(classes.max()) + 1
     found = _summary(new, rows, candidate.samples.target[rows], torch.from_numpy(classes), count)
-    return found and found | {"n_given": 0 if data.given is None else len(data.given.rows)}
+    n_given = 0 if new.labels is None else int(has_label(new.labels).sum())
+    return found and found | {"n_given": n_given}
 
 
-def _expected(candidate: Candidate, error: dict[str, Any] | None) -> dict[str, Any]:
+def expected_of(candidate: Candidate, error: dict[str, Any] | None) -> dict[str, Any]:
     """Say how a model should do on the new data. A task without classes has the run's `error`."""
     if candidate.model.task != "classification":
         return {"error": error and [error[key] for key in ("value", "low", "high")]}

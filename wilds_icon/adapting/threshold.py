@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy.stats import norm
 from torch import Tensor
 
 from wilds_icon.adapting.result import Candidate, Result, head_of
@@ -14,12 +15,13 @@ from wilds_icon.data.labels import strata
 from wilds_icon.data.samples import UNKNOWN, class_numbers
 from wilds_icon.data.sampling import hold_out
 from wilds_icon.errors import UserError, listed, suggestion
-from wilds_icon.judging.recall import LEAST_ROWS, least_raise, recall_range, rows_needed
+from wilds_icon.judging.recall import LEAST_ROWS, MARGIN, least_raise, recall_range, rows_needed
 from wilds_icon.models.model import Model, model_file, read_description
 from wilds_icon.runs.earlier_runs import earlier_run
 
 MOST_HELD_OUT = 0.3
 PLENTY = 3  # times the rows that the recall needs, so that no single row sets the threshold
+SLACK = 0.5  # standard deviations, for rows that are only drawn
 NOT_ESTIMATED = "Without labels, the accuracy cannot be told once a threshold changes predictions."
 
 logger = logging.getLogger(__name__)
@@ -89,6 +91,10 @@ def describe_threshold(candidate: Candidate) -> dict[str, Any] | None:
     """Say how sure a model's threshold is, and what it changes. docs/reference.md has the keys."""
     if (record := candidate.model.description.get("threshold")) is None:
         return None
+    changed = (candidate.predictions != candidate.scores.argmax(1)).sum()
+    record = record | {"changed": float(changed) / max(len(candidate.scores), 1)}
+    if not len(candidate.samples.held_out):  # an earlier run set it
+        return record
     recall, found = record["recall"], candidate.held_out_scores()["classes"][record["class"]]
     low, high = recall_range(found["rows"], found["right"], recall, is_raised=record["source"] > 0)
     return record | {
@@ -96,10 +102,32 @@ def describe_threshold(candidate: Candidate) -> dict[str, Any] | None:
         "rows_needed": rows_needed(recall),
         "low": low,
         "high": high,
-        "changed": float((candidate.predictions != candidate.scores.argmax(1)).sum())
-        / max(len(candidate.scores), 1),
         "without": candidate.held_out_scores(with_threshold=False),
     }
+
+
+def carried_threshold(first: Model, place: Model, drawn: Dataset) -> Model:
+    """Give a place the threshold that held-out rows once set for the `first`, if it has one.
+
+    Among `drawn` rows of the class it lies as many standard deviations out as it does there. If
+    the first needed none, it lies no further out than the recall asks for.
+    """
+    if (record := first.description.get("threshold")) is None:
+        return place
+    number, raised = first.classes.index(record["class"]), record["source"]
+    if len(drawn):
+        rows = drawn.features[0, drawn.known_labels == number]
+        old = _shortfalls(first, rows, number)
+        new = _shortfalls(place.for_domain("target"), place.as_in_the_new_place(rows), number)
+        reach = (raised - old.mean()) / max(old.std(), MARGIN)
+        reach = reach if raised else min(reach, norm.ppf(record["recall"]) + SLACK)
+        raised = max(float(new.mean() + reach * new.std()), 0.0)
+    return place.changed(place.description | {"threshold": record | {"target": raised}})
+
+
+def _shortfalls(model: Model, features: Tensor, number: int) -> np.ndarray:
+    logits = head_of(model, features).outputs.double().numpy()
+    return np.delete(logits, number, 1).max(1) - logits[:, number]
 
 
 def _with_threshold(candidate: Candidate, name: str, recall: float) -> Candidate:
@@ -109,8 +137,7 @@ def _with_threshold(candidate: Candidate, name: str, recall: float) -> Candidate
     rows = samples.held_out[samples.held_out_labels == number]
 
     def raise_for(place: Model, features: Tensor) -> float:
-        logits = head_of(place, features).outputs.double().numpy()
-        return least_raise(np.delete(logits, number, 1).max(1) - logits[:, number], recall)
+        return least_raise(_shortfalls(place, features, number), recall)
 
     record = {
         "class": model.classes[number],

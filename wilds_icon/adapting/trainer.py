@@ -94,6 +94,8 @@ class Trainer:
 
     def train(self) -> None:
         store = self.store
+        if self.data.is_drawn and self.data.given is None:
+            return  # the network has learnt from the real rows, and drawn ones teach it no more
         try:
             fit(self.learner, store.optimization, store, self.config.checkpoint_minutes)
         except DivergedError as error:
@@ -137,12 +139,14 @@ class Trainer:
             model.classifier = rescaled(model[2], task.spread, 0 if task.double else task.mean)
             about = {key: x for key, x in model.description.items() if key != "origin"}
             model.description = about | ({"origin": task.mean} if task.double else {})
-        if not store.history:  # the user's own model, as it came
+        is_adapted = bool(store.history) or (data.is_drawn and config.algorithm != "ERM")
+        if not is_adapted:  # the user's own model, as it came
             return Candidate.of(model, None, [], samples)
 
         if placement is not None:
             model.fold(placement.alignment)
-        model, new = with_stack(model, stack, samples, adapting, data.given), samples.target
+        share = model.description["network_share"]["source"] if data.is_drawn and stack else None
+        model, new = with_stack(model, stack, samples, adapting, data.given, share), samples.target
         if found is not None:
             new = found.target[0] if placement is None else found.target[0, placement.moved]
             how = {"calibrates": config.calibrate, "is_partial": len(new) < len(found.rows)}
@@ -152,7 +156,9 @@ class Trainer:
         )
         outlines = {name: it for name, rows in places.items() if (it := outline(rows))}
         model = model.changed(model.description | {"outlines": outlines})
-        return Candidate.of(model, store.chosen_epoch, store.predictions, samples)
+        return Candidate.of(
+            model, store.chosen_epoch if store.history else None, store.predictions, samples
+        )
 
     def _samples(self) -> BackboneFeatures:
         network, data = self.learner.network, self.data

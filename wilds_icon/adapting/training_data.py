@@ -22,7 +22,7 @@ from wilds_icon.method.alignment import Aligner
 from wilds_icon.method.heads import Heads
 from wilds_icon.method.task import Task
 from wilds_icon.models.lora import add_adapters
-from wilds_icon.models.model import KEYS_OF_THE_NEW_DATA, Model
+from wilds_icon.models.model import KEYS_OF_THE_NEW_DATA, KEYS_OF_THE_PLACES, Model
 from wilds_icon.models.network import Network
 from wilds_icon.models.transformers_models import without_origin
 from wilds_icon.runtime.devices import default_device, uses_bfloat16
@@ -41,7 +41,7 @@ FEATURES_IN_A_PASS = 1024
 # The range of an image's pixels is in its own digest.
 NOT_OF_THE_BACKBONE = (
     "classes", "task", "reading", "text_column", "pixel_range", "outlines", "origin", "summaries",
-    *KEYS_OF_THE_NEW_DATA,
+    *KEYS_OF_THE_NEW_DATA, *KEYS_OF_THE_PLACES,
 )  # fmt: skip
 OF_THE_OUTPUTS = ("id2label", "label2id", "problem_type", "architectures")
 
@@ -64,7 +64,17 @@ def training_data(
         None if new is None else _split(config, model, new, cache, centred=True),
         held_out=held_out,
         given=given,
+        is_drawn=labelled.is_drawn,
     )
+
+
+def with_features(
+    options: FeatureOptions, model: Model, data: Dataset, cache: Path | None
+) -> Dataset:
+    """Compute the features that this model's frozen backbone gives the new data."""
+    inputs = _split(options, model, data, cache, centred=True).inputs
+    assert isinstance(inputs, FrozenInputs)
+    return replace(data, features=inputs.features)
 
 
 def _task(name: str, labels: np.ndarray) -> Task:
@@ -80,6 +90,8 @@ def _split(
     options: FeatureOptions, model: Model, data: Dataset, cache: Path | None, *, centred: bool
 ) -> Split:
     """Return a data set's samples or, with a frozen backbone, their features."""
+    if data.features is not None:
+        return Split(FrozenInputs(data.features), pass_size=FEATURES_IN_A_PASS)
     modality, about, device = data.modality, model.description, default_device()
     split = split_of(modality, data.contents, about, options.workers, random_crop=not centred)
     split = replace(split, pass_size=options.pass_batch_size or split.pass_size)
@@ -176,7 +188,7 @@ def build_learner(
         n_epochs=config.n_epochs,
         accumulation=accumulation,
         head_first_steps=head_first_steps,
-        checks_head=start.has_trained_head,
+        checks_head=start.has_trained_head and not data.is_drawn,
         predicted_shares_from=0 if head_first_steps and config.classifies else math.inf,
         moves=moves,
         log_every=config.log_every,

@@ -5,7 +5,14 @@ import logging
 import sys
 from typing import Any
 
-from wilds_icon.adapting.settings import adapt_layers, idle_flags, modality_of, resolve_adapt
+from wilds_icon.adapting.settings import (
+    adapt_layers,
+    idle_flags,
+    modality_of,
+    modality_without_labelled,
+    resolve_adapt,
+    without_labelled_data,
+)
 from wilds_icon.cli.flags import Parser, add_method_flags, add_run_flags, describe_defaults
 from wilds_icon.config.adapt import (
     AdaptConfig,
@@ -49,12 +56,21 @@ def adapt_defaults() -> dict[str, str]:
 
 
 def adapt(**flags: Any) -> None:
-    if missing := [f"--{name}" for name in ("source", "target", "log_dir") if name not in flags]:
+    first = "model" if "model" in flags else "source"
+    if missing := [f"--{name}" for name in (first, "target", "log_dir") if name not in flags]:
         example = "--source labelled --target new --log_dir run"
-        raise UserError(f"Give {', '.join(missing)}, as in: {example}")
-    modality = modality_of(flags["source"][0], flags)
+        other = " Without labelled data, give a run or a classifier as --model."
+        raise UserError(
+            f"Give {', '.join(missing)}, as in: {example}." + other * ("--source" in missing)
+        )
+    own = flags
+    if "source" in flags:
+        modality = modality_of(flags["source"][0], flags)
+    else:
+        flags = without_labelled_data(flags)
+        modality = modality_without_labelled(flags["target"], flags)
     config = resolve_adapt({"progress_bar": sys.stderr.isatty(), **flags}, modality)
-    if idle := idle_flags(flags, config):
+    if idle := idle_flags(own, config):
         logger.info("Note: in this run, %s will have no effect.", ", ".join(idle))
     if config.dry_run:
         print(json.dumps(config.to_flags(), indent=2))
@@ -69,5 +85,8 @@ def adapt(**flags: Any) -> None:
     from wilds_icon.runtime import processes
 
     paths = config.sources, config.target, config.target_labels
-    summary = pipeline.run(config, lambda: pipeline.read_data(config, *paths))
+    if config.sources:
+        summary = pipeline.run(config, lambda: pipeline.read_data(config, *paths))
+    else:
+        summary = pipeline.run_again(config, config.target, config.target_labels)
     processes.print_once(describe(config, summary))

@@ -10,6 +10,7 @@ from wilds_icon.config.reading import PERIODS, ReadOptions
 from wilds_icon.data.readers.folders import IMAGE_SUFFIXES
 from wilds_icon.errors import RUN_ADVICE, UserError, require_path
 from wilds_icon.options import options, require_range
+from wilds_icon.runs.earlier_runs import names_a_library_model
 from wilds_icon.runtime.files import files_of_model, refuse_to_overwrite_inputs
 
 READING_FLAGS = (
@@ -33,7 +34,8 @@ def _claim(out: Path, flag: str, overwrite: bool, run: Path, data: Path | None) 
 
 
 def add_predict_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or its safetensors")
+    about = "a run's folder or its safetensors, or a timm or transformers classifier"
+    parser.add_argument("run", type=Path, metavar="RUN", help=about)
     parser.add_argument("data", type=Path, metavar="INPUT", help="a folder, an image or a table")
     add_output(parser, "the CSV file to write", required=True)
     parser.add_argument("--probabilities", action="store_true", help="add a column for each class")
@@ -63,7 +65,8 @@ def predict(
         if features.suffix.lower() != ".npy" or features.resolve() == out.resolve():
             raise UserError(f"--features {features} must end in .npy, and differ from --out.")
         _claim(features, "--features", overwrite, run, data)
-    require_path(run, RUN_ADVICE)
+    if not names_a_library_model(run):
+        require_path(run, RUN_ADVICE)
     require_path(data)
     from wilds_icon import api
     from wilds_icon.outputs.check_lines import check_lines

@@ -39,7 +39,7 @@ class PathOptions:
     more_sources: tuple[str, ...] = ()
 
     source: str | None = option(
-        "your labelled data: class folders, or a table; repeat it for several", None
+        "your labelled data: class folders or a table, or several; none: adapt --model", None
     )
     target: str | None = option("the new data: a folder of images, or a table", None)
     target_labels: str | None = option("a table of ids and labels for some of the new data", None)

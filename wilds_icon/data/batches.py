@@ -180,7 +180,7 @@ class TrainingData:
     """Holds the labelled data, the new data if the run has any, and the `splits` to evaluate.
 
     `held_out` are labelled rows that are not trained on. The new data's hidden labels are never in
-    here.
+    here. With `is_drawn`, the labelled rows are made up from a summary.
     """
 
     task: Task
@@ -189,6 +189,7 @@ class TrainingData:
     splits: Mapping[str, Split] = field(default_factory=dict)
     held_out: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     given: GivenLabels | None = None
+    is_drawn: bool = False
 
     @cached_property
     def classes(self) -> Tensor:

@@ -28,6 +28,9 @@ class Dataset:
     `ids` are in the user's order, and `rows` has the row of each. All else is in the order of the
     rows. `description` is what the modality found out about the data, and is saved with the model.
     data/labels.py explains `labels`; those of new data are only the ones that the user handed over.
+
+    `features` are the frozen backbone's, (views, rows, width), if they are known already. With
+    `is_drawn`, the rows are made up from a summary, and stand in for the labelled data.
     """
 
     modality: Modality
@@ -40,6 +43,8 @@ class Dataset:
     hashes: list[bytes] = field(repr=False)
     labels: np.ndarray | None = None
     groups: np.ndarray | None = None
+    features: Any = field(default=None, repr=False)
+    is_drawn: bool = False
 
     @classmethod
     def arranged(
@@ -122,14 +127,12 @@ def build_datasets(
     return first, second
 
 
-def hidden_labels(
-    listing: Listing, encoder: LabelEncoder, labelled: Dataset, new: Dataset
-) -> np.ndarray:
-    """Encode the labels that lie in the new data, by row. They only score the result.
+def hidden_labels(listing: Listing, encoder: LabelEncoder, new: Dataset, kind: Any) -> np.ndarray:
+    """Encode the labels that lie in the new data, by row and as this `kind`. They only score.
 
     A sample whose label was handed over has none here, and nor have its copies.
     """
-    labels = new.in_row_order(_encoded(listing, encoder).astype(labelled.known_labels.dtype))
+    labels = new.in_row_order(_encoded(listing, encoder).astype(kind))
     if new.labels is None:
         return labels
     taught = {new.hashes[row] for row in np.flatnonzero(has_label(new.labels))}
@@ -142,6 +145,12 @@ def digest_of_both(labelled: Dataset, new: Dataset) -> str:
     stored = (x.astype(np.float32) if x.dtype.kind == "f" else x for x in arrays)
     contents = f"{labelled.digest} {new.digest}".encode()
     return hashlib.sha256(contents + b"".join(x.tobytes() for x in stored)).hexdigest()
+
+
+def digest_with_model(new: Dataset, weights: np.ndarray) -> str:
+    """Hash what a run without labelled data learns from: the new data, and a model's weights."""
+    arrays = (x.tobytes() for x in (weights, new.labels) if x is not None)
+    return hashlib.sha256(new.digest.encode() + b"".join(arrays)).hexdigest()
 
 
 def _check(modality: Modality, *domains: Sequence[Any]) -> None:

@@ -5,16 +5,23 @@ docs/own-data.md says what it holds. A model's description has one under `summar
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from wilds_icon.judging.reference import RidgeReference
+from wilds_icon.method.space import DIRECTIONS, FeatureSpace
 
 LEAST_GROUP = 5  # the different samples behind any figure
 MOST_AXES, ROWS_AN_AXIS = 64, 10
 MOST_LEVERAGE = 0.5  # a row with more has a direction of the covariance nearly to itself
 MOST_RANGES, CONFIDENCE_RANGES = 20, 10
+WIDE_OVERLAP = 0.8  # of two summaries of one place, whose axes miss much of its covariance
+DRAWN_APART = 2**31 - 1  # a seed, other than that of the labelled rows
 Record = dict[str, Any]
 
 
@@ -146,6 +153,26 @@ def _covariance(centred: Tensor) -> tuple[Tensor, Tensor]:
     return centred[:0], centred.square().mean(0).sqrt()
 
 
+def space_of(
+    source: Tensor, labels: Tensor, target: Tensor, n_classes: int, *, is_drawn: bool
+) -> FeatureSpace:
+    """Do what `FeatureSpace.of` does, for labelled rows that may be drawn from a summary.
+
+    Drawn rows and real ones never mingle well, so the new rows are drawn too for the overlap.
+    """
+    space = FeatureSpace.of(source, labels, target, n_classes)
+    if not is_drawn:
+        return space
+    record = summarise_features(target[0], RidgeReference(space).logits.argmax(1), n_classes)
+    if record is None:
+        return space
+    alike = DataSummary.read(record).draw(seed=DRAWN_APART)[0]
+    overlap = FeatureSpace.of(source, labels, alike[None], n_classes).overlap
+    # Few features are summarised nearly whole, but for their shape, by which real rows differ too.
+    overlap = overlap / WIDE_OVERLAP if source.shape[2] > DIRECTIONS else overlap**2
+    return replace(space, known_overlap=min(overlap, 1))
+
+
 def summarise_columns(cells: np.ndarray, columns: Sequence[Mapping[str, Any]]) -> list[Record]:
     """Describe each column of some encoded rows, with NaN for gaps, in coarse groups.
 
@@ -190,14 +217,15 @@ def summarise_scores(
 ) -> Record | None:
     """Say how a model, as it is set for the labelled data, does on the held-out `rows`.
 
-    That is its `metrics` and, for classes, its mean `confidence` and its `accuracy` in some equal
-    groups of rows, from the least sure to the surest.
+    That is its `metrics` and, for classes, its `temperature`, and its mean `confidence` and its
+    `accuracy` in some equal groups of rows, from the least sure to the surest.
     """
     if len(labels) < LEAST_GROUP:
         return None
     record: Record = {"rows": len(labels), "metrics": dict(metrics)}
     if task != "classification":
         return record
+    record["temperature"] = temperature(scores.clamp_min(1e-30).log(), torch.from_numpy(labels))
     confidence, classes = (x.numpy() for x in scores.max(1))
     count = np.clip(len(labels) // (2 * LEAST_GROUP), 1, CONFIDENCE_RANGES)
     groups = np.array_split(confidence.argsort(kind="stable"), count)
@@ -205,6 +233,20 @@ def summarise_scores(
     return record | {
         name: [round(float(x[rows].mean()), 4) for rows in groups] for name, x in figures.items()
     }
+
+
+def temperature(logits: Tensor, labels: Tensor) -> float:
+    """Find the factor that calibrates these logits. A few rows cannot move it far from 1."""
+    factors = torch.linspace(-2.5, 1, 36).exp()
+    losses = [
+        cross_entropy(logits * x, labels, reduction="sum") + 2 * x.log() ** 2 for x in factors
+    ]
+    return float(factors[torch.stack(losses).argmin()])
+
+
+def stored_temperature(description: Mapping[str, Any]) -> float:
+    """Return the `temperature` of a model's held-out rows, or 1 if it had too few."""
+    return (description["summaries"]["source"].get("held_out") or {}).get("temperature", 1.0)
 
 
 def _means(rows: Tensor, groups: Tensor, count: int) -> Tensor:

@@ -25,6 +25,7 @@ STRAY_SHARE, LEAST_FEATURES, MANY = 0.003, 3, 0.25
 # A row that could be from either place is taken for new data, which the model was adapted for.
 # The gate is then made steeper, since even a little of a sure and wrong answer spoils a mix.
 ODDS_OF_NEW, STEEPNESS = 4, 3
+ROUTED_ROWS, LEAST_ROUTED, NEVER = 3000, 200, -1e9  # in all, and of each place; a logit
 USUAL_SHARE, LEAST_ROWS = 0.95, 4
 
 
@@ -48,6 +49,35 @@ def fit_gate(old: Tensor, new: Tensor) -> dict[str, Any]:
         "centre": centre.tolist(),
         "weights": (STEEPNESS * weights.view(2, -1) / spread).tolist(),
         "bias": STEEPNESS * float(bias),
+    }
+
+
+def fit_router(places: Sequence[Tensor]) -> dict[str, Any] | None:
+    """Fit what `chances_of_places` applies: a gate among several places, of which the last is new.
+
+    A place that has no rows gets no chance. With only the last left, there is nothing to fit.
+    """
+    samples = [_some(rows)[: max(ROUTED_ROWS // len(places), LEAST_ROUTED)] for rows in places]
+    numbers = np.repeat(range(len(places)), [*map(len, samples)])
+    if len(live := np.unique(numbers)) < 2:
+        return None
+    both = torch.cat(samples)
+    centre, spread = both[numbers == live[0]].mean(0), (both.var(0) + FLOOR).sqrt()
+    scaled = (both - centre) / spread
+    terms = torch.cat([scaled, scaled.abs()], dim=1)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        fitted = LogisticRegression(C=3, class_weight="balanced").fit(
+            (terms - terms.mean(0)).numpy(), numbers
+        )
+    weights, bias = np.zeros((len(places), terms.shape[1])), np.full(len(places), NEVER)
+    bias[live], found = 0, live[-len(fitted.coef_) :]  # of two, only the second has weights
+    weights[found], bias[found] = fitted.coef_, fitted.intercept_
+    bias -= weights @ terms.mean(0).numpy()
+    bias[-1] += np.log(ODDS_OF_NEW)
+    return {
+        "centre": centre.tolist(),
+        "weights": (STEEPNESS * weights / spread.repeat(2).numpy()).tolist(),
+        "bias": (STEEPNESS * bias).tolist(),
     }
 
 

@@ -3,6 +3,7 @@
 docs/method.md has the reasons for each part. Probabilities are (T's rows, classes).
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -42,22 +43,26 @@ def ensemble(space: FeatureSpace, network: Tensor | None, hints: Hints) -> Tenso
     if hints.names is not None:
         named = (hints.names + _log(shares)).softmax(1)
         start = (start + hints.trust * named) / (1 + hints.trust)
-    start = _clamped(start, hints.given)
+    start = clamped(start, hints.given)
 
     spread = space.spread(start)
     spread *= start.sum(0) / spread.sum(0).clamp_min(TINY)  # or large classes swallow small ones
     votes, starts = [(GRAPH_VOTE, _log(spread))], [start]
     if network is not None:
         votes.append((NETWORK_VOTE, _log(network)))
-        starts.append(_clamped(network, hints.given))  # EM ends elsewhere from another start
+        starts.append(clamped(network, hints.given))  # EM ends elsewhere from another start
     # Where T lies among S, S's labels say more than T's clusters do.
-    votes += [((1 - space.overlap) / len(starts), _mixture(space, x, hints)) for x in starts]
-    sureness = SURENESS + (1 - SURENESS) / space.n_classes
-    total = sum(w * (x * sharpening(x, sureness)).softmax(1) for w, x in votes)
-    logits = _log(torch.as_tensor(total))
+    votes += [((1 - space.overlap) / len(starts), mixture(space, x, hints)) for x in starts]
+    logits = _log(voted(votes))
     if hints.names is not None:  # they owe nothing to S, and so are evidence of their own
         logits = logits + NAMES_WEIGHT * hints.trust * hints.names
-    return _clamped(logits.softmax(1), hints.given)
+    return clamped(logits.softmax(1), hints.given)
+
+
+def voted(votes: Sequence[tuple[float, Tensor]]) -> Tensor:
+    """Add up the probabilities of some logits by their weights, once all are equally sure."""
+    sureness = SURENESS + (1 - SURENESS) / votes[0][1].shape[1]
+    return torch.as_tensor(sum(w * (x * sharpening(x, sureness)).softmax(1) for w, x in votes))
 
 
 def given_weight(space: FeatureSpace, count: int) -> float:
@@ -80,14 +85,14 @@ def _from_source(space: FeatureSpace, shares: Tensor, given: Tensor | None) -> T
     """Classify T by a Gaussian for each class of S, moved towards any samples that are labelled."""
     means = space.means
     if given is not None:
-        known = _clamped(torch.zeros(len(given), space.n_classes), given)
+        known = clamped(torch.zeros(len(given), space.n_classes), given)
         counts = known.sum(0)[:, None] + space.source_worth
         means = (known.T @ space.target + space.source_worth * means) / counts
     covariance = _source_covariance(space) + JITTER_SHARE * _covariance(space.jitter)
     return (_log(shares) - _distances(space.target, means, covariance) / 2).softmax(1)
 
 
-def _mixture(space: FeatureSpace, start: Tensor, hints: Hints) -> Tensor:
+def mixture(space: FeatureSpace, start: Tensor, hints: Hints) -> Tensor:
     """Fit a Gaussian to each class of T by EM, with one covariance, and return the logits."""
     target, probabilities, anchor = space.target, start, ANCHOR * _log(start)
     if hints.names is not None:
@@ -103,7 +108,7 @@ def _mixture(space: FeatureSpace, start: Tensor, hints: Hints) -> Tensor:
         # A sample is measured against the mean of the others, so that it cannot vouch for itself.
         distances *= (counts / (counts - probabilities)).square()
         logits = anchor + sizes.log() - distances / 2
-        probabilities = _clamped(logits.softmax(1), hints.given)
+        probabilities = clamped(logits.softmax(1), hints.given)
     return logits
 
 
@@ -123,7 +128,7 @@ def _covariance(centred: Tensor) -> Tensor:
     return centred.T @ centred / len(centred)
 
 
-def _clamped(probabilities: Tensor, given: Tensor | None) -> Tensor:
+def clamped(probabilities: Tensor, given: Tensor | None) -> Tensor:
     if given is None:
         return probabilities
     sure = functional.one_hot(given.clamp_min(0), probabilities.shape[1]).float()

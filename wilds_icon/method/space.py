@@ -16,13 +16,17 @@ OVERLAP_ROWS, OVERLAP_NEAREST = 1000, 5
 
 @dataclass(frozen=True)
 class FeatureSpace:
-    """`source` and `target` are (rows, width). `jitter` is how augmentation moved each row of T."""
+    """`source` and `target` are (rows, width). `jitter` is how augmentation moved each row of T.
+
+    `known_overlap` takes the place of the `overlap` that these rows have.
+    """
 
     source: Tensor
     labels: Tensor
     target: Tensor
     jitter: Tensor
     n_classes: int
+    known_overlap: float | None = None
 
     @classmethod
     def of(cls, source: Tensor, labels: Tensor, target: Tensor, n_classes: int) -> "FeatureSpace":
@@ -55,6 +59,8 @@ class FeatureSpace:
     @cached_property
     def overlap(self) -> float:
         """How T mingles with S: 1 if a sample's nearest are as often S's as T's, 0 if never."""
+        if self.known_overlap is not None:
+            return self.known_overlap
         count = min(len(self.source), len(self.target), OVERLAP_ROWS)
         generator = torch.Generator().manual_seed(0)
         target, source = (

@@ -88,7 +88,7 @@ class Tables(Modality):
 
     def load_backbone(self, config: ModelOptions) -> tuple["nn.Module", Description]:
         raise UserError(
-            f"Your labelled data is read as numbers and categories, which --model {config.model} "
+            f"Your data is read as numbers and categories, which --model {config.model} "
             f"does not take. Leave out --model, or name a column of texts with --text_column."
         )
 

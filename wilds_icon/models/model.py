@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -25,7 +25,7 @@ from wilds_icon.runtime.files import MODEL_FILE, require_known_format
 # A model is written in the oldest format that can hold it.
 FORMAT = 4
 KEYS_OF_FORMAT_3 = ("task", "columns", "pixel_range", "head_layer")
-KEYS_OF_FORMAT_4 = ("centre_share", "gate", "network_share", "origin", "threshold")
+KEYS_OF_FORMAT_4 = ("centre_share", "gate", "network_share", "origin", "threshold", "earlier")
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 DAMAGE = (SafetensorError, KeyError, RuntimeError)
 # What a description says of the new data alone.
@@ -37,6 +37,9 @@ KEYS_OF_THE_NEW_DATA = (
     "learnt_gaps",
     "share_logits",
 )
+# What it says of one place's layers, and what joins those to the earlier places'.
+KEYS_OF_A_PLACE = (*KEYS_OF_THE_NEW_DATA, "network_share", "threshold", "summaries")
+KEYS_OF_THE_PLACES = ("earlier", "router")
 TINY = 1e-30  # keeps the logarithm of a probability finite
 
 
@@ -80,6 +83,9 @@ class Model(nn.Sequential):
     backbone, and any `calibration` into the last. With a `gate`, the model takes both out again for
     rows that are from the old place. A table's model may have a `stack`, which votes with them.
     A `threshold` changes which class is predicted, and no probability.
+
+    A model that was adapted without its labelled data keeps the layers of each `earlier` place, the
+    first of which is that of the labelled data. A `router` then shares out each row among them.
     """
 
     def __init__(
@@ -89,10 +95,13 @@ class Model(nn.Sequential):
         head: nn.Module,
         description: Description,
         stack: Stack | None = None,
+        earlier: nn.ModuleList | None = None,
     ) -> None:
         super().__init__(OrderedDict(backbone=backbone, bottleneck=neck, classifier=head))
         if stack is not None:
             self.add_module("voters", stack)
+        if "earlier" in description:
+            self.add_module("earlier", earlier)
         self.description = description
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -101,6 +110,11 @@ class Model(nn.Sequential):
 
     def head(self, features: Tensor) -> HeadOutputs:
         """Answer for each row as is right for its place. No row depends on another."""
+        if "router" in self.description:
+            return self._routed(features)
+        return self._own_head(features)
+
+    def _own_head(self, features: Tensor) -> HeadOutputs:
         about, embedded = self.description, self[1](features)
         outputs = self._stacked(features, self[2](embedded), "target")
         deciding = self.with_threshold(outputs, "target")
@@ -119,6 +133,25 @@ class Model(nn.Sequential):
             outputs = outputs.double() + outputs.new_tensor([about["origin"]], dtype=torch.float64)
         deciding = deciding if "threshold" in about else outputs
         return HeadOutputs(outputs, embedded, features, deciding)
+
+    def _routed(self, features: Tensor) -> HeadOutputs:
+        """Mix the probabilities that each place gives, by the chance that the row is from there."""
+        chances = chances_of_places(features, self.description["router"]).split(1, dim=1)
+        places = [*self._earlier, self]
+        heads = [place._own_head(features) for place in places]
+
+        def mixed(parts: Iterable[Tensor]) -> Any:
+            return sum(chance * part for chance, part in zip(chances, parts, strict=True))
+
+        outputs = (mixed(x.outputs.softmax(1) for x in heads) + TINY).log()
+        deciding = (mixed(x.deciding.softmax(1) for x in heads) + TINY).log()
+        features = self.as_in_the_new_place(mixed(x.as_in_the_old_place(features) for x in places))
+        return HeadOutputs(outputs, self[1](features), features, deciding)
+
+    def as_in_the_old_place(self, features: Tensor) -> Tensor:
+        """Align features of the new place."""
+        alignment = self._alignment(features)
+        return alignment(features) if alignment else features
 
     def as_in_the_new_place(self, features: Tensor) -> Tensor:
         """Move features of the old place to where the alignment brings them back from."""
@@ -167,11 +200,34 @@ class Model(nn.Sequential):
 
     @property
     def stack(self) -> Stack | None:
-        return self[3] if len(self) > 3 else None  # type: ignore[return-value]
+        return getattr(self, "voters", None)
+
+    @property
+    def _earlier(self) -> list["Model"]:
+        return list(getattr(self, "earlier", ()))
+
+    def places(self) -> list["Model"]:
+        """Return a model of its own for each earlier place, in order, and then for the latest."""
+        about = {key: x for key, x in self.description.items() if key not in KEYS_OF_THE_PLACES}
+        shared = {key: x for key, x in about.items() if key not in KEYS_OF_A_PLACE}
+        earlier = [x.changed(shared | x.description, backbone=self[0]) for x in self._earlier]
+        return [*earlier, self.changed(about)]
+
+    def after(self, earlier: Sequence["Model"], router: Mapping[str, Any] | None) -> "Model":
+        """Return a model that keeps these places. Without a `router`, they answer for no row."""
+        kept = ("classes", *KEYS_OF_A_PLACE)
+        records = [{key: x for key, x in it.description.items() if key in kept} for it in earlier]
+        layers = nn.ModuleList(
+            deepcopy(place.changed(record, backbone=nn.Identity()))
+            for place, record in zip(earlier, records, strict=True)
+        )
+        about = self.description | {"earlier": records} | ({"router": router} if router else {})
+        return self.changed(about, earlier=layers)
 
     def changed(self, description: Description, **parts: nn.Module | None) -> "Model":
         """Return a model with this description, which shares the parts that are not given."""
-        own = dict(zip(("backbone", "neck", "head", "stack"), [*self, None], strict=False))
+        own = {"backbone": self[0], "neck": self[1], "head": self[2], "stack": self.stack}
+        own["earlier"] = getattr(self, "earlier", None)
         model = Model(description=description, **own | parts)  # type: ignore[arg-type]
         return model.train(self.training)
 
@@ -223,6 +279,8 @@ class Model(nn.Sequential):
         about = self.description
         if domain == "auto":
             return self
+        if "earlier" in about:
+            return self.places()[-1 if domain == "target" else 0].for_domain(domain)
         if domain == "target":
             return self.changed({key: x for key, x in about.items() if key != "gate"})
         if "share_logits" in about:  # such a model is neither aligned nor calibrated
@@ -271,19 +329,30 @@ class Model(nn.Sequential):
         description = read_description(file)
         with as_user_error(f"{file} is not a model of ours", *DAMAGE):
             weights = load_file(file)
-            neck: nn.Module = nn.Identity()
-            if "bottleneck.0.weight" in weights:
-                neck = bottleneck(*reversed(weights["bottleneck.0.weight"].shape))
-            head = nn.Linear(weights["classifier.weight"].shape[1], len(description["classes"]))
-            stack = None
-            if "network_share" in description:
-                stack = Stack({name: weights[f"voters.{name}"] for name in Stack.NAMES})
             backbone = _rebuilt_backbone(description, modality, module)
-            model = cls(backbone, neck, head, description, stack)
+            model = cls._blank(backbone, description, weights)
         fault = "is not a model of ours" if module is None else "does not fit this module"
         with as_user_error(f"{file} {fault}", RuntimeError):
             model.load_state_dict(weights)
         return model.eval()
+
+    @classmethod
+    def _blank(
+        cls, backbone: nn.Module, about: Description, weights: Mapping[str, Tensor], at: str = ""
+    ) -> Self:
+        """Build layers of the shapes of the weights whose names begin with `at`."""
+        neck: nn.Module = nn.Identity()
+        if f"{at}bottleneck.0.weight" in weights:
+            neck = bottleneck(*reversed(weights[f"{at}bottleneck.0.weight"].shape))
+        head = nn.Linear(weights[f"{at}classifier.weight"].shape[1], len(about["classes"]))
+        stack = None
+        if "network_share" in about:
+            stack = Stack({name: weights[f"{at}voters.{name}"] for name in Stack.NAMES})
+        earlier = nn.ModuleList(
+            cls._blank(nn.Identity(), record, weights, f"earlier.{number}.")
+            for number, record in enumerate(about.get("earlier", ()))
+        )
+        return cls(backbone, neck, head, about, stack, earlier)
 
 
 def _without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -340,3 +409,12 @@ def chance_of_new(features: Tensor, gate: Mapping[str, Any]) -> Tensor:
     centred = features - features.new_tensor(gate["centre"])
     signed, unsigned = (features.new_tensor(x)[:, None] for x in gate["weights"])
     return (centred @ signed + centred.abs() @ unsigned + gate["bias"]).sigmoid()
+
+
+def chances_of_places(features: Tensor, router: Mapping[str, Any]) -> Tensor:
+    """Return each row's probability of being from each of a model's places, as (rows, places)."""
+    centred = features - features.new_tensor(router["centre"])
+    terms = torch.cat([centred, centred.abs()], dim=1)
+    return (
+        terms @ terms.new_tensor(router["weights"]).T + terms.new_tensor(router["bias"])
+    ).softmax(1)

@@ -44,11 +44,12 @@ def evidence_of(
         candidate.features,
         predicted,
         describe_row,
-        describe_labelled_row if modality.shows_examples else None,
+        describe_labelled_row if modality.shows_examples and not labelled.is_drawn else None,
         chosen.numpy(),
     )
     evidence |= confusion(chosen.numpy(), truth, len(classes))
-    evidence |= modality.compare(labelled.contents, new.contents, about)
+    if not labelled.is_drawn or (len(labelled) and "columns" in about):
+        evidence |= modality.compare(labelled.contents, new.contents, about)
     if candidate.novelty is not None:
         scores, rows = candidate.novelty.topk(min(MOST_UNFAMILIAR, len(truth)))
         evidence["unfamiliar"] = [

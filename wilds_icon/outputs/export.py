@@ -98,6 +98,6 @@ def save_onnx(model: Model, path: Path) -> None:
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # torch leaves stack traces there, with the user's paths
-    about = {key: x for key, x in model.metadata().items() if key != "summaries"}
+    about = {k: x for k, x in model.metadata().items() if k not in ("summaries", "earlier")}
     program.model.metadata_props.update(about)
     path.write_bytes(program.model_proto.SerializeToString())

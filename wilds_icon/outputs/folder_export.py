@@ -27,8 +27,8 @@ from wilds_icon.models.transformers_models import auto_classifier, without_origi
 
 MODELLING = "modeling_adapted"
 # The keys of a description that only our modelling file can apply, and all that it applies.
-NEED_CODE = {"gate", "origin", "centre_share"}
-APPLIED_BY_CODE = ("gate", "alignment", "calibration", "origin", "threshold", "centre_share")
+NEED_CODE = {"gate", "origin", "centre_share", "router"}
+APPLIED_BY_CODE = (*sorted(NEED_CODE), "alignment", "calibration", "threshold")
 OTHER_FORMATS = "Export it as a .safetensors or .onnx file."
 # The torchvision models of `train` that timm has too, with the same keys, where its name differs.
 TIMM_NAMES = {"wideresnet50": "wide_resnet50_2"}
@@ -113,6 +113,7 @@ EXPORTS: dict[str, type[Export]] = {"image": ImageExport, "text": TextExport}
 @torch.no_grad()
 def export_folder(model: Model, out: Path) -> str:
     """Write a model into an empty folder, and return the Python that opens it as FOLDER."""
+    model = model if "router" in model.description else model.places()[-1]
     description = model.description
     if description["input"] not in EXPORTS:
         raise UserError(f"Only a model of images or texts can be a folder. {OTHER_FORMATS}")
@@ -270,7 +271,7 @@ def _write_with_code(model: Model, export: Export, out: Path) -> None:
 
 def _adapted_settings(model: Model) -> dict[str, Any]:
     """Return the keys of the modelling file's config."""
-    backbone, _, head = model
+    backbone, _, head, *_ = model
     description = model.description
     if description["library"] == "transformers":
         own = without_origin(description["config"])
@@ -285,6 +286,7 @@ def _adapted_settings(model: Model) -> dict[str, Any]:
         "head_layer": description.get("head_layer"),
         "feature_width": first.in_features,
         "bottleneck_width": None if first is head else first.out_features,
+        "earlier": [{"threshold": x.get("threshold")} for x in description.get("earlier", ())],
         **{key: description.get(key) for key in APPLIED_BY_CODE},
     }
 
@@ -302,11 +304,13 @@ def _pooling(backbone: nn.Module, description: Description) -> str:
 
 
 def _copy_weights(model: Any, adapted: Any) -> None:
-    backbone, neck, head = model
+    backbone, neck, head, *_ = model
     inner = backbone.distilbert if isinstance(backbone, TextBackbone) else backbone.model
     getattr(adapted.backbone, "timm_model", adapted.backbone).load_state_dict(inner.state_dict())
     adapted.bottleneck.load_state_dict(neck.state_dict())
     adapted.classifier.load_state_dict(head.state_dict())
+    for layers, place in zip(adapted.earlier, model.places()[:-1], strict=True):
+        layers.load_state_dict(nn.Sequential(place[1], place[2]).state_dict())
 
 
 # Both kinds of folder.

@@ -3,6 +3,7 @@
 This file is copied into an exported folder, where transformers runs it without wilds-icon.
 """
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -37,6 +38,8 @@ class AdaptedConfig(PretrainedConfig):
     - `origin`, if any, is added to a regression's number.
     - `threshold`, if any: the logit of its `class` is raised by `source` in the old place, and by
       `target` in the new. The highest logit is then the prediction, but overstates that class.
+    - `router`, if any: the chance that a sample is from each `earlier` place, which has layers and
+      any `threshold` of its own, or from the latest. Those chances mix their probabilities.
     """
 
     model_type = "wilds_icon_adapted"
@@ -63,6 +66,8 @@ class AdaptedModel(PreTrainedModel):
         if (narrow := config.bottleneck_width) is not None:
             self.bottleneck.extend([nn.Linear(width, narrow), nn.BatchNorm1d(narrow), nn.ReLU()])
         self.classifier = nn.Linear(narrow or width, config.num_labels)
+        layers = nn.Sequential(self.bottleneck, self.classifier)
+        self.earlier = nn.ModuleList(deepcopy(layers) for _ in config.earlier)
         self.post_init()
 
     def features(self, mask: Tensor | None, **inputs: Tensor) -> Tensor:
@@ -74,10 +79,25 @@ class AdaptedModel(PreTrainedModel):
         outputs = self.with_threshold(self.classifier(self.bottleneck(features)), "target")
         if self.config.gate:
             outputs = self.for_either_place(features, outputs)
+        if self.config.router:
+            outputs = self.for_any_place(features, outputs)
         return outputs.double() + self.config.origin if self.config.origin else outputs
 
-    def with_threshold(self, logits: Tensor, place: str) -> Tensor:
-        if not (record := self.config.threshold):
+    def for_any_place(self, features: Tensor, latest: Tensor) -> Tensor:
+        """Mix the outputs for the latest place with those for each earlier one."""
+        router, tensor = self.config.router, features.new_tensor
+        centred = features - tensor(router["centre"])
+        terms = torch.cat([centred, centred.abs()], dim=1)
+        chances = (terms @ tensor(router["weights"]).T + tensor(router["bias"])).softmax(1)
+        earlier = [
+            self.with_threshold(layers(features), "target", about["threshold"])
+            for layers, about in zip(self.earlier, self.config.earlier, strict=True)
+        ]
+        mixed = chances[..., None] * torch.stack([*earlier, latest], dim=1).softmax(2)
+        return (mixed.sum(1) + 1e-30).log()
+
+    def with_threshold(self, logits: Tensor, place: str, record: Any = None) -> Tensor:
+        if not (record := record or self.config.threshold):
             return logits
         raised = logits.new_zeros(logits.shape[1])
         raised[self.config.label2id[record["class"]]] = record[place]

@@ -126,12 +126,18 @@ def reading_for(
     return replace(ReadOptions.from_values(stored | given), inherited=inherited)
 
 
-def read_for(model: Model, data: Any, reading: ReadOptions, role: str = "the new data") -> Listing:
-    """List a path or an object as this model takes it."""
+def read_for(
+    model: Model,
+    data: Any,
+    reading: ReadOptions,
+    role: str = "the new data",
+    without: Sequence[Path] = (),
+) -> Listing:
+    """List a path or an object as this model takes it, and a folder `without` these."""
     if is_path(data) and "encoding" in reading.inherited:
         reading = replace(reading, encoding=encoding_of(Path(data), reading.encoding))
     modality = modality_named(model.description["input"])
-    return list_samples(modality, UserData(data, reading, role), labelled=False)
+    return list_samples(modality, UserData(data, reading, role, without=without), labelled=False)
 
 
 def labels_in(model: Model, listing: Listing, reading: ReadOptions) -> np.ndarray:

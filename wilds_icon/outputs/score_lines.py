@@ -98,6 +98,23 @@ def threshold_lines(summary: Scores) -> list[str]:
     """Say what a run's threshold is, what it costs, and how sure it is."""
     if (found := summary.get("threshold")) is None:
         return []
+    name = found["class"]
+    carried = (
+        f"The model keeps its threshold for a recall of {100 * found['recall']:g}% of {name}, "
+        f"which was set on its labelled data."
+    )
+    lines = _as_it_was_set(found, summary) if "without" in found else [carried]
+    changes = f"In the new data the threshold changes {found['changed']:.1%} of the predictions."
+    for split in ("target", "given"):
+        there = summary["scores"].get(split, {}).get("classes", {}).get(name, {})
+        if there.get("rows"):
+            is_short = share_range(there["right"], there["rows"])[1] < found["recall"]
+            warning = " Warning: that falls short of what you asked for." * is_short
+            return [*lines, f"{changes} Its recall there is {_recall(there)}.{warning}"]
+    return [*lines, f"{changes} Its recall and its cost there are unproven, until you have labels."]
+
+
+def _as_it_was_set(found: Scores, summary: Scores) -> list[str]:
     name, before, after = found["class"], found["without"], summary["scores"]["source_val"]
     opening = f"For a recall of {100 * found['recall']:g}%"
     if not found["source"]:
@@ -124,18 +141,7 @@ def threshold_lines(summary: Scores) -> list[str]:
         sure = f"Warning: {too_few_rows(found)} {sure}"
     if summary.get("verdict", {}).get("baseline") == "own":
         sure += " That holds only if the model that you began with had not learnt those rows."
-    changes = f"In the new data the threshold changes {found['changed']:.1%} of the predictions."
-    for split in ("target", "given"):
-        there = summary["scores"].get(split, {}).get("classes", {}).get(name, {})
-        if there.get("rows"):
-            is_short = share_range(there["right"], there["rows"])[1] < found["recall"]
-            warning = " Warning: that falls short of what you asked for." * is_short
-            return [*lines, sure, f"{changes} Its recall there is {_recall(there)}.{warning}"]
-    return [
-        *lines,
-        sure,
-        f"{changes} Its recall and its cost there are unproven, until you have labels.",
-    ]
+    return [*lines, sure]
 
 
 def too_few_rows(threshold: Scores) -> str:

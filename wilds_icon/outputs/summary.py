@@ -161,6 +161,8 @@ def describe(config: AdaptConfig, summary: dict[str, Any]) -> str:
         return f"  {shown}" if epoch is None else f"  {title} epoch {epoch:2}  {shown}  (by {by})"
 
     def lines_of(name: str, result: dict[str, Any], *, refined: bool = False) -> list[str]:
+        if result["selected_epoch"] is None and not result["metrics"]:
+            return []
         by = result.get("selected_by", summary["selected_by"]) + ", and then the ensemble" * refined
         chosen = line("chosen", result["selected_epoch"], result["metrics"], by)
         lines = [f"{name}, {METRIC_NAMES[config.metric]}:", chosen]

@@ -1,5 +1,7 @@
 """Tells whether `--model` means an earlier run, or is a name that a run's folder also has."""
 
+import re
+from os import PathLike
 from pathlib import Path
 
 from wilds_icon.config.adapt import TABLE_MODEL, ModelOptions
@@ -7,10 +9,28 @@ from wilds_icon.errors import UserError
 from wilds_icon.runs.folder import stored_flags
 from wilds_icon.runtime.files import MODEL_FILE
 
+LIBRARY_NAME = re.compile(r"(hf[-_]hub:)?\w+[-./][\w.-]+(/[\w.-]+)?")
+
 
 def is_run_or_export(path: Path) -> bool:
     """Say whether a path is a run's folder or an exported file, and not a library's folder."""
     return stored_flags(path) is not None or (path.suffix == ".safetensors" and path.is_file())
+
+
+def names_a_library_model(model: str | PathLike[str]) -> bool:
+    """Say whether this is a library's folder or a name on the Hub, and not a run that is missing.
+
+    Such a name has a slash, a dash or a dot, and begins with nothing that is here.
+    """
+    path = Path(model)
+    if path.exists():
+        return (
+            stored_flags(path) is None
+            and (path / "config.json").is_file()
+            and not ((path / "summary.json").exists())
+        )
+    is_name = LIBRARY_NAME.fullmatch(path.as_posix()) and not Path(path.parts[0]).exists()
+    return bool(is_name) and path.suffix not in (".safetensors", ".onnx", ".pth")
 
 
 def is_built_in(name: str) -> bool:

@@ -57,25 +57,35 @@ def refit_weak_head(network: Network, data: TrainingData) -> None:
 
     kept, width = test_loss(head.weight.cpu(), head.bias.cpu()), head.out_features
     if kept <= WEAK_LOSS_SHARE * test_loss(
-        *_fit_linear(0 * features[::2], labels[::2], task, width)
+        *fit_linear(0 * features[::2], labels[::2], task, width)
     ):
         return
-    if (
-        test_loss(*_fit_linear(features[::2], labels[::2], task, width))
-        < REFITTED_LOSS_SHARE * kept
-    ):
+    if test_loss(*fit_linear(features[::2], labels[::2], task, width)) < REFITTED_LOSS_SHARE * kept:
         logger.info(
             "Note: your model fits the labelled data badly, so its last layer is fitted anew. If "
             "it is trained, check the order of its classes, and that it gets the inputs it expects."
         )
-        weight, bias = _fit_linear(features, labels, task, width)
+        weight, bias = fit_linear(features, labels, task, width)
         head.load_state_dict({"weight": weight, "bias": bias})
 
 
 @torch.enable_grad()
-def _fit_linear(features: Tensor, labels: Tensor, task: Task, width: int) -> tuple[Tensor, Tensor]:
-    """Fit a linear model with a penalty on its standardised weights. Return weight and bias."""
-    mean, spread = features.mean(0), features.std(0)
+def fit_linear(
+    features: Tensor,
+    labels: Tensor,
+    task: Task,
+    width: int,
+    *,
+    start: Tensor | None = None,
+    like: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Fit a linear model with a penalty on its standardised weights. Return weight and bias.
+
+    With `start`, it adds to those outputs, and its bias has a penalty too. The features are
+    standardised by the rows `like`, if there are any.
+    """
+    like = features if like is None else like
+    mean, spread = like.mean(0), like.std(0)
     spread = spread.where(spread > 1e-6, torch.inf)  # a constant feature is left out
     scaled = (features - mean) / spread
     weight, bias = (nn.Parameter(torch.zeros(shape)) for shape in ((width, len(mean)), width))
@@ -83,7 +93,10 @@ def _fit_linear(features: Tensor, labels: Tensor, task: Task, width: int) -> tup
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        total = task.loss(scaled @ weight.T + bias, labels).mean()
+        outputs = scaled @ weight.T + bias
+        total = task.loss(outputs if start is None else start + outputs, labels).mean()
+        if start is not None:
+            total = total + bias.square().sum() / (2 * len(scaled))
         total = total + weight.square().sum() * max(len(mean) / 64, 1) / (2 * len(scaled))
         total.backward()
         return total.detach()

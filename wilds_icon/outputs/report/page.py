@@ -163,7 +163,7 @@ def class_rows(run: Run) -> list[ClassRow]:
     """List the classes that occur. If they are many, those that fare worst come first."""
     evidence = run.evidence
     shares = np.array([evidence["source_counts"], evidence["target_counts"]], float)
-    shares /= shares.sum(1, keepdims=True)
+    shares /= shares.sum(1, keepdims=True).clip(1)
     confidence = None if run.task == "regression" else evidence.get("class_confidence")
     rows = [
         ClassRow(

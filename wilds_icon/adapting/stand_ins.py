@@ -1,0 +1,91 @@
+"""Makes up rows from a model's summary, which stand in for its labelled data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.stats import rankdata
+from torch import Tensor
+
+from wilds_icon.adapting.result import head_of
+from wilds_icon.data.dataset import Dataset
+from wilds_icon.judging.data_summary import DataSummary
+from wilds_icon.judging.instruments import MOVED
+from wilds_icon.models.model import Model
+
+SMOOTH_FROM = 13  # different quantiles, from which a column's values are taken to lie between them
+
+
+def stand_ins(model: Model, new: Dataset, seed: int) -> Dataset:
+    """Draw the labelled data's features and, for a table, its cells, in the form of `new`."""
+    summary = DataSummary.of(model.description)
+    assert summary is not None
+    features, labels = _drawn_rows(model, summary, seed)
+    contents = list(features)
+    if summary.columns is not None:
+        contents = list(_cells(features, summary, new.description["columns"], seed))
+    return _dataset(new, contents, features, labels.numpy())
+
+
+def no_stand_ins(new: Dataset) -> Dataset:
+    """Return the labelled data of a model that has no summary: no rows."""
+    return _dataset(new, [], new.features[0, :0], np.zeros(0, int))
+
+
+def _dataset(new: Dataset, contents: list[Any], features: Tensor, labels: np.ndarray) -> Dataset:
+    rows, views = np.arange(len(labels)), features.expand(len(new.features), -1, -1)
+    about = new.modality, new.task, new.classes, new.description
+    return Dataset(
+        *about, [*range(len(rows))], rows, contents, [], labels, features=views, is_drawn=True
+    )
+
+
+def settled_columns(taught: Model, labelled: Dataset, new: Dataset) -> tuple[str, ...]:
+    """Name a table's columns that were aligned where labels were given, and still lie as there."""
+    columns = (x for x in new.description.get("columns", ()) if "categories" not in x)
+    old, mean = labelled.features[0].mean(0), new.features[0].mean(0)
+    is_settled = (taught.as_in_the_old_place(mean) - old).abs() < (mean - old).abs() / 2
+    is_settled &= (mean - old).abs() > MOVED * labelled.features[0].std(0)
+    return tuple(x["name"] for x, settled in zip(columns, is_settled, strict=False) if settled)
+
+
+def _drawn_rows(model: Model, summary: DataSummary, seed: int) -> tuple[Tensor, Tensor]:
+    """Draw rows of every class. Among classes that are pooled, the model says which is which."""
+    features, labels = summary._replace(shares=summary.shares.clamp_min(1e-9)).draw(seed=seed)
+    logits = head_of(model, features).outputs
+    for group in (summary.groups.bincount() > 1).nonzero()[:, 0]:
+        rows = (summary.groups[labels] == group).nonzero()[:, 0]
+        members = labels[rows].unique(return_counts=True)
+        likeliest = logits[rows][:, members[0]].log_softmax(1)
+        for column, (label, count) in enumerate(zip(*members, strict=True)):
+            taken = likeliest[:, column].topk(int(count)).indices
+            labels[rows[taken]], likeliest[taken] = label, -torch.inf
+    return features, labels
+
+
+def _cells(
+    features: Tensor, summary: DataSummary, columns: list[dict[str, Any]], seed: int
+) -> np.ndarray:
+    """Give each column the values that the summary has for it, in the order of its feature."""
+    rng, ranks = np.random.default_rng(seed), iter(features.T.numpy())
+    cells = np.full((len(features), len(columns)), np.nan)
+    for values, column, record in zip(cells.T, columns, summary.columns or (), strict=True):
+        if "categories" not in column:
+            values[:] = _numbers((rankdata(next(ranks), "ordinal") - 0.5) / len(values), record)
+        elif (shares := np.array(record["shares"])).any():
+            values[:] = rng.choice(len(shares), len(values), p=shares / shares.sum())
+        values[rng.random(len(values)) < record["missing"]] = np.nan
+    return cells
+
+
+def _numbers(levels: np.ndarray, record: Mapping[str, Any]) -> np.ndarray | float:
+    """Return a column's values at these levels, from 0 to 1. Its tails go on as they began."""
+    known = np.array(record["quantiles"])
+    if not len(known):
+        return np.nan
+    steps = levels * (len(known) + 1)
+    if len(np.unique(known)) < SMOOTH_FROM:
+        return known[(steps.round().astype(int) - 1).clip(0, len(known) - 1)]
+    ends = known[0] - 2 * (known[1] - known[0]), known[-1] + 2 * (known[-1] - known[-2])
+    return np.interp(steps, np.arange(len(known) + 2), [ends[0], *known, ends[1]])
