@@ -31,7 +31,7 @@ from wilds_icon.models.model import Model
 from wilds_icon.outputs.predict import dataset_for
 
 STEPS, DRIFT_ROWS = 30, 500
-SHOT_EPOCHS, SHOT_BATCH, SHOT_RATE, SHOT_LABEL_WEIGHT = 15, 64, 1e-3, 0.3
+SHOT_EPOCHS, SHOT_BATCH, SHOT_RATE, SHOT_LABEL_WEIGHT = 15, 64, 3e-5, 0.3
 
 
 def again(
@@ -121,7 +121,9 @@ def foreign(pair: Pair, seed: int) -> dict[str, float]:
     old, new = pair
     features, rows = old.features[0], new.features[0]
     mean, spread = features.mean(0), features.std(0) + 1e-3
-    fitted = LogisticRegression(C=0.02).fit(((features - mean) / spread).numpy(), old.labels)
+    fitted = LogisticRegression(C=0.02, max_iter=300).fit(
+        ((features - mean) / spread).numpy(), old.labels
+    )
     weight, bias = (torch.tensor(x).float() for x in (fitted.coef_, fitted.intercept_))
     if len(weight) == 1:
         weight, bias = (torch.cat([-x, x]) / 2 for x in (weight, bias))

@@ -191,7 +191,6 @@ def _joined(
     known = [DataSummary.of(places[0].description), *map(_summary_of, [*places[1:], latest])]
     # Only drawn rows, or the router would learn to tell those from real ones.
     rows = [nothing if x is None else x.draw(seed=n)[0] for n, x in enumerate(known)]
-    rows[-1] = rows[-1] if own else made.samples.target
     if is_old_place:
         rows[0], rows[-1] = nothing, torch.cat([rows[0], rows[-1]])
     return latest.after(places, fit_router(rows)).eval()
