@@ -21,6 +21,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
+from wilds_icon import api
 from wilds_icon.adapting.again import adapt_again
 from wilds_icon.adapting.result import Result, head_of
 from wilds_icon.adapting.settings import resolve_adapt, without_labelled_data
@@ -31,6 +32,7 @@ from wilds_icon.models.model import Model
 from wilds_icon.outputs.predict import dataset_for
 
 STEPS, DRIFT_ROWS = 30, 500
+SENTIMENT, REVIEWS = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", 500
 SHOT_EPOCHS, SHOT_BATCH, SHOT_RATE, SHOT_LABEL_WEIGHT = 15, 64, 3e-5, 0.3
 
 
@@ -185,6 +187,18 @@ def foreign_tables(panel: Panel, shifts: Sequence[Shift], seeds: Sequence[int]) 
     show("Foreign classifiers", table.assign(shifts=each.groupby("part").size()))
 
 
+def sentiment_table(panel: Panel) -> None:
+    """Adapt a real classifier of film reviews to other reviews, as a user would."""
+    rows = {}
+    for name in ("books", "kitchen"):
+        reviews = pd.read_csv(panel.data / "reviews" / f"{name}.csv.gz")
+        reviews, folder = reviews.sample(REVIEWS, random_state=0), panel.runs / f"sentiment_{name}"
+        found = api.adapt(None, reviews, folder, model=SENTIMENT, max_token_length=128, resume=True)
+        scores = {"not adapting": found["source_only"], "ours": found}
+        rows[name] = {key: 100 * x["metrics"]["target"]["acc_avg"] for key, x in scores.items()}
+    show(SENTIMENT, pd.DataFrame(rows).T)
+
+
 def slow_drift(place: Place, seed: int) -> Iterator[Place]:
     """Each column's gain and offset grow by a step at a time, to about twice its spread."""
     rng, numbers = np.random.default_rng(seed), place.features.select_dtypes("number")
@@ -224,7 +238,7 @@ def sequence_tables(panel: Panel, seeds: Sequence[int]) -> None:
 
 
 def main() -> None:
-    parser, parts = panel_parser(__doc__), ["panel", "foreign", "sequences"]
+    parser, parts = panel_parser(__doc__), ["panel", "foreign", "sentiment", "sequences"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD")
     given = parser.parse_args()
@@ -237,6 +251,8 @@ def main() -> None:
         panel_tables(panel, chosen([x for kind in KINDS.values() for x in kind]), given.seeds)
     if "foreign" in given.parts:
         foreign_tables(panel, chosen(FOREIGN), given.seeds)
+    if "sentiment" in given.parts:
+        sentiment_table(panel)
     if "sequences" in given.parts:
         sequence_tables(panel, given.seeds)
 

@@ -62,6 +62,7 @@ def test_a_run_is_adapted_and_then_serves_every_command(cli, run, no_pictures):
     cli("export next --out next.safetensors").ok()
     cli("predict next.safetensors T.csv --out again.csv").ok()
     assert read_csv("again.csv") == read_csv("next/predictions.csv")
+    cli("monitor next T.csv --out watched --fail_on_alarm").ok()
     cli("suggest next --n 5 --out few.csv").ok()
     cli("report next").ok()
     assert "made up from the model's summary" in Path("next/report.html").read_text()
@@ -229,6 +230,15 @@ def test_a_module_predicts_and_is_adapted_month_by_month(cli):
     np.testing.assert_allclose(
         api.outputs("next", X, model=head, domain="source").scores, own, atol=1e-5
     )
+
+
+def test_a_foreign_model_goes_back_to_its_own_head_where_adapting_is_of_no_use():
+    head, X, _ = embeddings([1.0, 1, 1], 2)
+    _, usual, truth = embeddings([1.0, 0, 0], -1, seed=1)
+    own = (head(torch.from_numpy(usual)).argmax(1).numpy() == truth).mean()
+    model = ICONClassifier(head).adapt(X)
+    assert model.score(usual, truth) < own - 0.03
+    assert model.adapt(usual).score(usual, truth) >= own - 0.01
 
 
 @pytest.mark.parametrize("kind", ["distilbert", "test_resnet"])

@@ -53,6 +53,8 @@ def open_for_domain(path: Path, domain: str, module: nn.Module | None = None) ->
 
 def open_foreign(model: Any, data: Any, flags: Mapping[str, Any]) -> Model:
     """Open a library's classifier or a module, for this data. `flags` are those of `adapt`."""
+    if isinstance(model, Path) and not model.exists():  # a name, as the command line gives it
+        model = model.as_posix()
     flags = {name: x for name, x in flags.items() if x is not None} | {"model": model}
     config = resolve_adapt(flags, modality_without_labelled(data, flags))
     return _foreign(config, data)

@@ -11,12 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from wilds_icon.adapting.adapt import adapt
 from wilds_icon.adapting.choose import with_novelty
 from wilds_icon.adapting.head_only import REASONS, adapt_head, checked_by_labels
-from wilds_icon.adapting.result import BackboneFeatures, Candidate, Findings, Result
+from wilds_icon.adapting.result import BackboneFeatures, Candidate, Findings, Result, head_of
 from wilds_icon.adapting.stand_ins import no_stand_ins, settled_columns, stand_ins
 from wilds_icon.adapting.starting_model import StartingModel
 from wilds_icon.adapting.summaries import expected_of, summarise_new_data
@@ -33,8 +32,10 @@ from wilds_icon.method.alignment import LEAST_SAMPLES, sampled_rows
 from wilds_icon.models.model import Model
 
 MOST_PLACES = 25
+MISROUTED = 0.05  # the share of a place's answers that other places may change
 NO_GROUND = "The model has no summary of its labelled data, so nothing says how right it is."
 SEEN = "The new data is like a place that the model is adapted to already."
+GOES_BACK = "So it is answered as the model did before it was adapted to other places."
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def adapt_again(
     # The summary of a module's features does not say how a table's columns vary together.
     if "source" not in about.get("summaries", {}) or {"columns", "library"} <= about.keys():
         labelled = no_stand_ins(new)
-        result = _from_the_head(model, places, new)
+        result = _from_the_head(places, new)
     else:
         result, labelled = _from_the_summary(places, new, config)
     return _as_one_more_place(model, places, result, labelled, new, config), labelled
@@ -101,13 +102,13 @@ def _from_the_summary(
     return adapt(StartingModel(start, True), labelled, new, config), labelled
 
 
-def _from_the_head(model: Model, places: Sequence[Model], new: Dataset) -> Result:
+def _from_the_head(places: Sequence[Model], new: Dataset) -> Result:
     """Start from the first place or, to keep what given labels taught, the last that had some."""
     start = next(filter(_is_taught, reversed(places)), places[0]).for_domain("target")
     (adapted, outcome), features = adapt_head(start, new), new.features[0]
     samples = BackboneFeatures(features, features[:0], np.zeros(0, int), features[:0])
     verdict, findings = Verdict("unclear", REASONS[outcome], 0, {}), Findings(no_estimate=NO_GROUND)
-    before, after = (Candidate.of(x, None, [], samples) for x in (model, adapted))
+    before, after = (Candidate.of(x, None, [], samples) for x in (start, adapted))
     if checked := checked_by_labels(start, new):
         after, findings = after._replace(estimate=checked[0]), Findings(given_scores=checked[1])
     return Result(after, before, verdict, outcome not in ("regrouped", "taught"), findings)
@@ -121,31 +122,35 @@ def _as_one_more_place(
     new: Dataset,
     config: AdaptConfig,
 ) -> Result:
-    """Join what the run made to the model's places, and compare that with the model as it came."""
+    """Join what the run made to the model's places, and compare that with the model as it came.
+
+    The `inner` result compares it only with the layers that the run started from.
+    """
     findings, verdict, samples = inner.findings, inner.verdict, inner.adapted.samples
     assert verdict is not None
-    # Where there is nothing to adapt to, the first place may still do better than the latest.
-    is_needless = inner.falls_back and findings.shift in ("none", "people")
-    made = inner.chosen if is_needless else inner.adapted
-    is_old_place = new.labels is None and findings.shift in ("none", "shares")
-    joined = _joined(model, places, made, labelled, new, is_old_place=is_old_place)
-    before, after = (Candidate.of(x, None, [], samples) for x in (model, joined))
-    old, now = (x.scores.argmax(1) for x in (before, after))
-    changed = float((old != now).float().mean())
-
     rows, comparison = findings.compared_rows, findings.comparison
-    falls_back = inner.falls_back and not (is_needless and changed > TOLERATED_LOSS)
-    if comparison is None:
-        falls_back |= len(labelled) > 0  # too few rows for `adapt` to do anything
-    elif not falls_back:
-        verdict = comparison.verdict(old[rows], now[rows], is_frozen=True)
+    before = Candidate.of(model, None, [], samples)
+    # Where adapting is of no use, those layers may still do better than another place's.
+    goes_back = inner.falls_back and _changed(before, inner.chosen) > TOLERATED_LOSS
+    is_old_place = new.labels is None and findings.shift in ("none", "shares")
+    made = inner.chosen if goes_back else inner.adapted
+    joined = _joined(model, places, made, labelled, new, is_old_place=is_old_place)
+    after, falls_back = Candidate.of(joined, None, [], samples), inner.falls_back and not goes_back
+
+    if comparison is not None and not falls_back:
+        classes = (x.scores[rows].argmax(1) for x in (before, after))
+        verdict = comparison.verdict(*classes, is_frozen=True)
         falls_back = verdict.outcome == "hurt"
-    sampled = samples.target[sampled_rows(np.zeros(len(new)))]
-    if not is_needless and new.labels is None and _has_seen(places, sampled):
+    elif goes_back:
+        verdict = verdict._replace(reason=f"{verdict.reason} {GOES_BACK}")
+    if len(new) < LEAST_SAMPLES or (comparison is None and len(labelled)):
+        falls_back = True
+    elif not falls_back and new.labels is None and _has_seen(places, before):
         verdict, falls_back = verdict._replace(outcome="unclear", reason=SEEN), True
     # The references know nothing of labels that were given, and cannot overrule them.
     falls_back = falls_back and config.fall_back and new.labels is None
-    result = Result(after, before, verdict._replace(changed=changed), falls_back, findings)
+    verdict = verdict._replace(changed=_changed(before, after))
+    result = Result(after, before, verdict, falls_back, findings)
     if comparison is None:  # then only given labels can have made an estimate
         result = result._replace(adapted=after._replace(estimate=inner.adapted.estimate))
     else:
@@ -155,11 +160,19 @@ def _as_one_more_place(
     return result
 
 
-def _has_seen(places: Sequence[Model], features: Tensor) -> bool:
-    """Say whether these rows cannot be told from a new place that the model has seen."""
-    summaries = filter(None, map(_summary_of, reversed(places)))
-    return len(features) >= LEAST_SAMPLES and any(
-        x.rows >= LEAST_SAMPLES and not can_tell_apart(x.draw()[0], features) for x in summaries
+def _changed(first: Candidate, second: Candidate) -> float:
+    return float((first.scores.argmax(1) != second.scores.argmax(1)).float().mean())
+
+
+def _has_seen(places: Sequence[Model], as_it_came: Candidate) -> bool:
+    """Say whether the new data is like a place that the model has seen, and is answered as such."""
+    rows = sampled_rows(np.zeros(len(as_it_came.scores)))
+    features, classes = as_it_came.samples.target[rows], as_it_came.scores[rows].argmax(1)
+    return any(
+        (head_of(place, features).outputs.argmax(1) != classes).float().mean() <= MISROUTED
+        and not can_tell_apart(summary.draw()[0], features)
+        for place in reversed(places)
+        if (summary := _summary_of(place)) and summary.rows >= LEAST_SAMPLES
     )
 
 
@@ -207,7 +220,7 @@ def _with_findings(result: Result, inner: Result, config: AdaptConfig) -> Result
         classes = candidate.predictions
         if not (config.estimate and classes.equal(candidate.scores.argmax(1))):  # by a threshold
             return candidate
-        if own is not None and (classes != own.predictions).float().mean() <= TOLERATED_LOSS:
+        if own is not None and _changed(candidate, own) <= TOLERATED_LOSS:
             return candidate._replace(estimate=own.estimate)
         signs, rivals = comparison.signs(classes[rows]), comparison.rivals
         under_rivals = [x.agreement(classes[rows]) for x in rivals]
