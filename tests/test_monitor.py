@@ -17,10 +17,13 @@ from own_files import FROZEN, contents, measurements, read_csv, reviews, write_d
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from test_guides import blocks
+from test_own_model import fine_tuned
 
 from wilds_icon import api
 from wilds_icon.errors import UserError
+from wilds_icon.judging.alarm import known_places
 from wilds_icon.runs.lock import locked
+from wilds_icon.saved_models import open_model
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 QUICK = {"n_epochs": 2, "steps_per_epoch": 60, "stack": False}
@@ -97,6 +100,24 @@ def test_an_adapted_model_knows_both_places_and_their_mix(monitor):
     assert history("alarm") == ["no", "no", "no", "yes"]
     assert float(history("accuracy")[1]) > 0.95
     assert max(map(float, history("drift")[:3])) < 0.2
+
+
+@pytest.mark.slow
+def test_a_runs_measured_score_goes_before_its_estimate(cli):
+    new = batch(1, 200, drift=5, labels=True)
+    new.loc[:39, "label"] = new.label.shift(-1)
+    api.adapt(batch(0, 300, labels=True), new, "run", **QUICK)
+    assert api.monitor("run", new, "out")[0]["expected"] == pytest.approx(0.8)
+    assert api.monitor("run/model.safetensors", new, "other")[0]["expected"] > 0.9
+
+
+def test_a_place_where_adapting_collapsed_does_not_count_as_known(runs):
+    model = open_model(runs / "adapted")
+    place = model.description["summaries"]["target"]
+    place["expected"]["error"] = None
+    assert list(known_places(model)) == ["target", "source"]
+    place["shares"] = [0.98, 0.01, 0.01]
+    assert list(known_places(model)) == ["source"]
 
 
 def test_a_few_labels_catch_a_change_of_meaning(monitor):
@@ -267,6 +288,7 @@ def test_a_model_without_a_summary_is_held_to_its_first_batch(cli, runs):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["regression", "multilabel"])
 def test_tasks_without_classes_have_alarms_and_scores(cli, task):
     def table(seed, count=150):
@@ -301,6 +323,19 @@ def test_predict_prints_the_same_check(cli, monitor, runs):
     assert "Alarm:" in cli(*adapted, "--domain source").ok().out
     tiny = cli("predict", runs / "first", save("b.csv", batch(2)[:3]), "--out b_out.csv")
     assert len(tiny.ok().out.splitlines()) == 1
+
+
+@pytest.mark.slow
+def test_a_foreign_classifier_is_monitored(cli, text_model):
+    write_table("S.csv", reviews("book"))
+    fine_tuned(text_model, ["positive", "negative"])
+    cli("monitor mine --out out", write_table("a.csv", reviews("book", 80))).ok()
+    unclear = [
+        (text.replace("good", "oven").replace("bad", "oven"), x) for text, x in reviews("oven", 80)
+    ]
+    cli("monitor mine --out out", write_table("b.csv", unclear)).ok()
+    assert history("labels", "alarm") == [("80", "no"), ("80", "yes")]
+    assert history("expected") == ["", history("accuracy")[0]]
 
 
 def test_from_python_a_fault_is_raised_after_the_rest_is_kept(cli, runs):
@@ -366,7 +401,7 @@ def test_a_kill_loses_nothing(monitor, runs):
 
 @pytest.mark.slow
 def test_the_guide_follows_a_model_through_a_year(cli, capsys):
-    drifts = [5, 5, 5, 5, 5, 5.1, 5.2, 5.3, 10, 10, 10, 10]
+    drifts = [5, 5, 5, 5, 5, 5.1, 5.2, 5.3, -5, -5, -5, -5]
     year = {
         name.lower(): batch(20 + number, drift=drift, labels=True)
         for number, (name, drift) in enumerate(zip(calendar.month_name[1:], drifts, strict=True))
@@ -385,6 +420,7 @@ def test_the_guide_follows_a_model_through_a_year(cli, capsys):
             asked, truth = pd.read_csv(words[2]), year["december"].label.replace("ash", "elm")
             save(words[2], asked.assign(label=truth[asked.id].to_numpy()))
         cli(words, "--n_epochs 2 --steps_per_epoch 60" * (words[0] == "adapt")).ok()
+        Path("labelled.csv").unlink(missing_ok=True)
     rows = pd.read_csv("history/history.csv", index_col="batch")
     assert rows.index[rows.alarm == "yes"].tolist() == [
         "april.csv",
@@ -395,5 +431,8 @@ def test_the_guide_follows_a_model_through_a_year(cli, capsys):
     assert "adapt again" in rows.advice["september.csv"]
     assert rows.labels["february.csv"] == 150
     assert len(read_csv("by_month/history.csv")) == 12
+    places = api.monitor("second", [batch(2), year["march"], year["october"]], "places")
+    assert [(row["alarm"], row["drift"] < 0.2) for row in places] == [("no", True)] * 3
+    assert places[2]["accuracy"] > 0.95
     exec(*blocks("docs/monitor.md", "python"), {})
     assert capsys.readouterr().out.startswith("no ")

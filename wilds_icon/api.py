@@ -24,7 +24,7 @@ from wilds_icon.data.readers.memory import named_label_columns
 from wilds_icon.data.samples import Sample
 from wilds_icon.modalities import register_modality
 from wilds_icon.outputs.monitor.batches import Timing
-from wilds_icon.outputs.monitor.watch import watch
+from wilds_icon.outputs.monitor.watch import Outcome, named_batches, watch
 from wilds_icon.outputs.predict import (
     Outputs,
     Prediction,
@@ -39,7 +39,7 @@ from wilds_icon.runs.earlier_runs import names_a_library_model
 from wilds_icon.runs.folder import stored_flags
 from wilds_icon.runtime.devices import default_torch_settings
 from wilds_icon.runtime.seeds import keeping_random_state
-from wilds_icon.saved_models import open_for_domain, open_foreign, open_model
+from wilds_icon.saved_models import expect_as_measured, open_for_domain, open_foreign, open_model
 
 __all__ = [
     "Modality", "Outputs", "Prediction", "RawInputs", "Sample", "adapt", "monitor", "outputs",
@@ -116,6 +116,8 @@ def outputs(
     if not isinstance(run, nn.Module) and not names_a_library_model(run):
         opened, flags = open_for_domain(Path(run), domain, model), stored_flags(Path(run)) or {}
         learnt = learnt_ids(Path(run), data)
+        if check:
+            expect_as_measured(opened, Path(run))
     else:
         opened, flags, learnt = open_foreign(run, data, reading), {}, set()
         reading = {name: x for name, x in reading.items() if name not in FOREIGN_FLAGS}
@@ -142,31 +144,37 @@ def predict(run: Place | nn.Module, data: Any, **options: Any) -> list[Predictio
     return outputs(run, data, **options).predictions()
 
 
-@keeping_random_state()
-@default_torch_settings()
 def monitor(
-    run: Place,
-    batches: Any,
-    out: Place,
-    *,
-    time_column: str | None = None,
-    every: str | None = None,
-    time_format: str | None = None,
-    model: Any = None,
-    **reading: Any,
+    run: Place | nn.Module, batches: Any, out: Place, **options: Any
 ) -> list[dict[str, Any]]:
     """Check batches of new data, add them to the history in `out`, and return all of its rows.
 
     `batches` is one batch, a list of them, or a mapping from their names. Each is anything that
-    `predict` takes, and the other arguments are as there and in `wilds-icon monitor`. A batch that
-    cannot be checked raises its error once the others are in the history.
+    `predict` takes. The `options` are the flags of `wilds-icon monitor`, and `model` as in
+    `outputs`. A batch that cannot be checked raises its error once the others are in the history.
     """
-    opened = open_model(Path(run), model)
-    options = reading_for(opened.description, reading, stored_flags(Path(run)))
-    timing = Timing(time_column, every, time_format)
-    outcome = watch(opened, fspath(run), batches, Path(out), options, timing)
+    outcome = monitoring(run, batches, out, **options)
     outcome.raise_faults()
     return outcome.rows
+
+
+@keeping_random_state()
+@default_torch_settings()
+def monitoring(
+    run: Place | nn.Module, batches: Any, out: Place, *, model: Any = None, **reading: Any
+) -> Outcome:
+    """Do what `monitor` does, and return all that the command prints."""
+    given, timing = named_batches(batches), Timing(*(reading.pop(x, None) for x in Timing._fields))
+    if not isinstance(run, nn.Module) and not names_a_library_model(run):
+        opened, flags = open_model(Path(run), model), stored_flags(Path(run))
+        expect_as_measured(opened, Path(run))
+    else:
+        opened, flags = open_foreign(run, given[0][1], reading), {}
+        reading = {name: x for name, x in reading.items() if name not in FOREIGN_FLAGS}
+    name = type(run).__name__ if isinstance(run, nn.Module) else fspath(run)
+    return watch(
+        opened, name, given, Path(out), reading_for(opened.description, reading, flags), timing
+    )
 
 
 @keeping_random_state()

@@ -14,10 +14,12 @@ from wilds_icon.data.dataset import Dataset
 from wilds_icon.data.modality import Description
 from wilds_icon.data.readers.user_data import UserData
 from wilds_icon.errors import RUN_ADVICE, UserError, require_choice, require_path
+from wilds_icon.judging.alarm import error_of, known_places
+from wilds_icon.method.alignment import LEAST_SAMPLES
 from wilds_icon.modalities import list_samples, modality_named
 from wilds_icon.models.model import Model, model_file, read_description
 from wilds_icon.runs.earlier_runs import earlier_run, is_built_in, names_a_library_model
-from wilds_icon.runs.folder import read_config, stored_flags
+from wilds_icon.runs.folder import read_config, read_summary, stored_flags
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +51,17 @@ def open_for_domain(path: Path, domain: str, module: nn.Module | None = None) ->
         f"{path} does not record its alignment, so it cannot be set for the old place. Only the "
         f"models of a current `adapt` can. Leave out --domain, or adapt again."
     )
+
+
+def expect_as_measured(model: Model, run: Path) -> None:
+    """Let a check expect what the run's new data scored by its own labels, and not the estimate."""
+    if not (run / "summary.json").is_file() or "target" not in known_places(model):
+        return
+    summary = read_summary(run)
+    metrics, rows = summary["metrics"].get("target"), summary.get("n_scored", 0)
+    if metrics and rows >= LEAST_SAMPLES and "threshold" not in model.description:
+        place = model.description["summaries"]["target"]
+        place["expected"]["error"] = error_of(metrics, rows, model.task)
 
 
 def open_foreign(model: Any, data: Any, flags: Mapping[str, Any]) -> Model:

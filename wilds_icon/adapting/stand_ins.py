@@ -1,6 +1,5 @@
 """Makes up rows from a model's summary, which stand in for its labelled data."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,9 @@ from torch import Tensor
 
 from wilds_icon.adapting.result import head_of
 from wilds_icon.data.dataset import Dataset
-from wilds_icon.judging.data_summary import DataSummary
+from wilds_icon.judging.data_summary import DataSummary, values_at
 from wilds_icon.judging.instruments import MOVED
 from wilds_icon.models.model import Model
-
-SMOOTH_FROM = 13  # different quantiles, from which a column's values are taken to lie between them
 
 
 def stand_ins(model: Model, new: Dataset, seed: int) -> Dataset:
@@ -72,20 +69,8 @@ def _cells(
     cells = np.full((len(features), len(columns)), np.nan)
     for values, column, record in zip(cells.T, columns, summary.columns or (), strict=True):
         if "categories" not in column:
-            values[:] = _numbers((rankdata(next(ranks), "ordinal") - 0.5) / len(values), record)
+            values[:] = values_at((rankdata(next(ranks), "ordinal") - 0.5) / len(values), record)
         elif (shares := np.array(record["shares"])).any():
             values[:] = rng.choice(len(shares), len(values), p=shares / shares.sum())
         values[rng.random(len(values)) < record["missing"]] = np.nan
     return cells
-
-
-def _numbers(levels: np.ndarray, record: Mapping[str, Any]) -> np.ndarray | float:
-    """Return a column's values at these levels, from 0 to 1. Its tails go on as they began."""
-    known = np.array(record["quantiles"])
-    if not len(known):
-        return np.nan
-    steps = levels * (len(known) + 1)
-    if len(np.unique(known)) < SMOOTH_FROM:
-        return known[(steps.round().astype(int) - 1).clip(0, len(known) - 1)]
-    ends = known[0] - 2 * (known[1] - known[0]), known[-1] + 2 * (known[-1] - known[-2])
-    return np.interp(steps, np.arange(len(known) + 2), [ends[0], *known, ends[1]])

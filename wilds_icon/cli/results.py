@@ -89,7 +89,8 @@ def predict(
 
 
 def add_monitor_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or its safetensors")
+    about = "a run's folder or its safetensors, or a timm or transformers classifier"
+    parser.add_argument("run", type=Path, metavar="RUN", help=about)
     about = "a table or a folder of images, with labels or without"
     parser.add_argument("batches", type=Path, nargs="+", metavar="BATCH", help=about)
     about = "where the history is kept"
@@ -106,16 +107,11 @@ def add_monitor_flags(parser: ArgumentParser) -> None:
 
 def monitor(run: Path, batches: list[Path], out: Path, fail_on_alarm: bool, **how: Any) -> bool:
     """Return False if the command is to fail for an alarm."""
-    require_path(run, RUN_ADVICE)
-    from wilds_icon.outputs.monitor.batches import Timing
-    from wilds_icon.outputs.monitor.watch import watch
-    from wilds_icon.outputs.predict import reading_for
-    from wilds_icon.runs.folder import stored_flags
-    from wilds_icon.saved_models import open_model
+    if not names_a_library_model(run):
+        require_path(run, RUN_ADVICE)
+    from wilds_icon import api
 
-    model, timing = open_model(run), Timing(*map(how.pop, Timing._fields))
-    reading = reading_for(model.description, how, stored_flags(run))
-    outcome = watch(model, str(run), batches, out, reading, timing)
+    outcome = api.monitoring(run, batches, out, **how)
     for line in outcome.lines:
         print(line)
     outcome.raise_faults()

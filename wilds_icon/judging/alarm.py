@@ -18,6 +18,7 @@ from wilds_icon.judging.data_summary import DataSummary
 from wilds_icon.judging.drift import Place, Shift
 from wilds_icon.judging.estimate import NINE_IN_TEN
 from wilds_icon.judging.scoring import share_range
+from wilds_icon.judging.shares import LEAST_KEPT
 from wilds_icon.method.alignment import LEAST_SAMPLES
 from wilds_icon.models.model import Model
 
@@ -69,7 +70,7 @@ class Range(NamedTuple):
 
 
 class Check(NamedTuple):
-    """What a batch's inputs say. `place` is the "source" or the "target", whichever it is nearest.
+    """What a batch's inputs say. `place` is the nearest: "source", "target" or an earlier one.
 
     The model was `expected` to make an error there, if that is known, and `loss` estimates how much
     more it makes on the `rows` that were read. `columns` are those that have moved, and
@@ -123,22 +124,42 @@ def checked_rows(count: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).permutation(count)[:CHECKED_ROWS])
 
 
-def known_places(model: Model) -> dict[str, Any]:
-    """Return the summaries of the places that a model is meant for, the newest first."""
-    summaries = reversed(model.description.get("summaries", {}).items())
-    return {name: each for name, each in summaries if name == "source" or "expected" in each}
+def known_places(model: Model) -> dict[str, tuple[Mapping[str, Any], Model]]:
+    """Return the places that a model is meant for, the newest first.
+
+    Each has its summary, and the model as it is set for that place.
+    """
+    *earlier, latest = model.places()
+    named = {"target": latest} | {f"place {n}": x for n, x in reversed([*enumerate(earlier)])}
+    found, source = {}, model.description.get("summaries", {}).get("source")
+    for name, place in named.items():
+        summary = place.description.get("summaries", {}).get("target", {})
+        if "expected" in summary and not _has_failed(summary, source, model.task):
+            found[name] = summary, place.for_domain("target")
+    if source:
+        found["source"] = source, model.for_domain("source")
+    return found
+
+
+def _has_failed(place: Mapping[str, Any], source: Mapping[str, Any] | None, task: str) -> bool:
+    """Say whether a run ended with no estimate, and nearly all of its new data in one class."""
+    if task != "classification" or not source or place["expected"]["error"]:
+        return False
+    top = np.argmax(place["shares"])
+    return 1 - place["shares"][top] < LEAST_KEPT * (1 - source["shares"][top])
 
 
 class Checker:
-    """Checks batches against the places that have `summaries`, by default the model's own."""
+    """Checks batches against a model's places or, if it knows none, a `first_batch`'s summary."""
 
-    def __init__(self, model: Model, summaries: Mapping[str, Any] | None = None) -> None:
-        summaries = summaries or known_places(model)
+    def __init__(self, model: Model, first_batch: Mapping[str, Any] | None = None) -> None:
+        known = {"target": (first_batch, model)} if first_batch else known_places(model)
+        self.models = {name: own for name, (_, own) in known.items()}
         self.model, columns = model, model.description.get("columns", ())
         self.by_column = bool(columns) and "library" not in model.description
         self.places = {
             name: Place(DataSummary.read(record), columns if self.by_column else ())
-            for name, record in summaries.items()
+            for name, (record, _) in known.items()
         }
         self.kind = "table" if self.by_column else "backbone"
 
@@ -170,7 +191,7 @@ class Checker:
         )
 
     def parts(self, features: Tensor, cells: np.ndarray | None) -> list[tuple[str, Shift, Tensor]]:
-        """Compare a batch with the nearest place. One that mixes both is split, the larger first.
+        """Compare a batch with the nearest place. One that mixes two is split, the larger first.
 
         Each part has its place's name, its shift, and its rows.
         """
@@ -183,10 +204,12 @@ class Checker:
         nearest = min(wholes, key=lambda each: each[1].drift)
         if len(wholes) == 1 or nearest[1].drift < SLIGHT_DRIFT:
             return [nearest]
-        homes = torch.stack([x.distances(features) for x in self.places.values()]).argmin(0)
-        if homes.bincount(minlength=2).min() < LEAST_SAMPLES / 2:
+        distances = torch.stack([x.distances(features) for x in self.places.values()])
+        counts, two = distances.argmin(0).bincount(minlength=len(wholes)).topk(2)
+        if counts.min() < LEAST_SAMPLES / 2:
             return [nearest]
-        split = [part(name, (homes == at).nonzero()[:, 0]) for at, name in enumerate(self.places)]
+        homes = two[distances[two].argmin(0)]
+        split = [part(wholes[at][0], (homes == at).nonzero()[:, 0]) for at in two.tolist()]
         drift = sum(shift.drift * len(rows) for _, shift, rows in split) / len(features)
         is_mixed = drift < nearest[1].drift / 2
         return sorted(split, key=lambda each: -len(each[2])) if is_mixed else [nearest]
@@ -194,7 +217,7 @@ class Checker:
     @torch.no_grad()
     def signs(self, name: str, shift: Shift) -> Signs:
         """Gather the signs of a classifier's loss."""
-        place, summary, own = shift.place, shift.place.summary, self.model.for_domain(name)
+        place, summary, own = shift.place, shift.place.summary, self.models[name]
         at_home, answers = _answers(own, place.rows), _answers(self.model, shift.features)
 
         def contradicted(features: Tensor, classes: Tensor) -> Tensor:
@@ -286,7 +309,11 @@ def expected_error(summary: DataSummary, task: str) -> Range | None:
     if not summary.held_out:
         error = (summary.expected or {}).get("error")
         return error and Range(*error)
-    metrics, rows = summary.held_out["metrics"], summary.held_out["rows"]
+    return error_of(summary.held_out["metrics"], summary.held_out["rows"], task)
+
+
+def error_of(metrics: Mapping[str, float], rows: int, task: str) -> Range:
+    """Turn the `metrics` on so many rows into an error."""
     if task != "regression":
         return Range.of_share(1 - metrics["acc_avg"], rows)
     reach = math.exp(NINE_IN_TEN / math.sqrt(rows))

@@ -20,6 +20,7 @@ LEAST_GROUP = 5  # the different samples behind any figure
 MOST_AXES, ROWS_AN_AXIS = 64, 10
 MOST_LEVERAGE = 0.5  # a row with more has a direction of the covariance nearly to itself
 MOST_RANGES, CONFIDENCE_RANGES = 20, 10
+SMOOTH_FROM = 13  # different quantiles, from which a column's values are taken to lie between them
 WIDE_OVERLAP = 0.8  # of two summaries of one place, whose axes miss much of its covariance
 DRAWN_APART = 2**31 - 1  # a seed, other than that of the labelled rows
 Record = dict[str, Any]
@@ -210,6 +211,18 @@ def column_shares(cells: np.ndarray, record: Mapping[str, Any]) -> np.ndarray:
     else:
         places, count = known.astype(int), len(record["shares"])
     return np.bincount(places, minlength=count) / max(len(known), 1)
+
+
+def values_at(levels: np.ndarray, record: Mapping[str, Any]) -> np.ndarray:
+    """Return a column's values at these levels, from 0 to 1. Its tails go on as they began."""
+    known = np.array(record["quantiles"])
+    if not len(known):
+        return np.full(len(levels), np.nan)
+    steps = levels * (len(known) + 1)
+    if len(np.unique(known)) < SMOOTH_FROM:
+        return known[(steps.round().astype(int) - 1).clip(0, len(known) - 1)]
+    ends = known[0] - 2 * (known[1] - known[0]), known[-1] + 2 * (known[-1] - known[-2])
+    return np.interp(steps, np.arange(len(known) + 2), [ends[0], *known, ends[1]])
 
 
 def summarise_scores(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from wilds_icon.data.column_shift import LOST_SHARE
-from wilds_icon.judging.data_summary import DataSummary, column_shares
+from wilds_icon.judging.data_summary import DataSummary, column_shares, values_at
 from wilds_icon.judging.instruments import Cells, Relations, compare_columns
 from wilds_icon.method.alignment import FEW_FEATURES, SHRINKAGE, Alignment, estimate_shares
 from wilds_icon.models.tables import Column, columns_of_features
@@ -164,7 +164,8 @@ class Shift:
             return []
         old, new = self._numbers
         records = self.place.summary.columns or ()
-        raw = np.stack([_cells_like(records[at], len(old)) for at in self.numeric], axis=1)
+        levels = (np.arange(len(old)) + 0.5) / len(old)
+        raw = np.stack([values_at(levels, records[at]) for at in self.numeric], axis=1)
         found = compare_columns(Cells(raw, old), Cells(self.cells[:, self.numeric], new), ALIGN_GAP)
         return [at for at, is_so in zip(self.numeric, found.measured, strict=True) if is_so]
 
@@ -185,12 +186,3 @@ class Shift:
     def _numbers(self) -> list[np.ndarray]:
         count = len(self.numeric)
         return [x[:, :count].double().numpy() for x in (self.place.rows, self.features)]
-
-
-def _cells_like(record: Column, count: int) -> np.ndarray:
-    """Make up a column of numbers with these quantiles, or an empty one if they are too few."""
-    inner = np.array(record["quantiles"])
-    if len(np.unique(inner)) <= len(inner) / 2 + 1:  # a few values, which have no shape
-        return np.full(count, np.nan)
-    ends = np.r_[2 * inner[0] - inner[1], inner, 2 * inner[-1] - inner[-2]]
-    return np.interp((np.arange(count) + 0.5) / count, np.linspace(0, 1, len(ends)), ends)

@@ -38,11 +38,13 @@ def check_lines(check: Check, task: str, n_classes: int) -> list[str]:
 
 
 def caution(check: Check) -> str:
-    """Say what only labels can settle, for a batch that has moved and has no alarm."""
+    """Say what only labels can settle, for a batch that has no alarm."""
     if check.cause == "people":
         return "These may be other people, or another instrument. A few random labels would tell."
     if check.cause == "place" and check.drift > FAR:
         return "The data has moved far, which can hide a loss. A few random labels would show it."
+    if check.expected is None:
+        return "Nothing says how good the model is here. A few dozen random labels would."
     return ""
 
 

@@ -48,7 +48,8 @@ class Entry(NamedTuple):
 def entries_of(history: History) -> list[Entry]:
     """Judge the batches.
 
-    Where a model expects nothing, it is held to its first batch there with labels and no alarm.
+    Where a model expects nothing, it is held to its first batch there with labels, no alarm and
+    little drift.
     """
     task, entries, firsts = history.state["task"], [], dict[tuple[str, str], Range]()
     for record in history.in_order():
@@ -70,7 +71,7 @@ def entries_of(history: History) -> list[Entry]:
         advice = advice or _short_recall(record, model)
         if not (expected or advice) and measured and record["scores"]["rows"] >= LEAST_SAMPLES:
             advice = _no_better_than_guessing(record["scores"])
-            firsts |= {} if advice else {place: measured}
+            firsts |= {} if advice or check.drift > words.FAR else {place: measured}
         entries.append(Entry(record, model, check, error, measured, by_labels, advice))
     return entries
 

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,6 +49,7 @@ from wilds_icon.runs.folder import require_folder
 from wilds_icon.runs.lock import locked
 
 ROWS_TO_LABEL = 50
+Named = tuple[str | None, Any]
 logger = logging.getLogger(__name__)
 
 
@@ -69,13 +70,13 @@ class Outcome(NamedTuple):
 
 
 def watch(
-    model: Model, run: str, batches: Any, out: Path, reading: ReadOptions, timing: Timing
+    model: Model, run: str, given: Sequence[Named], out: Path, reading: ReadOptions, timing: Timing
 ) -> Outcome:
     """Check each batch with the model of this `run`, and write the history in `out`."""
     if timing.every is not None:
         require_choice("every", timing.every, PERIODS)
     require_folder(out, "out")
-    given, faults = _named(batches), []
+    faults = []
     with locked(out):
         history = History(out)
         watcher = Watcher(model, run, history, reading, timing, [x for _, x in given])
@@ -100,14 +101,14 @@ def watch(
     return Outcome(rows, lines, is_new or watcher.last in alarms, faults)
 
 
-def _named(batches: Any) -> list[tuple[str | None, Any]]:
+def named_batches(batches: Any) -> list[Named]:
     """List the batches, with any names that the user gave them."""
+    if isinstance(batches, list | Mapping) and not batches:
+        raise UserError("There is no batch to monitor. Give at least one.")
     if isinstance(batches, Mapping):
         return [(str(name), data) for name, data in batches.items()]
     if not isinstance(batches, list) or not all(map(_is_a_batch, batches)):
         return [(None, batches)]
-    if not batches:
-        raise UserError("There is no batch to monitor. Give at least one.")
     if all(map(is_path, batches)) and [*map(str, batches)] == sorted(map(str, batches)):
         # A pattern such as week*.csv lists week10 before week2.
         batches = sorted(batches, key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(20), str(x)))
@@ -315,8 +316,7 @@ class Watcher:
             models[self.digest] = entry
             self.history.save_state()
         if self.checker is None:
-            first = models[self.digest].get("first_batch")
-            self.checker = Checker(model, first and {"target": first})
+            self.checker = Checker(model, models[self.digest].get("first_batch"))
         return self.checker
 
     def _ask_for_labels(
@@ -431,7 +431,7 @@ def _summary_of(
 
 def _digest_of_model(model: Model) -> str:
     """Tell models apart by their heads, and by what their descriptions add to an answer."""
-    added = [model.description.get(key) for key in ("threshold", "gate", "network_share")]
+    added = [model.description.get(key) for key in ("threshold", "gate", "router", "network_share")]
     digest = hashlib.sha256(json.dumps(added, sort_keys=True).encode())
     for weight in model[2].state_dict().values():
         digest.update(weight.cpu().float().numpy().tobytes())
