@@ -7,7 +7,7 @@ import hard_tables
 import numpy as np
 import pandas as pd
 import pytest
-from own_files import read_csv
+from own_files import measurements, read_csv
 from small import summary
 
 from wilds_icon import api
@@ -184,6 +184,12 @@ def test_a_drift_of_every_column_is_aligned_whatever_its_size(width, offset):
     old, new = np.random.default_rng(0).normal(size=(2, 300, width))
     squeezed = (np.arcsinh(x) for x in (old, new + offset))  # as the model reads them
     assert changes(*squeezed).measured.all()
+
+
+@pytest.mark.parametrize("drift", [5, 7, 10, 20])
+def test_one_column_far_out_of_reach_does_not_hide_the_drift_of_the_others(drift):
+    old, new = (measurements(drift=x, seed=int(x))[list("abcd")].to_numpy() for x in (0, drift))
+    assert changes(old, new).measured[[0, 2, 3]].all()
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -109,6 +109,8 @@ def compare_columns(old: Cells, new: Cells, least_gap: float) -> ColumnChanges:
     # Rows that were chosen by a cut lie apart in that column alone, and furthest in it.
     apart = np.abs(gap[[_lie_apart(*cells) for cells in columns] & ~measured])
     is_cut = len(apart) == 1 and apart[0] > STANDS_OUT * np.median(np.abs(gap))
+    if (np.abs(standard.mean(0)) > FAR / 2).sum() > 2:
+        least_gap *= min(np.sqrt(len(gap) / MANY_COLUMNS), 1)  # few columns, a shorter distance
     standard = np.where(measured, _realigned(standard), standard)
     if many_have_drifted(relations, standard, least_gap * (2 if is_cut else 1)):
         return ColumnChanges(np.ones_like(measured), np.zeros_like(measured))
@@ -123,8 +125,6 @@ def compare_columns(old: Cells, new: Cells, least_gap: float) -> ColumnChanges:
 def many_have_drifted(relations: Relations, standard: np.ndarray, least_gap: float) -> bool:
     """Say whether the columns' usual relations are broken, and aligning all of them mends that."""
     gap = standard.mean(0)
-    if (np.abs(gap) > FAR / 2).sum() > 2:  # in a narrow table, the same drift is a shorter distance
-        least_gap *= min(np.sqrt(len(gap) / MANY_COLUMNS), 1)
     if relations.left_by_other_people(gap, 2 if len(gap) > 6 else 1) <= least_gap:
         return False
     if (np.abs(gap) > MOVED).mean() < 1 / 4:
