@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from own_files import measurements, read_csv
+from sklearn.datasets import load_breast_cancer
 from small import summary
 
-from wilds_icon import api
+from wilds_icon import ICONClassifier, api
 from wilds_icon.errors import UserError
 from wilds_icon.judging.instruments import Cells, compare_columns
 
@@ -184,6 +185,14 @@ def test_a_drift_of_every_column_is_aligned_whatever_its_size(width, offset):
     old, new = np.random.default_rng(0).normal(size=(2, 300, width))
     squeezed = (np.arcsinh(x) for x in (old, new + offset))  # as the model reads them
     assert changes(*squeezed).measured.all()
+
+
+def test_columns_in_other_units_cost_nothing_once_they_are_aligned():
+    X, y = load_breast_cancer(return_X_y=True, as_frame=True)
+    factors = {"worst concave points": 0.001, "worst perimeter": 18, "mean concave points": 0.45}
+    new = X[1::2].assign(**{name: X[name] * x for name, x in factors.items()})
+    model = ICONClassifier().fit(X[::2], y[::2], X_target=new)
+    assert model.score(new, y[1::2]) >= model.score(X[1::2], y[1::2], sample_domain=0) - 0.01
 
 
 @pytest.mark.parametrize("drift", [5, 7, 10, 20])

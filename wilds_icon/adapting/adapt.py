@@ -103,7 +103,7 @@ def _train_and_choose(
     trainer = Trainer(config, start, data, columns.moves if columns else None, folder, score_hidden)
     refiner, is_judged = None, config.verdict or config.reviews
     if config.classifies and is_judged:
-        refiner = Refiner(config, trainer, start.name_embeddings)
+        refiner = Refiner(config, trainer, start.name_embeddings, columns)
         trainer.weigh_given_labels(refiner.given_weight)
     # The stack has not learnt the labels given for the new data, so they shift the vote from it.
     taught = 0.0 if data.given is None else refiner.given_weight if refiner else 1.0

@@ -30,7 +30,8 @@ class ColumnReading(NamedTuple):
     `moves` marks the backbone's features that are aligned. `rival` marks those that would be if
     every column whose cause is unknown were measured differently, and is None if there is no such
     column. `aligned` names the columns, and `unknown` describes those others, furthest first. With
-    `only_shares`, other class shares explain all that has moved.
+    `only_shares`, other class shares explain all that has moved. With `is_drift`, most columns
+    are aligned.
     """
 
     moves: Tensor
@@ -38,6 +39,7 @@ class ColumnReading(NamedTuple):
     aligned: Sequence[str] = ()
     unknown: Sequence[dict[str, Any]] = ()
     only_shares: bool = False
+    is_drift: bool = False
 
 
 def read_columns(
@@ -95,6 +97,7 @@ def read_columns(
         rival if not torch.equal(moves, rival) else None,
         [names[i] for i in furthest if measured[i]],
         [_described(names[i], before.raw[:, i], after.raw[:, i]) for i in furthest if unknown[i]],
+        is_drift=bool(measured.mean() > 0.5 if by_column else measured.any()),
     )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wilds_icon.adapting.columns import ColumnReading
 from wilds_icon.adapting.trainer import SampledFeatures, Trainer, sample_features
 from wilds_icon.config.adapt import ReviewOptions
 from wilds_icon.data.batches import TARGET
@@ -33,15 +34,20 @@ class Refiner:
     With too few samples, or too many classes, there is no `ridge`, and it does nothing.
     """
 
-    def __init__(self, options: ReviewOptions, untrained: Trainer, names: Tensor | None) -> None:
-        self.options, self.data = options, untrained.data
-        self.moves = untrained.learner.settings.moves
+    def __init__(
+        self,
+        options: ReviewOptions,
+        untrained: Trainer,
+        names: Tensor | None,
+        columns: ColumnReading | None,
+    ) -> None:
+        self.options, self.data, self.columns = options, untrained.data, columns
         data, count = self.data, self.data.task.n_outputs
         self.start = start = sample_features(untrained.learner, data, np.arange(len(data.source)))
         self.ridge: RidgeReference | None = None
         self.hints = Hints()
         if can_judge(len(data.training_rows), len(start.rows), count):
-            self.placement = PartialAlignment.of(*start[:3], self.moves)
+            self.placement = PartialAlignment.of(*start[:3], columns.moves if columns else None)
             space = self.space_of(start, self.placement(start.target))
             self.ridge, self.hints = RidgeReference(space), self._find_hints(names)
 
@@ -74,10 +80,10 @@ class Refiner:
         """How far the ensemble's labels replace those of a table's supervised models, from 0 to 1.
 
         Where the two data sets mingle there is nothing to adapt to, and the ensemble only blurs the
-        probabilities, most of all those of a rare class. Where no column is aligned, the clusters
-        that it finds may be kinds of people as well as classes.
+        probabilities, most of all those of a rare class. Unless most columns have drifted, the
+        clusters that it finds may be kinds of people as well as classes.
         """
-        if self.ridge is None or (self.moves is not None and not self.moves.any()):
+        if self.ridge is None or (self.columns is not None and not self.columns.is_drift):
             return 0.0
         if not self.options.stack:
             return 1.0

@@ -92,12 +92,18 @@ def compare_columns(old: Cells, new: Cells, least_gap: float) -> ColumnChanges:
     relations = Relations(old.scaled, len(new.scaled))
     standard = relations.standardised(new.scaled)
     gap = standard.mean(0)
-    is_far = np.abs(gap) > FAR
-    measured = np.array(
-        [far and _has_another_scale(*x) for far, x in zip(is_far, columns, strict=True)]
-    )
-    # Other people would show in the columns that go with these.
-    measured &= relations.expected(gap, ~measured) / np.where(is_far, gap, 1) < EXPLAINED
+
+    def rescaled(least: float) -> np.ndarray:
+        has_moved = np.abs(gap) > least
+        found = np.array(
+            [x and _has_another_scale(*cells) for x, cells in zip(has_moved, columns, strict=True)]
+        )
+        # Other people would show in the columns that go with these.
+        return found & (relations.expected(gap, ~found) / np.where(found, gap, 1) < EXPLAINED)
+
+    measured = rescaled(FAR)
+    if measured.sum() > 1:  # where several units have changed, a smaller change is believed too
+        measured |= rescaled(MOVED)
     gap[measured] = 0
 
     # One column may have left the others behind, which other people would have brought along.
