@@ -97,9 +97,10 @@ def panel_tables(panel: Panel, shifts: Sequence[Shift], seeds: Sequence[int]) ->
         return pd.Series({"shifts": len(gains), **means, "share kept": kept, **worst})
 
     runs = pd.DataFrame([row(shift, seed) for shift in shifts for seed in seeds])
-    show("Each shift", runs.groupby("shift", sort=False).mean(numeric_only=True))
+    gains = ["not adapting", "gain with", "gain without", "old place"]
+    show("Each shift", runs.groupby("shift", sort=False)[gains].mean())
     parts = {part: summed_up(some) for part, some in runs.groupby("part", sort=False)}
-    show("The panel", pd.DataFrame(parts | {"all": summed_up(runs)}).T)
+    show("The panel", pd.DataFrame(parts | {"all": summed_up(runs)}).T.dropna(axis=1))
 
 
 def one_class(old: Place, new: Place) -> Pair:
