@@ -9,7 +9,7 @@ import pandas as pd
 from markdown_tables import show, with_mean
 from runs import Panel, accuracy, panel_parser, right, train
 from scipy.stats import binomtest
-from shifts import SHIFTS, Shift, imbalanced, one_unit, split_1
+from shifts import SHIFTS, Shift, imbalanced, lopsided, one_unit, split_1
 
 from wilds_icon.judging.estimate import estimate_from_labels
 from wilds_icon.judging.worth_labelling import worth_labelling
@@ -30,6 +30,7 @@ TAUGHT = [
     Shift("batch1", "batch5"),
     Shift("switzerland", "hungary"),
     Shift("white", "red"),
+    Shift("white", "white", lopsided),
     Shift("emergency_room", "transfer"),
     Shift("first_year", "month_26"),
 ]

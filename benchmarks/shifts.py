@@ -41,6 +41,12 @@ def imbalanced(old: Place, new: Place) -> Pair:
     return old, new.only(np.sort(np.concatenate(kept)))
 
 
+def mostly_positive(old: Place, new: Place) -> Pair:
+    """The new data keeps a tenth of its first class."""
+    is_kept = np.random.default_rng(0).random(len(new.labels)) < 0.1
+    return old, new.only((new.labels != 0) | is_kept)
+
+
 def missing(old: Place, new: Place) -> Pair:
     """The new data lacks every other class."""
     return old, new.only(new.labels % 2 == 0)
@@ -183,6 +189,8 @@ IMAGES_AND_TEXTS = [
     Shift("books", "kitchen"),
     Shift("kitchen", "books"),
     Shift("kitchen", "books", imbalanced),
+    Shift("books", "kitchen", mostly_positive),
+    Shift("kitchen", "books", mostly_positive),
     Shift("books", "books", halves),
     Shift("books", "books", lopsided),
     Shift("kitchen", "kitchen", lopsided),

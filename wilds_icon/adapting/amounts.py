@@ -14,7 +14,7 @@ from wilds_icon.config.adapt import ReviewOptions
 from wilds_icon.data.batches import TrainingData
 from wilds_icon.judging.estimate import NINE_IN_TEN, TOO_FAR
 from wilds_icon.judging.places import PartialAlignment, can_tell_apart
-from wilds_icon.judging.verdict import Verdict, can_judge, unjudged
+from wilds_icon.judging.verdict import CANNOT_TELL, Verdict, can_judge, unjudged
 from wilds_icon.method.alignment import sampled_rows
 from wilds_icon.method.space import FeatureSpace
 
@@ -103,7 +103,7 @@ def _verdict(before: float, after: float, changed: float, shift: str) -> Verdict
         return Verdict("helped", "Adapting seems to have helped.", changed, {})
     if after > 1.2 * before:
         return Verdict("hurt", "Adapting may well have hurt.", changed, {})
-    return Verdict("unclear", "Whether adapting helped cannot be told without labels.", changed, {})
+    return Verdict("unclear", CANNOT_TELL, changed, {})
 
 
 def _with_range(losses: list[float], task: str, doubt: float, n_held_out: int) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wilds_icon.adapting.columns import ColumnReading
+from wilds_icon.adapting.columns import DECISIVE, ColumnReading
 from wilds_icon.adapting.refine import Refiner
 from wilds_icon.adapting.result import Candidate, Findings, Result, head_of, pictured_rows
 from wilds_icon.adapting.trainer import SampledFeatures
@@ -25,7 +25,7 @@ from wilds_icon.judging.novelty import NOTABLE, UNFAMILIAR, as_linear, novelty
 from wilds_icon.judging.places import PartialAlignment, can_tell_apart
 from wilds_icon.judging.reference import Reading, RidgeReference, likeliest_shares
 from wilds_icon.judging.rule import Signs, fitted_rule, forecast_accuracy
-from wilds_icon.judging.verdict import Comparison, class_shares
+from wilds_icon.judging.verdict import CANNOT_TELL, Comparison, class_shares
 from wilds_icon.method.alignment import LEAST_SAMPLES
 from wilds_icon.method.ensemble import sharpening
 from wilds_icon.method.space import FeatureSpace
@@ -34,6 +34,7 @@ from wilds_icon.models.model import Model, chance_of_new
 CALIBRATED_ROWS, MOST_CONFIDENT = 20_000, 0.99
 DISPUTED_SHARE, DISPUTED_ROWS = 0.05, 50
 AMONG_THE_OLD, ALIKE = 0.8, 0.9  # overlaps: of rows among the labelled data, and of no shift
+EVENED_OUT = 0.1  # the share of the new data that aligning takes from its commonest classes
 WHY_NOT_ADAPTED = {
     "none": "The new data is like your labelled data, so there is nothing to adapt to.",
     "people": "No column seems to be measured differently, so the run keeps to what it learnt.",
@@ -70,6 +71,8 @@ class Chooser:
         if columns is not None and columns.rival is not None:
             other = PartialAlignment.of(*found[:3], columns.rival)
             rivals.append(self._reading(self._ridge(found, other), other))
+        elif columns is None and (rival := self._other_shares(reading)):
+            rivals.append(rival)
         self.share_logits = None
         if self.shift == "shares":
             self.share_logits = (
@@ -100,6 +103,8 @@ class Chooser:
                 verdict = comparison.verdict(
                     before, self.classes(adapted), is_frozen=self.is_frozen
                 )
+                if verdict.outcome == "helped" and self._is_too_far(signs["adapted"]):
+                    verdict = verdict._replace(outcome="unclear", reason=CANNOT_TELL)
                 reason = WHY_NOT_ADAPTED.get(self.shift)
                 is_needless = bool(reason and trained and options.ensemble)
                 if reason and is_needless:
@@ -161,8 +166,13 @@ class Chooser:
     def _ridge(self, found: SampledFeatures, placement: PartialAlignment) -> RidgeReference:
         return RidgeReference(self.refiner.space_of(found, placement(found.target)))
 
-    def _reading(self, ridge: RidgeReference, placement: PartialAlignment) -> Reading:
-        """Ask the ridge classifier and any baseline about the new rows, aligned in this way."""
+    def _reading(
+        self, ridge: RidgeReference, placement: PartialAlignment, trust: float = 1
+    ) -> Reading:
+        """Ask the ridge classifier and any baseline about the new rows, aligned in this way.
+
+        The shares that they predict are believed as far as the data mingles, times `trust`.
+        """
         logits = [ridge.logits]
         if (baseline := self.trained) is not None:
             outputs = head_of(baseline.model, placement(self.found.target)[0]).outputs
@@ -171,8 +181,28 @@ class Chooser:
             sureness = float(logits[-1].softmax(1).amax(1).mean())
             logits[0] = logits[0] * sharpening(logits[0], sureness)
         # In a table, other people move the predicted shares as well, and need no correction.
-        trust = ridge.space.overlap if self.columns is None else 0
+        trust *= ridge.space.overlap if self.columns is None else 0
         return Reading(logits).in_its_own_shares(self.prior, trust)
+
+    def _other_shares(self, aligned: Reading) -> Reading | None:
+        """Return the reading that lopsided predictions are right, if it stands.
+
+        A shift can push a model towards one class, and aligning then mends that. But that class
+        may also have become commoner, and aligning then takes it away.
+        """
+        found = self.found
+        as_it_is = PartialAlignment.of(*found[:3], torch.tensor(False))
+        ridge = self._ridge(found, as_it_is)
+        reading = self._reading(ridge, as_it_is, trust=0)
+        own, other = ((x.shares - self.prior).abs().sum() / 2 for x in (aligned, reading))
+        if other < own + EVENED_OUT or not ridge.reads_as_usual:
+            return None
+        reading = reading.in_its_own_shares(self.prior, 1)
+        if (given := self.refiner.hints.given) is not None:
+            ours, its = (x.chances(given.clamp_min(0))[given >= 0] for x in (aligned, reading))
+            if (ours.log() - its.log()).sum() > DECISIVE:
+                return None
+        return reading
 
     def _temperature(self, baseline: Candidate) -> float:
         """Find the factor that calibrates the baseline's logits on the held-out rows."""
@@ -193,6 +223,11 @@ class Chooser:
         if is_alike and refiner.hints.given is None and not can_tell_apart(old, new):
             return "none"
         return "other" if columns is None else "people"
+
+    def _is_too_far(self, signs: Signs) -> bool:
+        """Say whether only the references speak for a gain, and they cannot give a number."""
+        rule = fitted_rule()
+        return self.columns is None and forecast_accuracy(signs, rule).doubt > rule["most_doubt"]
 
     def _rivals(self, candidate: Candidate) -> list[float]:
         return [x.agreement(self.classes(candidate)) for x in self.comparison.rivals]

@@ -87,7 +87,7 @@ def read_columns(
         changes = _settled(changes, readings, fits)
 
     measured, unknown = changes
-    if data.given is None and not measured.any() and _only_shares(old, data, rows, features):
+    if not measured.any() and _only_shares(old, data, rows, features):
         return ColumnReading(torch.tensor(False), only_shares=True)
     moves, rival = (
         mask(x) if by_column else torch.tensor(x.any()) for x in (measured, measured | unknown)

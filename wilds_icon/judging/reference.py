@@ -19,6 +19,8 @@ from wilds_icon.method.space import FeatureSpace
 RIDGE, SMOOTHING = 0.1, 0.01
 SHARE_STEPS, SHARE_PULL = 100, 0.02
 BY_CHANCE = 0.01  # the level at which a difference in shares is real
+# Other class shares leave a reference about as sure as usual, and spread its logits no further.
+LESS_SURE, WIDER = 0.05, 1.25
 
 
 class RidgeReference:
@@ -55,6 +57,15 @@ class RidgeReference:
         return bool(chi2_contingency(table[:, table.any(0)]).pvalue < BY_CHANCE)
 
     @property
+    def reads_as_usual(self) -> bool:
+        """Whether its logits for the new rows are such as other class shares alone could give."""
+        usual, now = (x.softmax(1).amax(1).mean() for x in (self.left_out, self.logits))
+        old, new = (
+            (x - x.mean(1, keepdim=True)).var(0).sum() for x in (self.left_out, self.logits)
+        )
+        return bool(now > usual - LESS_SURE and new < WIDER * old)
+
+    @property
     def cohesion(self) -> float:
         """How far neighbours in the new data get one class from it: 0 by chance, 1 always."""
         return neighbours_agree(self.space, self.logits.argmax(1))
@@ -89,8 +100,13 @@ class Reading:
 
     def in_its_own_shares(self, prior: Tensor, trust: float) -> "Reading":
         """Believe the shares in which it puts the new rows, as far as `trust` says, from 0 to 1."""
-        shares = self.probabilities.argmax(1).bincount(minlength=len(prior)) / len(self.logits[0])
-        return self.shifted(trust * ((shares + SMOOTHING) / (prior + SMOOTHING)).log())
+        return self.shifted(trust * ((self.shares + SMOOTHING) / (prior + SMOOTHING)).log())
+
+    @property
+    def shares(self) -> Tensor:
+        """The share of the new rows that it puts in each class."""
+        rows, count = self.probabilities.shape
+        return self.probabilities.argmax(1).bincount(minlength=count) / rows
 
     def chances(self, classes: Tensor) -> Tensor:
         """Return each row's chance that its class is right, if this account is."""

@@ -1,5 +1,6 @@
 """Judges without labels whether adapting helped. docs/trust.md says how often it is right."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +14,7 @@ from wilds_icon.method.space import FeatureSpace
 Finding = Literal["helped", "hurt", "unclear"]
 TOLERATED_LOSS = 0.02
 FINE_TUNED_CAUTION = 0.5  # the rule was fitted on frozen backbones, which cannot be spoilt
+CANNOT_TELL = "Whether adapting helped cannot be told without labels."
 TOO_FEW = f"Adapting cannot be judged with under {LEAST_SAMPLES} samples in a data set."
 TOO_MANY = f"Adapting cannot be judged with over {MOST_CLASSES:,} classes."
 
@@ -82,13 +84,13 @@ def class_shares(space: FeatureSpace) -> Tensor:
 def weigh(signs: Signs, rule: Mapping[str, Any], caution: float = 0) -> tuple[Finding, str]:
     """Turn the rule's forecast of the gain into a finding. `caution` is in units of its doubt."""
     gain, doubt = forecast_gain(signs, rule)
-    if gain > rule["helped_from"] * doubt:
+    if gain > rule["helped_from"] * math.sqrt(doubt**2 + signs.noise):
         return "helped", "Adapting seems to have helped."
     if gain - caution * doubt < -TOLERATED_LOSS:
         return "hurt", "Adapting may well have hurt."
     if signs.changed <= TOLERATED_LOSS:
         return "unclear", "Adapting changed too little to matter."
-    return "unclear", "Whether adapting helped cannot be told without labels."
+    return "unclear", CANNOT_TELL
 
 
 def unjudged(n_classes: int, changed: float) -> Verdict:

@@ -103,7 +103,7 @@ def _findings(result: Result, new: Dataset) -> dict[str, Any]:
     if novelty is not None:
         share = float((novelty > UNFAMILIAR).float().mean())
         found["unfamiliar"] = {"share": share, "notable": findings.has_new_classes}
-    if (columns := findings.columns) is not None or findings.shift != "other":
+    if (columns := findings.columns) is not None or findings.shift != "other" or findings.disputed:
         ids = dict(zip(new.rows.tolist(), new.ids, strict=True))
         found["shift"] = {
             "kind": findings.shift,
@@ -116,10 +116,16 @@ def _findings(result: Result, new: Dataset) -> dict[str, Any]:
 
 
 def advice_on(findings: Findings) -> list[str]:
-    """Say what has moved in a table, and what the user can do about it."""
+    """Say what has moved, and what the user can do about it."""
     columns, lines = findings.columns, []
     if findings.shift == "shares":
         lines.append("Only the classes' shares seem to have changed.")
+    if columns is None and findings.disputed:
+        lines.append(
+            "The model of your labelled data finds the classes in other shares than they had. If "
+            "they really are, it is right. If the shift only makes it seem so, the adapted model "
+            "is. A dozen labels from `wilds-icon suggest` can settle it."
+        )
     if columns is not None and (names := columns.aligned):
         shown = listed(f"`{name}`" for name in names[:NAMED_COLUMNS])
         more = f" and {len(names) - NAMED_COLUMNS} more" * (len(names) > NAMED_COLUMNS)
