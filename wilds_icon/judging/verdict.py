@@ -13,7 +13,9 @@ from wilds_icon.method.space import FeatureSpace
 
 Finding = Literal["helped", "hurt", "unclear"]
 TOLERATED_LOSS = 0.02
-FINE_TUNED_CAUTION = 0.5  # the rule was fitted on frozen backbones, which cannot be spoilt
+# The rule was fitted on frozen backbones, which cannot be spoilt. A fine-tuned one is doubted more,
+# unless its classes follow the neighbourhoods of the baseline's own features so much better.
+FINE_TUNED_CAUTION, TIGHTER = 0.5, 0.05
 CANNOT_TELL = "Whether adapting helped cannot be told without labels."
 TOO_FEW = f"Adapting cannot be judged with under {LEAST_SAMPLES} samples in a data set."
 TOO_MANY = f"Adapting cannot be judged with over {MOST_CLASSES:,} classes."
@@ -64,7 +66,6 @@ class Comparison:
     def verdict(self, baseline: Tensor, adapted: Tensor, *, is_frozen: bool) -> Verdict:
         """Say whether the adapted model's classes seem better than the baseline's."""
         signs = self.signs(adapted, baseline)
-        outcome, opening = weigh(signs, fitted_rule(), 0 if is_frozen else FINE_TUNED_CAUTION)
         checks = {
             name: {
                 "references": self.reading.agreement(classes),
@@ -72,6 +73,9 @@ class Comparison:
             }
             for name, classes in (("source_only", baseline), ("adapted", adapted))
         }
+        tighter = checks["adapted"]["neighbours"] - checks["source_only"]["neighbours"]
+        caution = 0 if is_frozen or tighter > TIGHTER else FINE_TUNED_CAUTION
+        outcome, opening = weigh(signs, fitted_rule(), caution)
         reason = f"{opening} It changed {signs.changed:.1%} of the predictions."
         return Verdict(outcome, reason, signs.changed, checks)
 
