@@ -115,10 +115,16 @@ def test_predict_and_the_exported_file_give_the_runs_classes_and_true_probabilit
     found = pd.read_csv("out.csv")
     assert found.prediction.equals(pd.read_csv("run/predictions.csv").prediction)
     assert f"threshold changed {(found.confidence < 0.5).sum()} of them to {ILL}" in printed
+    assert "the estimated accuracy without the threshold is" in printed
     assert found[f"p_{ILL}"].mean() < 0.35 < (found.prediction == ILL).mean()
     for domain in ("auto", "source"):
         old = api.outputs("run", patients(2000, 2), domain=domain).measured
         assert old["classes"][ILL]["recall"] > 0.9
+
+
+def test_monitor_says_that_its_accuracy_is_without_the_threshold(cli, run, no_pictures):
+    assert "accuracy without the threshold is" in cli("monitor run new.csv --out history").ok().out
+    assert "Its accuracy without the threshold" in Path("history/history.html").read_text()
 
 
 @pytest.mark.slow

@@ -111,6 +111,15 @@ def test_a_runs_measured_score_goes_before_its_estimate(cli):
     assert api.monitor("run/model.safetensors", new, "other")[0]["expected"] > 0.9
 
 
+def test_a_run_that_gives_its_model_back_does_not_change_what_is_expected(cli, runs):
+    other = batch(2, drift=5, labels=True)
+    other["label"] = np.roll(other.label, 1)
+    assert api.adapt(None, other, "next", model=runs / "adapted")["verdict"]["model"] != "adapted"
+    models, usual = (runs / "adapted", "next"), batch(3, drift=5)
+    before, after = (api.outputs(x, usual, check=True).check.expected for x in models)
+    assert after == before
+
+
 def test_a_place_where_adapting_collapsed_does_not_count_as_known(runs):
     model = open_model(runs / "adapted")
     place = model.description["summaries"]["target"]
@@ -211,6 +220,19 @@ def test_a_mended_table_replaces_its_periods_and_a_later_part_joins_them(monitor
         ("2024-01 (2)", "no"),
         ("2024-02", "no"),
     ]
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_a_mended_period_keeps_its_late_labels_by_id_or_says_that_they_are_lost(monitor, has_ids):
+    table = dated([1], labels=True)
+    table = table.assign(id=[f"row{n}" for n in range(40)]) if has_ids else table
+    broken, flags = table.assign(b=table.b * 10), "--time_column day" + " --id_column id" * has_ids
+    monitor(save("all.csv", broken.drop(columns="label")), flags).ok()
+    monitor(save("late.csv", broken[:20]), flags).ok()
+    assert history("labels") == ["20"]
+    told = monitor(save("all.csv", table.drop(columns="label")[::-1]), flags).ok()
+    assert history("labels", "accuracy") == [("20", "1.0") if has_ids else ("0", "")]
+    assert ("2024-01 loses 20 labels" in told.err) != has_ids
 
 
 def test_a_time_column_may_be_a_feature(cli):

@@ -58,6 +58,8 @@ def expect_as_measured(model: Model, run: Path) -> None:
     if not (run / "summary.json").is_file() or "target" not in known_places(model):
         return
     summary = read_summary(run)
+    if summary["config"]["source"] is None and summary["verdict"]["model"] == "source_only":
+        return  # the model is as it came, so its latest place is another run's new data
     metrics, rows = summary["metrics"].get("target"), summary.get("n_scored", 0)
     if metrics and rows >= LEAST_SAMPLES and "threshold" not in model.description:
         place = model.description["summaries"]["target"]

@@ -178,6 +178,11 @@ def _from_earlier_run(
 ) -> tuple[Model, Sequence[str]]:
     if (takes := modality_named(model.description["input"])).name != data.modality.name:
         raise UserError(f"--model {config.model} takes {takes.form}, not {data.modality.form}.")
+    if "router" in model.description:
+        logger.info(
+            "Note: %s serves several places. With --source, only its layers for the latest are "
+            "kept, and they are the baseline. Without --source, every place is kept.", config.model,
+        )  # fmt: skip
     model = model.places()[-1]
     if "share_logits" in model.description:  # those were the shares of that run's new data
         model = model.for_domain("source")

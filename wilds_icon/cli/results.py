@@ -81,7 +81,7 @@ def predict(
     write_predictions(out, found, probabilities=probabilities, min_confidence=min_confidence)
     print(f"{len(found.ids)} predictions are in {out}.", *prediction_lines(found), sep="\n")
     if found.check is not None:
-        print(*check_lines(found.check, found.task, len(found.classes)), sep="\n")
+        print(*check_lines(found.check, found.task, len(found.classes), found.threshold), sep="\n")
     if features is not None and found.features is not None:
         features.parent.mkdir(parents=True, exist_ok=True)
         write_features(features, found.features)

@@ -12,8 +12,10 @@ SCORE_NAMES = {"classification": "accuracy", "multilabel": "share of right label
 ADAPT = "adapt again, with this batch as --target"
 
 
-def score_name(task: str) -> str:
-    return SCORE_NAMES.get(task, "root mean squared error")
+def score_name(task: str, threshold: Any = None) -> str:
+    """Name what a check estimates. That is of the likeliest classes, whatever a threshold says."""
+    name = SCORE_NAMES.get(task, "root mean squared error")
+    return f"{name} without the threshold" if threshold else name
 
 
 def as_score(error: Range, task: str) -> Range:
@@ -29,9 +31,9 @@ def written(error: Range, task: str, *, with_range: bool = True) -> str:
     return f"{value:.0%}" + f" ({100 * low:.0f} to {100 * high:.0f})" * with_range
 
 
-def check_lines(check: Check, task: str, n_classes: int) -> list[str]:
+def check_lines(check: Check, task: str, n_classes: int, threshold: Any) -> list[str]:
     """Say what the inputs show and, after an alarm, what to do."""
-    found = finding(check, check.error(task, n_classes), task)
+    found = finding(check, check.error(task, n_classes), task, threshold)
     if check.alarm:
         return [f"Alarm: {found}", f"  {advice(check, 'some random rows')}"]
     return [f"No alarm from the inputs: {found}", *[f"  {caution(check)}"] * bool(caution(check))]
@@ -48,9 +50,9 @@ def caution(check: Check) -> str:
     return ""
 
 
-def finding(check: Check, error: Range | None, task: str) -> str:
+def finding(check: Check, error: Range | None, task: str, threshold: Any) -> str:
     """Give the estimate beside what was expected, or else the loss alone, and then the drift."""
-    name, loss = score_name(task), check.loss.value
+    name, loss = score_name(task, threshold), check.loss.value
     if error and check.expected:
         usual = written(check.expected, task, with_range=False)
         found = f"the estimated {name} is {written(error, task)}, against {usual} expected"

@@ -104,6 +104,12 @@ class History:
             return with_ids if 2 * (with_ids >= 0).sum() >= (found >= 0).sum() else found
         return found
 
+    def find_by_id(self, record: Mapping[str, Any], id_keys: np.ndarray) -> np.ndarray:
+        """Return the row that each id has in a stored batch, or -1 unless both have it once."""
+        own = pd.Series(self.read(record["number"], "id_keys")).drop_duplicates(keep=False)
+        rows = pd.Series(own.index, own.to_numpy()).reindex(id_keys, fill_value=-1).to_numpy()
+        return np.where(pd.Series(id_keys).duplicated(keep=False), -1, rows)
+
     def _file(self, number: int) -> Path:
         return self.folder / BATCHES / f"{number:05d}.safetensors"
 

@@ -222,7 +222,7 @@ def closing_lines(
     for entry in shown[-PRINTED:]:
         record, opening = entry.record, "ALARM" if entry.alarm else "no alarm"
         line = f"{record['name']}, {record['rows']:,} rows, {opening}: "
-        line += words.finding(entry.check, entry.error, task)
+        line += words.finding(entry.check, entry.error, task, entry.model["threshold"])
         if entry.measured:
             count = record["scores"]["rows"]
             line += f" On {count:,} labels it is {words.written(entry.measured, task)}."

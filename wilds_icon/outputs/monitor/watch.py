@@ -259,15 +259,33 @@ class Watcher:
             batch = batch.only(np.flatnonzero(~is_old))
         if len(batch.data) < LEAST_SAMPLES:
             return batch
-        labels = batch.labels.copy()
-        for record, places in outgrown:  # the labels that came late are kept
-            lacking = (places >= 0) & ~has_label(labels)
-            labels[lacking] = history.read(record["number"], "labels")[places[lacking]]
+        labels = self._with_earlier_labels(batch, name, outgrown)
         earlier = [record for record, _ in outgrown]
         self._check(replace(batch, labels=labels), name, origin, earlier[-1] if earlier else None)
         for record in earlier[:-1]:
             history.remove(record["number"])
         return None
+
+    def _with_earlier_labels(
+        self, batch: Batch, name: str, outgrown: Sequence[tuple[Record, np.ndarray]]
+    ) -> np.ndarray:
+        """Add the labels of the batches that this one replaces. A mended row is known by its id."""
+        labels, before = batch.labels.copy(), 0
+        for record, places in outgrown:
+            stored = self.history.read(record["number"], "labels")
+            if len(batch.id_keys):
+                places = np.where(
+                    places >= 0, places, self.history.find_by_id(record, batch.id_keys)
+                )
+            lacking = (places >= 0) & ~has_label(labels)
+            labels[lacking] = stored[places[lacking]]
+            before += int(has_label(stored).sum())
+        if (lost := before - int(has_label(labels).sum())) > 0:
+            logger.info(
+                "Warning: %s loses %d labels, as their rows have changed or gone, and no id finds "
+                "them. Give them again, with the rows as they are now.", name, lost,
+            )  # fmt: skip
+        return labels
 
     def _check(self, batch: Batch, name: str, origin: str, earlier: Record | None) -> None:
         """Run the model on a batch, and store the findings, in place of any `earlier` ones."""
