@@ -7,6 +7,7 @@ import hard_tables
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from own_files import measurements, read_csv
 from sklearn.datasets import load_breast_cancer
 from small import summary
@@ -14,6 +15,7 @@ from small import summary
 from wilds_icon import ICONClassifier, api
 from wilds_icon.errors import UserError
 from wilds_icon.judging.instruments import Cells, compare_columns
+from wilds_icon.modalities import MODALITIES
 
 
 def accuracies(found):
@@ -193,6 +195,41 @@ def test_columns_in_other_units_cost_nothing_once_they_are_aligned():
     new = X[1::2].assign(**{name: X[name] * x for name, x in factors.items()})
     model = ICONClassifier().fit(X[::2], y[::2], X_target=new)
     assert model.score(new, y[1::2]) >= model.score(X[1::2], y[1::2], sample_domain=0) - 0.01
+
+
+class Embeddings(api.Modality):
+    """Features as a frozen backbone gives them for texts. A sample is a tensor."""
+
+    name, form, default_model, single_view = "embedding", "embeddings", "none", True
+
+    def recognises_object(self, data):
+        return isinstance(data, list) and isinstance(data[0], torch.Tensor)
+
+    def fingerprint(self, content):
+        return 0, content.numpy().tobytes()
+
+    def load_backbone(self, config):
+        return torch.nn.Identity(), {}
+
+    def inputs(self, contents, description, *, random_crop=False):
+        return api.RawInputs(contents, torch.as_tensor, lambda rows, _: torch.stack(list(rows)))
+
+
+@pytest.mark.filterwarnings("ignore:.*like no place")
+def test_a_class_that_has_become_commoner_is_not_aligned_away(monkeypatch):
+    """The new samples are 95% of one class, and have also moved in ways that no class explains."""
+    monkeypatch.setitem(MODALITIES, "embedding", Embeddings())
+    rng = np.random.default_rng(0)
+    y, truth = (rng.random(500) < share for share in (0.5, 0.95))
+    old, new = (rng.normal(size=(500, 60)) + np.outer(x, np.arange(60) < 4) for x in (y, truth))
+    new += np.where(np.arange(60) < 4, 0, (-1) ** np.arange(60))
+    X, X_new = (list(torch.tensor(x).float()) for x in (old, new))
+    ours, unguarded = (
+        ICONClassifier(n_epochs=3, settings={"fall_back": x}).fit(X, y, X_target=X_new)
+        for x in (True, False)
+    )
+    assert ours.verdict_.outcome == "hurt"
+    assert unguarded.score(X_new, truth) < ours.score(X_new, truth) - 0.05
 
 
 @pytest.mark.parametrize("drift", [5, 7, 10, 20])
