@@ -1,4 +1,4 @@
-"""Short runs of every command, to show that a change to the code leaves their results alone.
+"""Short runs of the commands that train, to show that a change leaves their results alone.
 
     python benchmarks/golden.py FILE --record    # before the change
     python benchmarks/golden.py FILE             # after it

@@ -135,7 +135,8 @@ class Images(Modality):
         self, config: AdaptConfig, contents: Sequence[Sequence[Any]], library_model: str
     ) -> dict[str, Any]:
         """Let a frozen backbone see each image's centre too. That gains more than a strong view."""
-        if not (config.freeze_backbone and config.pretrained and config.command == "adapt"):
+        is_ours = config.module is None and config.bottleneck_dim and config.command == "adapt"
+        if not (config.freeze_backbone and config.pretrained and is_ours):
             return {}
         chosen: dict[str, Any] = {}
         if config.given.isdisjoint({"crop_share", "centre_share"}):

@@ -110,12 +110,12 @@ def _findings(result: Result, new: Dataset) -> dict[str, Any]:
             "aligned": list(columns.aligned) if columns else [],
             "unknown": list(columns.unknown[:NAMED_COLUMNS]) if columns else [],
             "disputed": [ids[row] for row in findings.disputed],
-            "advice": advice_on(findings),
+            "advice": advice_on(findings, is_adapted=not result.falls_back),
         }
     return {key: value for key, value in found.items() if value}
 
 
-def advice_on(findings: Findings) -> list[str]:
+def advice_on(findings: Findings, *, is_adapted: bool) -> list[str]:
     """Say what has moved, and what the user can do about it."""
     columns, lines = findings.columns, []
     if findings.shift == "shares":
@@ -126,7 +126,7 @@ def advice_on(findings: Findings) -> list[str]:
             "they really are, it is right. If the shift only makes it seem so, the adapted model "
             "is. A dozen labels from `wilds-icon suggest` can settle it."
         )
-    if columns is not None and (names := columns.aligned):
+    if is_adapted and columns is not None and (names := columns.aligned):
         shown = listed(f"`{name}`" for name in names[:NAMED_COLUMNS])
         more = f" and {len(names) - NAMED_COLUMNS} more" * (len(names) > NAMED_COLUMNS)
         lines.append(f"Taken to be measured differently, and aligned: {shown}{more}.")
