@@ -109,6 +109,8 @@ def test_samples_are_accepted_only_as_far_as_the_low_end_of_the_estimate_allows(
     assert shares[0.83] == [1, 0.8, 0.6, 0.4]
     assert shares[0.6] == [0.6, 0.4, 0.4, 0.4]
     assert shares[0.1] == [0] * 4
+    few_are_sure = np.repeat([1, 0.5], [100, 900])
+    assert not any(row["share"] for row in acceptance(few_are_sure, few_are_sure, 0.55))
     assert not any(row["share"] for row in acceptance(np.ones(20), np.ones(20), 0.99))
 
 

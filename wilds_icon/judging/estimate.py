@@ -15,7 +15,7 @@ NEAR_CHANCE = 0.15  # of the way from guessing to always being right
 TAUGHT_GAIN, TAUGHT_REACH = 0.2, 0.6  # of the errors that a few given labels mend: usually, at most
 SLOPE_PRIOR, LEAST_VARIANCE = 0.5, 0.6
 WANTED = (0.8, 0.9, 0.95, 0.99)
-LEAST_ACCEPTED = 30
+LEAST_ACCEPTED, LEAST_SHARE = 30, 0.25  # the very surest rows are less often right than they seem
 TOO_FAR = (
     "The new data lies so far from your labelled data, as the model sees them, that nothing "
     "without labels says how often it is right."
@@ -96,7 +96,8 @@ def acceptance(confidence: np.ndarray, chances: np.ndarray, low: float) -> list[
     expected = expit(odds - lowering)[order].cumsum() / np.arange(1, len(order) + 1)
     # A cut lies at a whole thousandth, and never between rows that it could not tell apart.
     cuts = np.floor(1000 * confidence[order].astype(float)) / 1000
-    can_cut = np.r_[cuts[1:] < cuts[:-1], True] & (np.arange(len(order)) + 1 >= LEAST_ACCEPTED)
+    is_enough = np.arange(len(order)) + 1 >= max(LEAST_ACCEPTED, LEAST_SHARE * len(order))
+    can_cut = np.r_[cuts[1:] < cuts[:-1], True] & is_enough
     cuts[-1], rows = 0, []
     for wanted in WANTED:
         least, share = 1.0, 0.0
