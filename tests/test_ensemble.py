@@ -84,7 +84,9 @@ def test_an_image_text_model_reads_the_names_and_exports(cli, aligned_folders, j
     model, theirs = open_model(Path("run")), transformers.AutoModel.from_pretrained("joint")
     pixels = torch.randn(2, 3, 32, 32)
     if not torch.cuda.is_available():  # where it was frozen
-        torch.testing.assert_close(model[0](pixels), theirs.vision_model(pixels).pooler_output)
+        centre = torch.nn.functional.interpolate(pixels[..., 2:30, 2:30], 32, mode="bilinear")
+        whole, zoomed = (theirs.vision_model(x).pooler_output for x in (pixels, centre))
+        torch.testing.assert_close(model[0](pixels), (whole + zoomed) / 2)
     cli("export run --out folder").ok()
     write_table("names.csv", [("Car", "oven")], ("class", "words"))
     cli(aligned_folders, joint_model, "--class_names names.csv --overwrite").refused("names Car")

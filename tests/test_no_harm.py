@@ -232,9 +232,9 @@ def test_a_class_that_has_become_commoner_is_not_aligned_away(monkeypatch):
     assert unguarded.score(X_new, truth) < ours.score(X_new, truth) - 0.05
 
 
-@pytest.mark.parametrize("drift", [5, 7, 10, 20])
+@pytest.mark.parametrize("drift", [-4, 5, 7, 10, 20])
 def test_one_column_far_out_of_reach_does_not_hide_the_drift_of_the_others(drift):
-    old, new = (measurements(drift=x, seed=int(x))[list("abcd")].to_numpy() for x in (0, drift))
+    old, new = (measurements(drift=x, seed=abs(x))[list("abcd")].to_numpy() for x in (0, drift))
     assert changes(old, new).measured[[0, 2, 3]].all()
 
 

@@ -62,6 +62,7 @@ def test_a_masked_autoencoder_sees_the_whole_image(cli, folders, as_module):
     shaken(transformers.ViTMAEModel(transformers.ViTMAEConfig(**VISION))).save_pretrained("mae")
     model = transformers.AutoModel.from_pretrained("mae") if as_module else "mae"
     brief = {"algorithm": "ERM", "n_epochs": 1, "steps_per_epoch": 2, "estimate": False}
+    brief |= {"centre_share": 1}
     api.adapt("S", "T", "run", model=model, image_size=32, freeze_backbone=True, **brief)
     backbone = open_model(Path("run"))[0]
     whole = transformers.AutoModel.from_pretrained("mae", mask_ratio=0.0)

@@ -117,7 +117,7 @@ def _train_and_choose(
         trainer.learner.teacher = partial(plain.learner.network.to, trainer.learner.device)
     trainer.train()
     if baseline is not None:
-        baseline.model.cpu()  # as the teacher, it went back to the device
+        baseline.model.cpu().eval()  # as the teacher, it went back to the device and to training
 
     if refiner is None:
         adapted = trainer.finish(stack, taught)

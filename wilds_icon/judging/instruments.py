@@ -18,6 +18,7 @@ LEAST_FACTOR, SAME_SHAPE = 1.3, 0.08  # of another unit, and the distance of its
 RESTORED = 1.5  # aligning must bring rows this much nearer to the columns' usual relations
 EXPLAINED = 0.4  # an explanation leaves at most this share of the distance between the means
 STANDS_OUT = 1.4  # times the usual column's gap
+BEYOND_A_CUT = 4.5  # standard deviations: the halves of an even spread lie 3.5 apart
 MANY_VALUES, LEAST_CELLS, MANY_COLUMNS = 12, 20, 9
 
 
@@ -114,7 +115,7 @@ def compare_columns(old: Cells, new: Cells, least_gap: float) -> ColumnChanges:
 
     # Rows that were chosen by a cut lie apart in that column alone, and furthest in it.
     apart = np.abs(gap[[_lie_apart(*cells) for cells in columns] & ~measured])
-    is_cut = len(apart) == 1 and apart[0] > STANDS_OUT * np.median(np.abs(gap))
+    is_cut = len(apart) == 1 and STANDS_OUT * np.median(np.abs(gap)) < apart[0] < BEYOND_A_CUT
     if (np.abs(standard.mean(0)) > FAR / 2).sum() > 2:
         least_gap *= min(np.sqrt(len(gap) / MANY_COLUMNS), 1)  # few columns, a shorter distance
     standard = np.where(measured, _realigned(standard), standard)
