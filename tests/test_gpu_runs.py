@@ -61,6 +61,7 @@ def assert_predicts_alike_without_a_gpu(cli, run, data, flags="--probabilities")
     np.testing.assert_allclose(on_gpu[on_cpu.columns], on_cpu, atol=0.02)  # a GPU may use TF32
 
 
+@slow
 @pytest.mark.usefixtures("linear_umap", "no_pictures")
 def test_train_resumes_evaluates_reports_and_exports(cli, loop):
     short = "--gradient_accumulation_steps 2 --icon_umap_dim 8 --icon_umap_samples 50"
