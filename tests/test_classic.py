@@ -192,7 +192,7 @@ def test_the_authors_flags_become_the_terms_that_they_mean(cli):
 
 def assert_resnet_50_trained(printed, run, *, is_visda):
     assert "oracle" in printed
-    assert ("Desk_Lamp" in printed) == is_visda
+    assert ("\n    Desk_Lamp" in printed) == is_visda  # the table of each class's accuracy
     assert load_file(run / "model.safetensors")["bottleneck.0.weight"].shape[1] == 2048
     assert ("eqinv_contrast" in pd.read_csv(run / "terms.csv")) == is_visda
 

@@ -174,6 +174,8 @@ def test_the_saved_model_gives_the_ensembles_labels_to_new_samples(cli):
     means, moves = rng.normal(0, 0.8, (2, 5, 40))
     source, target, later = rng.normal(0, 1, (3, 300, 40)) + means[LABELS]
     target, later = (x + 1.5 * moves[LABELS] for x in (target, later))
+    widen = rng.normal(size=(40, 256))  # to the width of an embedding
+    source, target, later = (x @ widen for x in (source, target, later))
     right = {}
     for name in ("refined", "plain"):
         api.adapt((source, LABELS), target, name, ensemble=name == "refined", verdict=False)

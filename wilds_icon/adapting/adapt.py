@@ -11,7 +11,7 @@ from torch import Tensor
 
 from wilds_icon.adapting.amounts import choose_without_classes
 from wilds_icon.adapting.choose import Chooser
-from wilds_icon.adapting.columns import ColumnReading, read_columns
+from wilds_icon.adapting.columns import ColumnReading, has_own_columns, read_columns
 from wilds_icon.adapting.epochs import Scorer
 from wilds_icon.adapting.refine import Refiner
 from wilds_icon.adapting.result import Result
@@ -73,7 +73,7 @@ def adapt(
     if not (config.freeze_backbone or labelled.modality.has_cheap_features):
         _note_if_slow(config)
     columns = None
-    if new is not None and config.align and "columns" in labelled.description:
+    if new is not None and config.align and has_own_columns(config, labelled):
         by_column = isinstance(start.model[0], ColumnScaler)
         columns = read_columns(config, labelled, new, data, by_column=by_column)
     stack = start.model.stack if data.is_drawn else _stack(config, labelled, data)

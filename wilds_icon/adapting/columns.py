@@ -21,6 +21,7 @@ from wilds_icon.models.tables import ColumnScaler
 from wilds_icon.tasks.classification import Classification
 
 DECISIVE = 2.0  # the log of the odds that given labels must put on another reading
+EMBEDDING_WIDTH = 256
 TRIED_ALONE = 3  # of the columns that moved furthest
 
 
@@ -40,6 +41,13 @@ class ColumnReading(NamedTuple):
     unknown: Sequence[dict[str, Any]] = ()
     only_shares: bool = False
     is_drift: bool = False
+
+
+def has_own_columns(options: ReviewOptions, data: Dataset) -> bool:
+    """Say whether data has columns that mean something, and is not an embedding in a table."""
+    columns = data.description.get("columns", ())
+    is_embedding = len(columns) >= EMBEDDING_WIDTH and all("categories" not in x for x in columns)
+    return bool(columns and (options.align_columns or not is_embedding))
 
 
 def read_columns(
