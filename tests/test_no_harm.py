@@ -229,7 +229,9 @@ def test_a_class_that_has_become_commoner_is_not_aligned_away(monkeypatch):
         for x in (True, False)
     )
     assert ours.verdict_.outcome == "hurt"
-    assert unguarded.score(X_new, truth) < ours.score(X_new, truth) - 0.05
+    kept = ours.score(X_new, truth)
+    assert unguarded.score(X_new, truth) < kept - 0.05
+    assert ours.adapt(X_new).score(X_new, truth) >= kept  # without the labelled data
 
 
 @pytest.mark.parametrize("drift", [-4, 5, 7, 10, 20])

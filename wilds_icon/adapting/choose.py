@@ -195,7 +195,8 @@ class Chooser:
         ridge = self._ridge(found, as_it_is)
         reading = self._reading(ridge, as_it_is, trust=0)
         own, other = ((x.shares - self.prior).abs().sum() / 2 for x in (aligned, reading))
-        if other < own + EVENED_OUT or not ridge.reads_as_usual:
+        is_wider = ridge.spreads_wider and not self.refiner.data.is_drawn  # those spread too little
+        if other < own + EVENED_OUT or is_wider or not ridge.is_as_sure:
             return None
         reading = reading.in_its_own_shares(self.prior, 1)
         if (given := self.refiner.hints.given) is not None:

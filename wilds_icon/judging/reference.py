@@ -57,13 +57,18 @@ class RidgeReference:
         return bool(chi2_contingency(table[:, table.any(0)]).pvalue < BY_CHANCE)
 
     @property
-    def reads_as_usual(self) -> bool:
-        """Whether its logits for the new rows are such as other class shares alone could give."""
+    def is_as_sure(self) -> bool:
+        """Whether it is about as sure of the new rows as of the labelled ones."""
         usual, now = (x.softmax(1).amax(1).mean() for x in (self.left_out, self.logits))
+        return bool(now > usual - LESS_SURE)
+
+    @property
+    def spreads_wider(self) -> bool:
+        """Whether its logits for the new rows spread further than other shares could make them."""
         old, new = (
             (x - x.mean(1, keepdim=True)).var(0).sum() for x in (self.left_out, self.logits)
         )
-        return bool(now > usual - LESS_SURE and new < WIDER * old)
+        return bool(new > WIDER * old)
 
     @property
     def cohesion(self) -> float:

@@ -120,7 +120,7 @@ def advice_on(findings: Findings, *, is_adapted: bool) -> list[str]:
     columns, lines = findings.columns, []
     if findings.shift == "shares":
         lines.append("Only the classes' shares seem to have changed.")
-    if columns is None and findings.disputed:
+    if columns is None and findings.disputed and "baseline" in findings.signs:
         lines.append(
             "The model of your labelled data finds the classes in other shares than they had. If "
             "they really are, it is right. If the shift only makes it seem so, the adapted model "
