@@ -61,7 +61,7 @@ def test_every_data_set_with_classes_is_aligned_and_judged(cli, loop, miniature,
     printed, found = done.ok().out, summary()["verdict"]
     assert f"It changed {found['changed']:.1%}" in printed
     for model in ("source_only", "adapted"):  # a run that cannot be judged has no checks
-        assert found["checks"][model]["neighbours"] > 0
+        assert found["checks"][model]["references"] > 0
     assert (checkpoint()["icon"]["aligner"]["scale"] != 1).any()
 
 
