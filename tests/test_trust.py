@@ -45,7 +45,10 @@ def test_the_estimate_and_the_confidence_are_near_the_truth(cli, spread):
     assert f"about {estimate['accuracy']:.0%} right, probably between" in printed
     assert printed.splitlines()[-1].startswith("Measured on the new data's 900 labels")
 
-    wanted = found["accept"][0 if truth < 0.75 else 2]
+    if truth < 0.75:  # too few are sure enough
+        assert not any(row["share"] for row in found["accept"])
+        return
+    wanted = found["accept"][2]
     cli("predict run T.csv --out sure.csv --min_confidence", wanted["min_confidence"]).ok()
     accepted = (pd.read_csv("sure.csv").check == "no").to_numpy()
     assert accepted.mean() == pytest.approx(wanted["share"], abs=0.01)

@@ -18,7 +18,6 @@ LEAST_FACTOR, SAME_SHAPE = 1.3, 0.08  # of another unit, and the distance of its
 RESTORED = 1.5  # aligning must bring rows this much nearer to the columns' usual relations
 EXPLAINED = 0.4  # an explanation leaves at most this share of the distance between the means
 STANDS_OUT = 1.4  # times the usual column's gap
-BEYOND_A_CUT = 4.5  # standard deviations: the halves of an even spread lie 3.5 apart
 MANY_VALUES, LEAST_CELLS, MANY_COLUMNS = 12, 20, 9
 
 
@@ -113,9 +112,12 @@ def compare_columns(old: Cells, new: Cells, least_gap: float) -> ColumnChanges:
     if by_people > least_gap and by_offset < EXPLAINED * by_people:
         measured[column], gap[column] = True, 0
 
-    # Rows that were chosen by a cut lie apart in that column alone, and furthest in it.
-    apart = np.abs(gap[[_lie_apart(*cells) for cells in columns] & ~measured])
-    is_cut = len(apart) == 1 and STANDS_OUT * np.median(np.abs(gap)) < apart[0] < BEYOND_A_CUT
+    # Rows that were chosen by a cut lie apart in that column alone, furthest in it, and yet close
+    # to the old ones' edge.
+    voids = np.array([_void(*cells) for cells in columns])
+    apart = np.flatnonzero((voids > 0) & ~measured)
+    stands_out = np.abs(gap) > STANDS_OUT * np.median(np.abs(gap))
+    is_cut = len(apart) == 1 and stands_out[apart[0]] and voids[apart[0]] < 1
     if (np.abs(standard.mean(0)) > FAR / 2).sum() > 2:
         least_gap *= min(np.sqrt(len(gap) / MANY_COLUMNS), 1)  # few columns, a shorter distance
     standard = np.where(measured, _realigned(standard), standard)
@@ -178,12 +180,15 @@ def _has_another_scale(old: np.ndarray, new: np.ndarray) -> bool:
     return bool(np.abs(changes).min() > np.log(LEAST_FACTOR) and is_one_factor and fits(sizes, 0))
 
 
-def _lie_apart(old: np.ndarray, new: np.ndarray) -> bool:
-    """Say whether nearly all new cells lie on one side of nearly all old ones."""
+def _void(old: np.ndarray, new: np.ndarray) -> float:
+    """Measure the room between nearly all old cells and nearly all new ones, in their spreads.
+
+    Where they overlap it is 0 or less.
+    """
     if min(len(old), len(new)) < LEAST_CELLS:
-        return False
+        return 0.0
     (old_low, old_high), (low, high) = (np.quantile(cells, [0.02, 0.98]) for cells in (old, new))
-    return bool(low > old_high or high < old_low)
+    return float(max(low - old_high, old_low - high) / (max(old.std(), new.std()) or 1e-9))
 
 
 def only_shares_moved(old: np.ndarray, new: np.ndarray, mixed: np.ndarray) -> bool:
