@@ -43,7 +43,7 @@ def scored(panel: Panel, shift: Shift, seed: int) -> dict[str, float]:
     with warnings.catch_warnings(action="ignore"), TemporaryDirectory() as folder:
         old, new = shift.change(*pair) if shift.change else pair
         summary = api.adapt(old[:2], new[:2], folder, task="regression", seed=seed)
-    unit, found = old.labels.std() / 100, summary.get("error_estimate")
+    unit, found = float(old.labels.std()) / 100, summary.get("error_estimate")
     row = {
         "not adapting": summary["source_only"]["metrics"]["target"]["rmse"] / unit,
         "default": summary["metrics"]["target"]["rmse"] / unit,
