@@ -47,7 +47,8 @@ def test_swav_lowers_its_loss_on_camelyon17_and_icon_starts_from_it(cli, loop, m
 def test_eight_bands_pretrain_and_their_weights_go_into_the_teacher(cli, loop, miniature):
     data = "-d poverty --frac 0.2 --root_dir", miniature("poverty")
     swav = "--model resnet18_ms --crop_sizes 32 16 --crop_counts 2 1 --n_epochs 1 --log_dir swav"
-    cli("pretrain", *data, SMALL, swav).ok()
+    # On a CPU in bfloat16, the loss on crops this small has once stopped being finite.
+    cli("pretrain", *data, SMALL, swav, "--precision fp32").ok()
     erm = "--algorithm ERM --lr 0 --target_resolution 32 32 --evaluate_all_splits False"
     cli("train", *data, loop, QUICK, erm, "--pretrained_model_path swav/poverty_swav.pth").ok()
     first = weights("swav/poverty_swav.pth")["base_model.conv1.weight"]
